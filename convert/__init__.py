@@ -1,0 +1,1 @@
+"""Files in, Model out: readers, the GGUF writer, architectures and weight packing."""

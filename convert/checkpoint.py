@@ -1,0 +1,43 @@
+"""A model's metadata and tensors under GGUF's names, whichever kind of file they came from."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from jaxtyping import Float32, UInt8
+
+Metadata = Mapping[str, Any]
+"""GGUF keys. Numbers are NumPy scalars or arrays, and so keep their stored type. Strings are decoded
+with `surrogateescape`, which loses nothing of a token that is not UTF-8."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor that stays on disk until it is read."""
+
+    shape: tuple[int, ...]
+    """In NumPy's order, which is the reverse of GGUF's."""
+    storage: gguf.GGMLQuantizationType
+    read: Callable[[], UInt8[np.ndarray, "*rows row_bytes"]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.storage))
+
+    def values(self) -> Float32[np.ndarray, "*shape"]:
+        return gguf.dequantize(self.read(), self.storage).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    metadata: Metadata
+    tensors: Mapping[str, Tensor]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
