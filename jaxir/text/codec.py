@@ -1,0 +1,20 @@
+"""What each kind of vocabulary implements."""
+
+from abc import ABC, abstractmethod
+
+
+class Codec(ABC):
+    """Turns a run of text that holds no marker into tokens, and an ordinary token into bytes."""
+
+    adds_bos = False
+    """Whether prompts start with BOS when the file does not say."""
+    space_at_start = False
+    """Whether a text is encoded with a space before it, which decoding takes off."""
+    space_after_marker = False
+    """The same for a run of text that follows a marker."""
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def token_bytes(self, token: int) -> bytes: ...

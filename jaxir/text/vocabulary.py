@@ -1,0 +1,153 @@
+"""A GGUF file's `tokenizer.ggml.*` keys, checked, and the kind of each token."""
+
+import re
+from collections.abc import Mapping
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxir.errors import JaxirError
+
+PREFIX = "tokenizer.ggml."
+END_IDS_KEY = "jaxir.end_token_ids"
+
+_END_MARKERS = (
+    "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]",
+    "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>",
+    "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<\uff5cend▁of▁sentence\uff5c>",
+)  # fmt: skip
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+
+
+class Kind(IntEnum):
+    """GGUF's token types."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class Markers:
+    """Tokens that are matched whole, before the text around them is tokenized."""
+
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        self.ids = {text: token for text, token in ids.items() if text}
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.ids, key=len, reverse=True)
+        return re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
+
+    def split(self, text: str) -> list[str | int]:
+        """The markers in a text, as ids, and the runs of text between them."""
+        return [self.ids[part] if n % 2 else part for n, part in enumerate(self.pattern.split(text)) if part]
+
+
+class Vocabulary:
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata = metadata
+        if PREFIX + "tokens" not in metadata:
+            raise JaxirError(f"the model has no tokenizer ({PREFIX}tokens is missing), so it takes only ids")
+        self.model = self.string("model")
+        self.tokens = self.strings("tokens")
+        if not self.tokens:
+            raise JaxirError(f"{PREFIX}tokens is empty")
+        self.kinds = self._kinds()
+        self.control_ids = frozenset(self.of_kind(Kind.CONTROL, Kind.UNKNOWN))
+        self.controls = Markers({self.tokens[token]: token for token in sorted(self.control_ids)})
+        self.added = Markers({self.tokens[token]: token for token in self.of_kind(Kind.USER_DEFINED)})
+
+    def of_kind(self, *kinds: Kind) -> list[int]:
+        return np.flatnonzero(np.isin(self.kinds, kinds)).tolist()
+
+    def end_ids(self) -> frozenset[int]:
+        markers = self.controls.ids
+        ends = {markers[marker] for marker in _END_MARKERS if marker in markers}
+        if "<|return|>" in markers:  # in the harmony format, <|end|> closes only one part of a reply
+            ends -= {markers.get("<|end|>")}
+        ends.update(token for role in ("eos", "eot", "eom") if (token := self.token_id(role)) is not None)
+        listed = self._metadata.get(END_IDS_KEY, [])
+        if not isinstance(listed, list | np.ndarray) or not all(map(self.has, listed)):
+            raise JaxirError(f"{END_IDS_KEY} must be an array of token ids")
+        return frozenset([*ends, *map(int, listed)])
+
+    def has(self, token: object) -> bool:
+        if not isinstance(token, int | np.integer) or isinstance(token, bool):
+            return False
+        return 0 <= int(token) < len(self.tokens)
+
+    def token_id(self, role: str) -> int | None:
+        """The token that has a role such as "bos", if there is one."""
+        key = f"{PREFIX}{role}_token_id"
+        if key not in self._metadata:
+            default = _SENTENCEPIECE_IDS.get(role) if self.model == "llama" else None
+            return default if self.has(default) else None
+        token = self._metadata[key]
+        if isinstance(token, int | np.integer) and int(token) in (-1, 2**32 - 1):  # converters' "none"
+            return None
+        if not self.has(token):
+            raise JaxirError(f"{key} is {token}, but the vocabulary has {len(self.tokens):,} tokens")
+        return int(token)
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self._metadata.get(PREFIX + name, default)
+        if not isinstance(value, bool | np.bool_):
+            raise JaxirError(f"{PREFIX}{name} must be true or false")
+        return bool(value)
+
+    def string(self, name: str, default: str | None = None) -> str:
+        value = self._metadata.get(PREFIX + name, default)
+        if not isinstance(value, str):
+            raise JaxirError(f"{PREFIX}{name} is missing or is not a string")
+        return value
+
+    def strings(self, name: str) -> list[str]:
+        value = self._metadata.get(PREFIX + name)
+        if not isinstance(value, list) or not set(map(type, value)) <= {str}:
+            raise JaxirError(f"{PREFIX}{name} is missing or is not an array of strings")
+        return value
+
+    def per_token(self, name: str, default: int) -> np.ndarray:
+        count = len(self.tokens)
+        value = self._metadata.get(PREFIX + name, np.full(count, default))
+        if isinstance(value, list) and set(map(type, value)) <= {int, float}:
+            value = np.array(value)
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "iuf" or value.shape != (count,):
+            raise JaxirError(f"{PREFIX}{name} must hold one number for each of the {count:,} tokens")
+        return value
+
+    def _kinds(self) -> np.ndarray:
+        """The stored types, mended where older converters wrote them wrongly or not at all."""
+        stored = self.per_token("token_type", Kind.NORMAL)
+        kinds = np.where(np.isin(stored, list(Kind)), stored, Kind.NORMAL).astype(np.int8)
+        for token in np.flatnonzero(kinds == Kind.USER_DEFINED):
+            if self.tokens[token] in _END_MARKERS:
+                kinds[token] = Kind.CONTROL
+            elif self.tokens[token] == f"[PAD{token}]":
+                kinds[token] = Kind.UNUSED
+        for role in ("bos", "eos", "eot", "eom", "unknown"):
+            named = self.token_id(role)
+            if named is not None and re.fullmatch("<.+>", self.tokens[named]):
+                kinds[named] = Kind.CONTROL
+        return kinds
+
+
+def stored_bytes(token: str) -> bytes:
+    """A token's string as the file has it, which need not be UTF-8."""
+    return token.encode("utf-8", "surrogateescape")
+
+
+def check_text(text: object, what: str) -> None:
+    if not isinstance(text, str):
+        raise JaxirError(f"{what} must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise JaxirError(
+            f"{what} is not valid Unicode: it holds the lone surrogate U+{ord(text[error.start]):04X}"
+        ) from None
