@@ -32,6 +32,7 @@ def first_difference(ours: Any, theirs: Any, path: str = "") -> str | None:
         for name, place in inside.items():
             if name not in ours or name not in theirs:
                 return f"it {'has an extra' if name in ours else 'lacks'} {place}"
+        for name, place in inside.items():
             if difference := first_difference(ours[name], theirs[name], place):
                 return difference
     elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):

@@ -1,7 +1,7 @@
 """A validated document as immutable, hashable values."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
@@ -100,7 +100,7 @@ class Document:
     weight_index: tuple[int, ...]
     """The stored layer that each application reads."""
     specials: Mapping[str, int]
-    _identity: str = field(kw_only=True)
+    _identity: str
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Document) and self._identity == other._identity

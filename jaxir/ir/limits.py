@@ -7,6 +7,7 @@ MAX_NESTING = 64
 MAX_NAME = 256
 MAX_INTEGER = 2**31 - 1
 MAX_LAYERS = 1_024
+MAX_NODES = 1_024  # in one section
 MAX_UNROLLED = 1_000_000  # block.repeat times the names and numbers in the block's nodes
 MAX_EXPRESSION = 16_384  # characters
 MAX_EXPRESSION_DEPTH = 200  # in grammar rules, as section 5.19 counts them

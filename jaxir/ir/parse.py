@@ -8,7 +8,7 @@ from jaxir.ir.errors import RuleError, show
 from jaxir.ir.fields import OBJECT, Place
 from jaxir.ir.flow import check_flow
 from jaxir.ir.graph import Document, Frozen, Node, Slot
-from jaxir.ir.limits import MAX_LAYERS, MAX_UNROLLED, check_limit
+from jaxir.ir.limits import MAX_LAYERS, MAX_NODES, MAX_UNROLLED, check_limit
 from jaxir.ir.nodes import Faults, read_node, read_slot, refuse_first
 from jaxir.ir.signatures import OUTLINE, VERSION
 from jaxir.ir.source import Source, read_json, without_prose
@@ -66,6 +66,7 @@ def _count_values(raw: Any) -> int:
 
 def _read_nodes(outline: Mapping[str, Any], section: str, layers: int | None = None) -> tuple[Node, ...]:
     nodes = outline[section]["nodes"]
+    check_limit(f"the length of {section}.nodes", len(nodes), MAX_NODES)
     return tuple(read_node(raw, Place(f"{section}.nodes[{n}]", layers)) for n, raw in enumerate(nodes))
 
 

@@ -21,7 +21,7 @@ from jaxir.ir.expr import (
     Token,
 )
 from jaxir.ir.graph import Node
-from jaxir.ir.limits import MAX_INDICES, MAX_INTEGER, check_limit
+from jaxir.ir.limits import MAX_INDICES, MAX_INTEGER, MAX_NODES, check_limit
 
 T = TypeVar("T")
 _RESERVED = {*ELEMENTWISE, *ROW_REDUCTIONS, "pi", "sum", "per_layer"}
@@ -61,7 +61,7 @@ class Recurrence:
     readout: Assignment
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=MAX_NODES)
 def parse_recurrence(node: Node) -> Recurrence:
     """Rules 31 and 32, and the part of 33 that needs no slot."""
     if len(node["inputs"]) != len(node.inputs):

@@ -39,7 +39,7 @@ def _op(
     reads: int | range, /, *, writes: range | None = None, slot: str | None = None, **attributes: Field
 ) -> Signature:
     if slot:
-        attributes = {"state": NAME.under("11", missing="11"), **attributes}
+        attributes = {"state": NAME.under("11"), **attributes}
     return Signature(range(reads, reads + 1) if isinstance(reads, int) else reads, attributes, writes, slot)
 
 
@@ -56,12 +56,7 @@ _SPAN = integer(0).layered()
 _REAL = NUMBER.layered()
 _FACTOR = POSITIVE.under("10").layered()
 _INDEXED = _choice("application").optional()
-_MASKING = {
-    "scale": _REAL,
-    "causal": one_of(True).under("14").layered(),
-    "window": _SPAN.under("10"),
-    "sinks": _SPAN.under("10"),
-}
+_CAUSAL = one_of(True).under("14").layered()
 _FREQ_FACTORS = either(
     {
         str: TENSOR,
@@ -118,11 +113,13 @@ OPS: Mapping[str, Signature] = {
     "attention": _op(
         3,
         slot="kv",
-        writes=None,
         heads=_COUNT,
         kv_heads=_COUNT,
         head_dim=_COUNT,
-        **_MASKING,
+        scale=_REAL,
+        causal=_CAUSAL,
+        window=_SPAN.under("10"),
+        sinks=_SPAN.under("10"),
         mask=_choice("causal", "turn_state").layered().optional("causal"),
         position_bias=_POSITION_BIAS.under("39").optional(),
         relative_kv=_RELATIVE_KV.under("40").optional(),
@@ -132,7 +129,6 @@ OPS: Mapping[str, Signature] = {
     "mla_attention": _op(
         4,
         slot="kv",
-        writes=None,
         heads=_COUNT,
         kv_rank=_COUNT,
         qk_nope=_COUNT,
@@ -140,7 +136,10 @@ OPS: Mapping[str, Signature] = {
         v_head_dim=_COUNT,
         k_b=TENSOR,
         v_b=TENSOR,
-        **_MASKING,
+        scale=_REAL,
+        causal=_CAUSAL,
+        window=_SPAN.under("10"),
+        sinks=_SPAN.under("10"),
     ),
     "moe_ffn": _op(
         1,
@@ -167,7 +166,7 @@ OPS: Mapping[str, Signature] = {
         head_dim=_COUNT,
         feature_map=_choice("elu_plus_one").layered(),
         den_floor=_REAL,
-        causal=_MASKING["causal"],
+        causal=_CAUSAL,
     ),
     "ssm_scan": _op(
         1, slot="recurrent", n=_COUNT, a=TENSOR, b=TENSOR, c=TENSOR, d=TENSOR, tensor_index=_INDEXED
