@@ -1,56 +1,110 @@
-"""Turns a conversation into the ids of a prompt."""
+"""Turns a conversation into the ids of a prompt, and generated ids into a reply."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from jaxir.errors import JaxirError
 from jaxir.text import sandbox
+from jaxir.text.conversation import render_chat
 from jaxir.text.quoting import Quoting
+from jaxir.text.record import Record
+from jaxir.text.replies import parse_reply
+from jaxir.text.resolution import RECORD_KEY, resolve_record
+from jaxir.text.state_tokens import StateTokens
 from jaxir.text.tokenizer import Tokenizer
-from jaxir.text.vocabulary import check_text
+from jaxir.text.vocabulary import Markers, check_text
 
 JINJA_KEY = "tokenizer.chat_template"
 _TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
 class ChatTemplate:
-    """A model's chat format. A template that is missing or broken is an error only when it is used."""
+    """A model's chat format: the IR's template record if it has one, or else its Jinja template.
+
+    One that is missing or broken is an error only when it is used.
+    """
 
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         self._metadata = metadata
         self._tokenizer = tokenizer
-        self.available = bool(self._source(tools=False))
+        self._vocabulary = tokenizer._vocabulary
+        self.available = RECORD_KEY in metadata or bool(self._jinja() or self._record)
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        """The tokens that end a reply: the tokenizer's, and the markers that open another turn."""
+        markers = map(self._vocabulary.marker_id, self._record.stops if self._record else ())
+        return self._tokenizer.end_ids.union(token for token in markers if token is not None)
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        """The strings that end a reply and are not a token of their own."""
+        stops = self._record.stops if self._record else ()
+        return tuple(stop for stop in stops if self._vocabulary.marker_id(stop) is None)
 
     def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
         """The prompt that asks for the next reply. Variables, such as `tools`, go to the template."""
         variables = {"messages": _plain_messages(messages), "add_generation_prompt": True, **variables}
-        source = self._source(tools=variables.get("tools") is not None)
-        if not source:
-            raise JaxirError(f"the model has no chat template ({JINJA_KEY}); give it a plain prompt instead")
-        vocabulary = self._tokenizer._vocabulary
+        jinja = self._jinja(tools=variables.get("tools") is not None)
         try:
             given = json.dumps(variables, ensure_ascii=False)
-            quoting = Quoting(vocabulary.controls, context=source + given)
+            quoting = Quoting(self._quotable, context=f"{given}{jinja}{self._record}")
             variables = quoting.hide(variables)
         except (TypeError, ValueError, RecursionError) as error:
             raise JaxirError(f"messages and template variables must be JSON values: {error}") from None
         check_text(given, "the conversation")
-        text = sandbox.render(source, {"tools": None, "documents": None, **self._tokens(), **variables})
-        check_text(text, "the chat template's output")
-        parts = vocabulary.controls.split(text)
-        return self._tokenizer._encode_parts(
+        parts = self._vocabulary.controls.split(self._render(jinja, variables))
+        ids = self._tokenizer._encode_parts(
             quoting.restore(part) if isinstance(part, str) else part for part in parts
         )
+        return StateTokens(self._metadata, self._tokenizer).insert(ids)
 
-    def _source(self, tools: bool) -> str:
+    def reply(self, ids: Iterable[int]) -> dict[str, Any]:
+        """The `content` and `tool_calls` of the generated ids, which may end on their end token."""
+        ids = list(ids)
+        if ids and ids[-1] in self.end_ids:
+            ids.pop()
+        decode = self._tokenizer.decode
+        if not (self._record and self._record.has_tools):
+            return {"content": decode(ids, special=False), "tool_calls": []}
+        call = self._record.markup["tool_call"]
+        parsed = parse_reply(ids, self._vocabulary.marker_id(call["open"]), decode, call["join"])
+        return parsed or {"content": decode(ids), "tool_calls": []}
+
+    @cached_property
+    def _record(self) -> Record | None:
+        return resolve_record(self._metadata, self._vocabulary, has_jinja=bool(self._jinja()))
+
+    @cached_property
+    def _quotable(self) -> Markers:
+        """The control markers that a message may hold, as plain text. A record refuses those it reserves."""
+        reserved = self._record.reserved if self._record else ()
+        return Markers({text: n for text, n in self._vocabulary.controls.ids.items() if text not in reserved})
+
+    def _jinja(self, tools: bool = False) -> str:
         keys = [f"{JINJA_KEY}.tool_use", JINJA_KEY] if tools else [JINJA_KEY]
         return next((source for key in keys if isinstance(source := self._metadata.get(key), str)), "")
 
-    def _tokens(self) -> dict[str, str]:
-        vocabulary = self._tokenizer._vocabulary
-        ids = {variable: vocabulary.token_id(role) for variable, role in _TOKEN_VARIABLES.items()}
-        return {variable: vocabulary.tokens[token] for variable, token in ids.items() if token is not None}
+    def _render(self, jinja: str, variables: dict[str, Any]) -> str:
+        if self._record:
+            return render_chat(
+                self._record,
+                variables["messages"],
+                variables["add_generation_prompt"],
+                thinking=variables.get("thinking", variables.get("enable_thinking")),
+                tools=variables.get("tools"),
+            )
+        if not jinja:
+            raise JaxirError(f"the model has no chat template ({JINJA_KEY}); give it a plain prompt instead")
+        ids = {variable: self._vocabulary.token_id(role) for variable, role in _TOKEN_VARIABLES.items()}
+        tokens = {variable: self._vocabulary.tokens[n] for variable, n in ids.items() if n is not None}
+        text = sandbox.render(jinja, {"tools": None, "documents": None, **tokens, **variables})
+        check_text(text, "the chat template's output")
+        if not text:
+            raise JaxirError("the chat template gave no text for these messages")
+        return text
 
 
 def _plain_messages(messages: Any) -> list[dict[str, Any]]:

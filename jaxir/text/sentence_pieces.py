@@ -1,10 +1,10 @@
 """SentencePiece's BPE with byte fallback, which GGUF calls "llama"."""
 
-import heapq
 import re
 
 from jaxir.errors import JaxirError
 from jaxir.text.codec import Codec
+from jaxir.text.merging import merge
 from jaxir.text.vocabulary import Kind, Vocabulary, stored_bytes
 
 BYTE_TOKENS = {f"<0x{byte:02X}>": byte for byte in range(256)}
@@ -46,7 +46,7 @@ class SentencePieces(Codec):
 
     def _encode_word(self, word: str) -> list[int]:
         ids = []
-        for piece in self._merge(word):
+        for piece in merge(word, self._rule):
             if piece in self._ids:
                 ids.append(self._ids[piece])
             elif all(byte in self._byte_ids for byte in piece.encode()):
@@ -57,27 +57,6 @@ class SentencePieces(Codec):
                 raise JaxirError(f"the vocabulary has no token for {piece!r}")
         return ids
 
-    def _merge(self, word: str) -> list[str]:
-        """Join neighbours for as long as any make a piece: the best score first, then the leftmost."""
-        pieces = list(word)  # each at the index where it starts; the rest of its span is empty strings
-        previous = list(range(-1, len(word)))
-        candidates: list[tuple[float, int, int]] = []
-
-        def consider(left: int, right: int) -> None:
-            if left >= 0 and right < len(word):
-                pair = pieces[left] + pieces[right]
-                if pair in self._ids:
-                    heapq.heappush(candidates, (-self._scores[self._ids[pair]], left, left + len(pair)))
-
-        for right in range(1, len(word)):
-            consider(right - 1, right)
-        while candidates:
-            _, left, end = heapq.heappop(candidates)
-            right = left + len(pieces[left])
-            if not left < right < end or right + len(pieces[right]) != end:
-                continue  # one of the two has since been joined to another
-            pieces[left], pieces[right] = word[left:end], ""
-            previous[end] = left
-            consider(previous[left], left)
-            consider(left, end)
-        return [piece for piece in pieces if piece]
+    def _rule(self, left: str, right: str) -> tuple[float, str] | None:
+        piece = left + right
+        return (-self._scores[self._ids[piece]], piece) if piece in self._ids else None

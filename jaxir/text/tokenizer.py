@@ -6,10 +6,17 @@ from typing import Any
 from jaxir.errors import JaxirError
 from jaxir.text.byte_pairs import BytePairs
 from jaxir.text.codec import Codec
+from jaxir.text.id_pairs import IdPairs
 from jaxir.text.sentence_pieces import SentencePieces
 from jaxir.text.vocabulary import PREFIX, Kind, Vocabulary, check_text, stored_bytes
+from jaxir.text.words import Words
 
-_CODECS: dict[str, Callable[[Vocabulary], Codec]] = {"gpt2": BytePairs, "llama": SentencePieces}
+_CODECS: dict[str, Callable[[Vocabulary], Codec]] = {
+    "gpt2": BytePairs,
+    "llama": SentencePieces,
+    "bpe": IdPairs,
+    "word": Words,
+}
 
 
 class Tokenizer:

@@ -12,6 +12,8 @@ from jaxir.errors import JaxirError
 
 PREFIX = "tokenizer.ggml."
 END_IDS_KEY = "jaxir.end_token_ids"
+EXCHANGE_MARKERS = ("<|endoftext|>", "<|user|>", "<|assistant|>")
+"""In the IR's own chat vocabularies, these follow `<unk>` at ids 1 to 3."""
 
 _END_MARKERS = (
     "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]",
@@ -57,6 +59,7 @@ class Vocabulary:
         self.tokens = self.strings("tokens")
         if not self.tokens:
             raise JaxirError(f"{PREFIX}tokens is empty")
+        self.has_exchange_markers = self.tokens[:4] == ["<unk>", *EXCHANGE_MARKERS]
         self.kinds = self._kinds()
         self.control_ids = frozenset(self.of_kind(Kind.CONTROL, Kind.UNKNOWN))
         self.controls = Markers({self.tokens[token]: token for token in sorted(self.control_ids)})
@@ -64,6 +67,9 @@ class Vocabulary:
 
     def of_kind(self, *kinds: Kind) -> list[int]:
         return np.flatnonzero(np.isin(self.kinds, kinds)).tolist()
+
+    def marker_id(self, text: str) -> int | None:
+        return self.controls.ids.get(text, self.added.ids.get(text))
 
     def end_ids(self) -> frozenset[int]:
         markers = self.controls.ids
@@ -83,6 +89,8 @@ class Vocabulary:
 
     def token_id(self, role: str) -> int | None:
         """The token that has a role such as "bos", if there is one."""
+        if self.model == "word":  # its exporter fills these keys with <unk> or any word
+            return None
         key = f"{PREFIX}{role}_token_id"
         if key not in self._metadata:
             default = _SENTENCEPIECE_IDS.get(role) if self.model == "llama" else None
@@ -134,6 +142,10 @@ class Vocabulary:
             named = self.token_id(role)
             if named is not None and re.fullmatch("<.+>", self.tokens[named]):
                 kinds[named] = Kind.CONTROL
+        if self.has_exchange_markers:
+            kinds[1:4] = Kind.CONTROL
+        if self.model == "word":
+            kinds[[token for token, word in enumerate(self.tokens) if word in _END_MARKERS]] = Kind.CONTROL
         return kinds
 
 
