@@ -1,0 +1,262 @@
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxir.errors import JaxirError, JaxirWarning
+from jaxir.text import Tokenizer
+from jaxir.text.merging import merge
+from tests.support.data import shared
+from tests.text.vocabularies import (
+    CONTROL,
+    NORMAL,
+    UNUSED,
+    USER_DEFINED,
+    byte_pairs,
+    ggml,
+    id_pairs,
+    real,
+    sentence_pieces,
+    spell,
+)
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150)
+TINY = {"gpt2": byte_pairs(), "llama": sentence_pieces(), "bpe": id_pairs([(b"a", b"b"), (b"a", b"a")])}
+tiny = pytest.mark.parametrize("tokenizer", [Tokenizer(keys) for keys in TINY.values()], ids=TINY)
+fragments = st.sampled_from(["<s>", "</s>", "<|user|>", " ", "  ", "\n", "▁", "ab", "<0x41>", "🦙"])
+texts = st.lists(fragments | st.text(max_size=4)).map("".join)
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "starcoder", "deepseek-coder"])
+def test_published_cases(name):
+    cases = shared(f"tokenizers/{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = shared(f"tokenizers/{name}.gguf.out").read_text().splitlines()
+    assert len(cases) > 40
+    for text, line in zip(cases, lines, strict=True):
+        ids = [int(token) for token in line.split()]
+        assert real(name).encode(text) == ids
+        assert real(name).decode(ids) == text
+
+
+@tiny
+@seeded
+@given(text=texts, special=st.booleans())
+def test_round_trip(tokenizer, text, special):
+    assert tokenizer.decode(tokenizer.encode(text, special=special)) == text
+
+
+@tiny
+@seeded
+@given(text=texts)
+def test_plain_text_never_becomes_a_control_token(tokenizer, text):
+    assert tokenizer.decode(tokenizer.encode(text, add_bos=True), special=False) == text
+
+
+def test_merges_cannot_build_a_control_token():
+    metadata = byte_pairs(merges=["E N"])
+    metadata["tokenizer.ggml.token_type"][-1] = CONTROL
+    tokenizer = Tokenizer(metadata)
+    assert spell(tokenizer, tokenizer.encode("EN")) == ["E", "N"]
+
+
+@seeded
+@given(
+    st.text("abc", max_size=30),
+    st.dictionaries(st.text("abc", min_size=2, max_size=4), st.integers(0, 5), min_size=8),
+)
+def test_the_merge_loop_agrees_with_a_naive_one(word, ranks):
+    pieces = list(word)
+    while found := [
+        (ranks[p], n) for n in range(len(pieces) - 1) if (p := pieces[n] + pieces[n + 1]) in ranks
+    ]:
+        n = min(found)[1]
+        pieces[n : n + 2] = [pieces[n] + pieces[n + 1]]
+    assert merge(word, lambda a, b: (ranks[a + b], a + b) if a + b in ranks else None) == pieces
+
+
+@tiny
+@pytest.mark.parametrize("unit", ["a", " ", "ab "])
+def test_long_text_is_not_quadratic(tokenizer, unit):
+    start = time.process_time()
+    assert tokenizer.decode(tokenizer.encode(unit * 50_000)) == unit * 50_000
+    assert time.process_time() - start < 5
+
+
+def test_newline_and_emoji_go_through_byte_tokens():
+    tokenizer = real("llama-spm")
+    ids = tokenizer.encode("\n🦙")
+    assert ids[1:] == [3 + byte for byte in "\n🦙".encode()]
+    assert tokenizer.decode(ids) == "\n🦙"
+
+
+@pytest.mark.parametrize(
+    ("keys", "pieces"),
+    [
+        ({}, [" a", "</s>", " a"]),
+        ({"metaspace.prepend_scheme": "first"}, [" a", "</s>", "a"]),
+        ({"add_space_prefix": np.False_}, ["a", "</s>", "a"]),
+    ],
+)
+def test_space_prefix(keys, pieces):
+    tokenizer = Tokenizer(sentence_pieces(**keys))
+    ids = tokenizer.encode("a</s>a", add_bos=True, special=True)
+    assert spell(tokenizer, ids[1:]) == pieces
+    assert tokenizer.decode(ids) == "<s>a</s>a"
+
+
+def test_a_piece_may_span_a_space():
+    tokenizer = Tokenizer(sentence_pieces(add_space_prefix=False))
+    assert spell(tokenizer, tokenizer.encode("b b")) == ["b ", "b"]
+
+
+def test_without_byte_tokens_a_strange_character_is_unknown():
+    tokenizer = Tokenizer(ggml(model="llama", tokens=["<unk>", "<s>", "</s>", "▁", "a"]))
+    assert tokenizer.encode("aé") == [3, 4, 0]
+
+
+def test_a_byte_without_a_token_is_reported():
+    tokenizer = Tokenizer(ggml(model="gpt2", tokens=["a"], merges=[]))
+    with pytest.warns(JaxirWarning, match="0x04"):
+        assert tokenizer.encode("a\x04") == [0]
+
+
+def test_one_bos():
+    tokenizer = Tokenizer(byte_pairs())
+    assert spell(tokenizer, tokenizer.encode("a", add_bos=True)) == ["<s>", "a"]
+    assert spell(tokenizer, tokenizer.encode("<s>a", add_bos=True, special=True)) == ["<s>", "a"]
+    assert tokenizer.encode("", add_bos=True) == [0]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "adds"),
+    [
+        (byte_pairs(), False),
+        (byte_pairs(pre="llama3"), True),
+        (byte_pairs(pre="llama3", add_bos_token=np.False_), False),
+        (byte_pairs(add_bos_token=np.True_), True),
+        (byte_pairs(add_bos_token=np.True_, bos_token_id=np.uint32(2**32 - 1)), False),
+        (sentence_pieces(), True),
+    ],
+)
+def test_whether_prompts_start_with_bos(metadata, adds):
+    assert Tokenizer(metadata).adds_bos is adds
+
+
+@pytest.mark.parametrize(
+    ("pre", "pieces"),
+    [
+        ("gpt-2", ["1234", "x", "y"]),
+        ("default", ["123", "4", "x", "y"]),
+        ("", ["123", "4", "x", "y"]),
+        ("llama-bpe", ["123", "4", "xy"]),
+        ("qwen2", ["1", "2", "3", "4", "x", "y"]),
+    ],
+)
+def test_pre_tokenizers(pre, pieces):
+    tokenizer = Tokenizer(byte_pairs({"xy": NORMAL}, ["1 2", "12 3", "123 4"], pre=pre))
+    assert spell(tokenizer, tokenizer.encode("1234xy")) == pieces
+
+
+def test_added_tokens_are_matched_longest_first_and_stay_in_the_text():
+    tokenizer = Tokenizer(byte_pairs({"  ": USER_DEFINED, "   ": USER_DEFINED, "<é>": USER_DEFINED}))
+    ids = tokenizer.encode("a     <é>")
+    assert spell(tokenizer, ids) == ["a", "   ", "  ", "<é>"]
+    assert tokenizer.decode(ids, special=False) == "a     <é>"
+
+
+def test_several_end_tokens():
+    extra = {"<|im_end|>": USER_DEFINED, "<a>": CONTROL, "<b>": CONTROL, "<c>": CONTROL, "<eos>": NORMAL}
+    metadata = byte_pairs(extra, eot_token_id=np.uint32(3)) | {"jaxir.end_token_ids": np.array([4], np.int32)}
+    assert Tokenizer(metadata).end_ids == {1, 2, 3, 4}
+
+
+def test_harmony_replies_go_on_after_end():
+    assert Tokenizer(byte_pairs({"<|end|>": CONTROL, "<|return|>": CONTROL})).end_ids == {1, 3}
+
+
+def test_padding():
+    tokenizer = Tokenizer(byte_pairs({"[PAD2]": UNUSED, "[PAD3]": USER_DEFINED}))
+    assert tokenizer.padding_ids == {2, 3}
+    assert tokenizer.decode([2, 3]) == ""
+    assert not tokenizer.padding_ids & set(tokenizer.encode("[PAD2][PAD3]", special=True))
+
+
+@pytest.mark.parametrize("metadata", TINY.values(), ids=TINY)
+def test_tokens_that_are_not_utf8(metadata):
+    tokens = [*metadata["tokenizer.ggml.tokens"][:-1], b"\xff\xfe".decode(errors="surrogateescape")]
+    tokenizer = Tokenizer(metadata | ggml(tokens=tokens))
+    assert tokenizer.token_bytes(len(tokenizer) - 1) == b"\xff\xfe"
+    assert tokenizer.decode([len(tokenizer) - 1]) == "\ufffd\ufffd"
+
+
+def test_id_pair_merges_stay_inside_words():
+    merges = [
+        (b" ", b"a"),
+        (b"1", b"2"),
+        (b" ", b" "),
+        (b"'", b"s"),
+        (b"\xc3", b"\xa9"),
+        (b"?", b"!"),
+        (b"a", b"?"),
+    ]
+    tokenizer = Tokenizer(id_pairs(merges))
+    pieces = ["  ", " a", "'s", "1", "2", "é", "a", "?!", "<|user|>"]
+    assert spell(tokenizer, tokenizer.encode("".join(pieces), special=True)) == pieces
+    assert tokenizer.end_ids == {1}
+
+
+def test_words():
+    words = ["<unk>", "hello", ",", "it's", "<|endoftext|>"]
+    tokenizer = Tokenizer(ggml(model="word", tokens=words, bos_token_id=1, eos_token_id=0))
+    ids = tokenizer.encode("Hello,\n IT'S me<|endoftext|>", add_bos=True, special=True)
+    assert ids == [1, 2, 3, 0, 4]
+    assert tokenizer.decode(ids, special=False) == "hello, it's <unk>"
+    assert tokenizer.end_ids == {4}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (ggml(pre="martian"), "pre-tokenizer 'martian'"),
+        (ggml(model="bert"), "tokenizer 'bert'"),
+        (ggml(model=None), "model is missing"),
+        (ggml(tokens=[]), "tokens is empty"),
+        (ggml(tokens=np.arange(3)), "array of strings"),
+        (ggml(merges=None), "merges is missing"),
+        (ggml(merges=["ab"]), "'ab'"),
+        (ggml(model="bpe"), "must hold 262 tokens"),
+        (id_pairs([(b"a", b"b")]) | ggml(merges=["a b"], token_type=[1] * 261), "two ids"),
+        (ggml(token_type=np.ones(3, np.int32)), "one number for each"),
+        (ggml(model="llama", scores="high"), "one number for each"),
+        (ggml(bos_token_id=np.uint32(9999)), "bos_token_id is 9999"),
+        (ggml(eos_token_id="</s>"), "eos_token_id"),
+        (ggml(add_bos_token="yes"), "true or false"),
+        ({"jaxir.end_token_ids": np.array([9999])}, "end_token_ids"),
+    ],
+)
+def test_malformed_keys(change, message):
+    with pytest.raises(JaxirError, match=message):
+        Tokenizer(byte_pairs() | change)
+
+
+def test_no_tokenizer():
+    with pytest.raises(JaxirError, match="no tokenizer"):
+        Tokenizer({})
+
+
+@pytest.mark.parametrize(
+    "ids", [[-1], [9999], [1.0], [True], ["a"], [[1]], "ab", 3, None, np.zeros((2, 2), int)]
+)
+def test_bad_ids(ids):
+    with pytest.raises(JaxirError, match="token id"):
+        Tokenizer(byte_pairs()).decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(b"a", "not bytes"), (None, "not NoneType"), ("a\ud800", "D800")]
+)
+def test_bad_text(text, message):
+    with pytest.raises(JaxirError, match=message):
+        Tokenizer(byte_pairs()).encode(text)
