@@ -8,7 +8,7 @@ from typing import Any
 
 import gguf
 import numpy as np
-from jaxtyping import Float32, UInt8
+from jaxtyping import Float, Float32, UInt8
 
 Metadata = Mapping[str, Any]
 """GGUF keys. Numbers are NumPy scalars or arrays, and so keep their stored type. Strings are decoded
@@ -23,6 +23,12 @@ class Tensor:
     """In NumPy's order, which is the reverse of GGUF's."""
     storage: gguf.GGMLQuantizationType
     read: Callable[[], UInt8[np.ndarray, "*rows row_bytes"]]
+
+    @staticmethod
+    def of(values: Float[np.ndarray, "*shape"]) -> "Tensor":
+        """An F32 tensor that is already in memory."""
+        stored = np.ascontiguousarray(values, np.float32)
+        return Tensor(stored.shape, gguf.GGMLQuantizationType.F32, lambda: stored.view(np.uint8))
 
     @property
     def nbytes(self) -> int:

@@ -55,8 +55,10 @@ def read_gguf(path: Path) -> Checkpoint:
 
 def _read_part(path: Path) -> Checkpoint:
     try:
+        if description := describe_non_model(path):
+            raise JaxirError(description)
         with path.open("rb") as file:
-            _check_signature(file.read(256))
+            _check_signature(file.read(16))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 header = _Header(data)
                 tensor_count = header.count("tensors", item_bytes=24, limit=MAX_TENSORS)
@@ -68,15 +70,21 @@ def _read_part(path: Path) -> Checkpoint:
         raise JaxirError(f"{path}: {error}") from None
 
 
-def _check_signature(start: bytes) -> None:
-    """Say what a file is when it is not a GGUF that can be read."""
+def describe_non_model(path: Path) -> str | None:
+    """What a failed download has left in place of a model file, if that is what this is."""
+    with path.open("rb") as file:
+        start = file.read(256)
     if not start:
-        raise JaxirError("the file is empty")
+        return "the file is empty"
     if start.startswith(b"version https://git-lfs"):
-        raise JaxirError("this is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
-    if re.search(rb"<(!doctype html|html)", start, re.IGNORECASE) and not start.startswith(b"GGUF"):
-        raise JaxirError("this is an HTML page, not a model; the download probably failed")
-    if start[8:10] == b'{"':
+        return "this is a Git LFS pointer, not the model; fetch it with `git lfs pull`"
+    if re.match(rb"\W*(\?xml[^>]*>\W*)?(doctype html|html)", start, re.IGNORECASE):
+        return "this is an HTML page, not a model; the download probably failed"
+    return None
+
+
+def _check_signature(start: bytes) -> None:
+    if start[8:10] == b'{"' and not start.startswith(b"GGUF"):
         raise JaxirError("this is a safetensors file; give the folder that holds it and config.json")
     if not start.startswith((b"GGUF", b"FUGG")):
         raise JaxirError(f"not a GGUF file: it starts with {start[:4]!r}")

@@ -1,0 +1,33 @@
+"""Run GGUF language models as one function that XLA compiles.
+
+These names, `jaxir.convert.to_gguf` and `jaxir.nnx.LanguageModel` are the public interface.
+"""
+
+from jaxir.api.llm import LLM
+from jaxir.api.load import load, load_tokenizer
+from jaxir.api.session import Session
+from jaxir.engine.decode import decode
+from jaxir.engine.results import Chunk, Completion
+from jaxir.errors import JaxirError, JaxirWarning
+from jaxir.text import Tokenizer
+from jaxir.trace.forward import forward, init_state
+from jaxir.trace.model import Model
+from jaxir.trace.state import State
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "Chunk",
+    "Completion",
+    "JaxirError",
+    "JaxirWarning",
+    "Model",
+    "Session",
+    "State",
+    "Tokenizer",
+    "decode",
+    "forward",
+    "init_state",
+    "load",
+    "load_tokenizer",
+]

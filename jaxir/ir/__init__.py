@@ -7,7 +7,7 @@ from jaxir.ir.canonical import canonical, digest
 from jaxir.ir.container import check_container, check_embedded, check_sidecar
 from jaxir.ir.errors import RuleError
 from jaxir.ir.expr import Call, Chain, Expression, Index, Input, Number, Read, Subscript, Sum, parse_expr
-from jaxir.ir.graph import Document, Node, PerLayer, Slot
+from jaxir.ir.graph import Document, Frozen, Node, PerLayer, Slot
 from jaxir.ir.nodes import parse_node
 from jaxir.ir.parse import parse_document
 from jaxir.ir.recurrence import Assignment, Declaration, Recurrence, parse_recurrence
@@ -21,6 +21,7 @@ __all__ = [
     "Declaration",
     "Document",
     "Expression",
+    "Frozen",
     "Index",
     "Input",
     "Node",

@@ -1,0 +1,114 @@
+"""Takes ggml's blocks apart into the fields of `jaxir.ops.formats`. No value changes.
+
+Codes are handled four to a 32-bit word, with the blocks as the last axis, which keeps NumPy's inner
+loops long.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Int8, Shaped, UInt8, UInt32
+
+from jaxir.ops.formats import Format
+
+Blocks = UInt8[np.ndarray, "blocks bytes"]
+Words = UInt32[np.ndarray, "words blocks"]
+Fields = dict[str, Shaped[np.ndarray, "_ _"]]
+
+_EACH_BYTE = 0x01010101
+# Bit t of a byte, moved to where a one-bit plane keeps code t.
+_SPREAD = np.array(
+    [sum((n >> t & 1) << (t % 4 * 8 + t // 4) for t in range(8)) for n in range(256)], np.uint32
+)
+
+
+def split_fields(format: Format, rows: UInt8[np.ndarray, "rows row_bytes"]) -> Fields:
+    """Each field as [rows, elements]."""
+    if not format.low_bits:
+        padded = (
+            np.pad(rows, ((0, 0), (0, missing))) if (missing := -rows.shape[1] % format.block_bytes) else rows
+        )
+        return {"values": np.ascontiguousarray(padded).view(format.fields["values"].dtype)}
+    size, split = _SPLITTERS[format.name]
+    fields = split(rows.reshape(-1, size))
+    return {
+        name: np.ascontiguousarray(fields[name]).view(spec.dtype).reshape(len(rows), -1)
+        for name, spec in format.fields.items()
+    }
+
+
+def _q8_0(blocks: Blocks) -> Fields:
+    return {"scale": blocks[:, :2], "low": (blocks ^ 0x80)[:, 2:]}
+
+
+def _q4_0(blocks: Blocks) -> Fields:
+    return {"scale": blocks[:, :2], "low": blocks[:, -16:]}
+
+
+def _q4_1(blocks: Blocks) -> Fields:
+    return _q4_0(blocks) | {"base": blocks[:, 2:4]}
+
+
+def _q5_0(blocks: Blocks) -> Fields:
+    high = np.bitwise_or.reduce([_SPREAD[blocks[:, byte - 20]] << 2 * byte for byte in range(4)])
+    return _q4_0(blocks) | {"high": high}
+
+
+def _q5_1(blocks: Blocks) -> Fields:
+    return _q5_0(blocks) | {"base": blocks[:, 2:4]}
+
+
+def _q4_k(blocks: Blocks) -> Fields:
+    scale_bytes, base_bytes, last_bytes = _words(blocks[:, 4:16])
+    return {
+        "scale": blocks[:, :2],
+        "base": blocks[:, 2:4] ^ np.array([[0, 0x80]], np.uint8),  # ggml subtracts it
+        "scale_factors": _six_bit_factors(scale_bytes, last_bytes),
+        "base_factors": _six_bit_factors(base_bytes, last_bytes >> 4),
+        "low": _replane(blocks[:, -128:], bits=4, stride=32),
+    }
+
+
+def _q5_k(blocks: Blocks) -> Fields:
+    return _q4_k(blocks) | {"high": _replane(blocks[:, 16:48], bits=1, stride=32)}
+
+
+def _q6_k(blocks: Blocks) -> Fields:
+    return {
+        "low": _replane(blocks[:, :128], bits=4, stride=64),
+        "high": _replane(blocks[:, 128:192], bits=2, stride=32),
+        "scale_factors": blocks[:, 192:208],
+        "scale": blocks[:, 208:],
+    }
+
+
+def _words(part: Blocks) -> Words:
+    return np.ascontiguousarray(np.ascontiguousarray(part).view(np.uint32).T)
+
+
+def _six_bit_factors(
+    own: UInt32[np.ndarray, " blocks"], nibbles: UInt32[np.ndarray, " blocks"]
+) -> Int8[np.ndarray, "blocks 8"]:
+    """The first four are the low bits of `own`. The others are its two top bits above a nibble."""
+    later = nibbles & 0x0F * _EACH_BYTE | own >> 2 & 0x30 * _EACH_BYTE
+    return np.stack([own & 0x3F * _EACH_BYTE, later], 1).view(np.int8)
+
+
+def _replane(part: Blocks, bits: int, stride: int) -> UInt32[np.ndarray, "blocks words"]:
+    """ggml's planes hold, in one byte, codes that are `stride` apart; ours, `4 * bits` apart."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint32)[None, :, None, None]
+    codes = _words(part).reshape(-1, 1, stride // 4, len(part)) >> shifts & (2**bits - 1) * _EACH_BYTE
+    plane = np.bitwise_or.reduce(codes.reshape(-1, 8 // bits, bits, len(part)) << shifts, axis=1)
+    return plane.reshape(-1, len(part)).T
+
+
+_SPLITTERS: dict[str, tuple[int, Callable[[Blocks], Fields]]] = {
+    "Q8_0": (34, _q8_0),
+    "Q4_0": (18, _q4_0),
+    "Q4_1": (20, _q4_1),
+    "Q5_0": (22, _q5_0),
+    "Q5_1": (24, _q5_1),
+    "Q4_K": (144, _q4_k),
+    "Q5_K": (176, _q5_k),
+    "Q6_K": (210, _q6_k),
+}

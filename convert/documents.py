@@ -1,0 +1,82 @@
+"""Finds the document that a file is run by: given, embedded, in a sidecar, or built from the metadata."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxir import ir
+from jaxir.convert.architectures import build_document
+from jaxir.convert.checkpoint import Checkpoint
+from jaxir.errors import JaxirError, JaxirWarning
+from jaxir.ir.limits import MAX_SIZE
+from jaxir.trace.plan import Plan
+from jaxir.trace.planner import make_plan
+
+DOCUMENT_KEY = "paperkiln.ir"
+DocumentSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def read_document(source: DocumentSource) -> ir.Document:
+    """A document from a path, or from its JSON as text or as a mapping."""
+    if isinstance(source, Mapping) or (isinstance(source, str) and source.lstrip("\ufeff \t\r\n")[:1] == "{"):
+        return ir.parse_document(source)
+    if not isinstance(source, str | os.PathLike):
+        raise JaxirError(f"ir must be a path, JSON text or a mapping, not {type(source).__name__}")
+    return ir.parse_document(_read(Path(source)))
+
+
+def find_document(checkpoint: Checkpoint, given: DocumentSource | None = None) -> ir.Document:
+    metadata, shapes = checkpoint.metadata, checkpoint.shapes
+    _refuse_other_kinds(checkpoint)
+    embedded = metadata.get(DOCUMENT_KEY)
+    sidecar = checkpoint.path.with_suffix(".ir.json") if checkpoint.path.is_file() else None
+    beside = _read(sidecar) if sidecar and sidecar.is_file() else None
+
+    if given is not None:
+        document = read_document(given)
+    elif isinstance(embedded, str):
+        document = ir.parse_document(embedded)
+    else:
+        document = ir.parse_document(build_document(checkpoint) if beside is None else beside)
+    ir.check_embedded(metadata, shapes, lambda: build_document(checkpoint, strict=True))
+    if isinstance(embedded, str) and beside is not None:
+        ir.check_sidecar(embedded, beside)
+    ir.check_container(document, metadata, shapes)
+    return document
+
+
+def plan_for(checkpoint: Checkpoint, given: DocumentSource | None = None) -> Plan:
+    """The plan for a file. Warns of tensors that the graph leaves out, since results may then be wrong."""
+    document = find_document(checkpoint, given)
+    plan = make_plan(document, checkpoint.shapes)
+    named = {name for node, i in document.unrolled() for name in document.tensor_names(node, i).values()}
+    if unread := [name for name in checkpoint.tensors if name not in named]:
+        listed = ", ".join(unread[:4]) + (f" and {len(unread) - 4} more" if len(unread) > 4 else "")
+        warnings.warn(
+            f"{checkpoint.path} has tensors that the graph never reads: {listed}", JaxirWarning, stacklevel=3
+        )
+    return plan
+
+
+def _refuse_other_kinds(checkpoint: Checkpoint) -> None:
+    kind, architecture = (str(checkpoint.metadata.get(f"general.{key}")) for key in ("type", "architecture"))
+    if kind == "adapter":
+        raise JaxirError(
+            f"{checkpoint.path} is a LoRA adapter, not a model; merge it into its base model first"
+        )
+    if kind in ("mmproj", "projector") or architecture == "clip":
+        raise JaxirError(
+            f"{checkpoint.path} is a multimodal projector, not a model; give the language model's file"
+        )
+    if not checkpoint.tensors:
+        raise JaxirError(f"{checkpoint.path} holds no tensors; `load_tokenizer` reads a vocabulary alone")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_SIZE + 1)
+    except OSError as error:
+        raise JaxirError(f"cannot read the document {path}: {error.strerror}") from None

@@ -1,0 +1,169 @@
+"""Writes a model as a standard GGUF file."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Storage
+from gguf import GGUFValueType, LlamaFileType
+from jaxtyping import UInt8
+
+from jaxir import ir
+from jaxir.convert.architectures import build_document
+from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor
+from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource, plan_for
+from jaxir.convert.gguf_reader import NUMBER_TYPES
+from jaxir.convert.packing import packed_bytes
+from jaxir.convert.sources import ModelSource, open_checkpoint
+from jaxir.errors import JaxirError
+from jaxir.files import replacing
+from jaxir.progress import track
+from jaxir.trace.plan import Plan
+
+TYPES = {
+    "f32": (Storage.F32, LlamaFileType.ALL_F32),
+    "f16": (Storage.F16, LlamaFileType.MOSTLY_F16),
+    "bf16": (Storage.BF16, LlamaFileType.MOSTLY_BF16),
+    "q8_0": (Storage.Q8_0, LlamaFileType.MOSTLY_Q8_0),
+    "q4_0": (Storage.Q4_0, LlamaFileType.MOSTLY_Q4_0),
+}
+_ARCHITECTURE = "general.architecture"
+_VALUE_TYPES = {dtype: GGUFValueType(kind) for kind, dtype in NUMBER_TYPES.items()}
+_KEPT_EXACT = {("pos_embedding", "weight"), ("moe_ffn", "router"), ("depth_route", "weight")}
+_CHUNK_VALUES = 2**20
+
+
+def to_gguf(
+    source: ModelSource,
+    output: str | os.PathLike[str],
+    *,
+    type: str = "q8_0",
+    embed_ir: bool = False,
+    ir: DocumentSource | None = None,
+) -> Path:
+    """Convert a GGUF file, a Hugging Face folder or a hub model, one tensor at a time.
+
+    `embed_ir` stores the document in the file. A document given as `ir`, or one that the source came
+    with, is always stored.
+    """
+    if str(type).lower() not in TYPES:
+        raise JaxirError(f"the type {type!r} cannot be written; these can: {', '.join(TYPES)}")
+    storage, file_type = TYPES[type.lower()]
+    checkpoint = open_checkpoint(source)
+    plan = plan_for(checkpoint, ir)
+    packed_bytes(checkpoint.tensors, plan)
+    metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith(DOCUMENT_KEY)}
+    metadata["general.file_type"] = np.uint32(file_type)
+    metadata["general.quantization_version"] = np.uint32(gguf.GGML_QUANT_VERSION)
+    if embed_ir or DOCUMENT_KEY in checkpoint.metadata or not _builds(checkpoint, plan.document):
+        metadata = _with_document(metadata, checkpoint, plan.document)
+    path = Path(output)
+    if path.exists() and path.samefile(checkpoint.path):
+        raise JaxirError(f"{path} is the source; write the result to another file")
+    write_gguf(path, metadata, checkpoint.tensors, _storages(plan, storage))
+    return path
+
+
+def write_gguf(
+    path: Path, metadata: Metadata, tensors: Mapping[str, Tensor], storages: Mapping[str, Storage]
+) -> None:
+    """Tensors that `storages` does not name keep their type."""
+    with replacing(path) as temporary:
+        writer = gguf.GGUFWriter(temporary, str(metadata.get(_ARCHITECTURE)))
+        for key, value in metadata.items():
+            if key not in (_ARCHITECTURE, "general.alignment") and not _is_empty_array(value):
+                writer.add_key_value(key, *_typed(value))
+        targets = {name: storages.get(name, tensor.storage) for name, tensor in tensors.items()}
+        for name, tensor in tensors.items():
+            shape = gguf.quant_shape_to_byte_shape(tensor.shape, targets[name])
+            writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), targets[name])
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name, tensor in track(tensors.items(), f"Writing {path.name}", len(tensors)):
+                writer.write_tensor_data(_converted(tensor, targets[name]))
+        finally:
+            writer.close()
+
+
+def _builds(checkpoint: Checkpoint, document: ir.Document) -> bool:
+    """Whether a reader would arrive at this document from the metadata alone."""
+    try:
+        return ir.parse_document(build_document(checkpoint)) == document
+    except JaxirError:
+        return False
+
+
+def _with_document(metadata: Metadata, checkpoint: Checkpoint, document: ir.Document) -> dict[str, Any]:
+    """A file may name one of llama.cpp's architectures only if its document is the IR's graph for it."""
+    keys = {
+        DOCUMENT_KEY: document.text,
+        f"{DOCUMENT_KEY}_version": np.uint32(document.json["ir_version"]),
+    }
+    with suppress(JaxirError):  # a document that holds -0.0 has no digest
+        keys[f"{DOCUMENT_KEY}_sha256"] = ir.digest(document.text)
+    try:
+        ir.check_embedded(
+            {**metadata, **keys}, checkpoint.shapes, lambda: build_document(checkpoint, strict=True)
+        )
+    except ir.RuleError as error:
+        if _builds(checkpoint, document):
+            raise JaxirError(
+                f"llama.cpp could not run this model with its document embedded: {error}"
+            ) from None
+        prefix = f"{metadata.get(_ARCHITECTURE)}."
+        renamed = {
+            "paperkiln." + k.removeprefix(prefix) if k.startswith(prefix) else k: v
+            for k, v in metadata.items()
+        }
+        return renamed | {_ARCHITECTURE: "paperkiln"} | keys
+    return {**metadata, **keys}
+
+
+def _storages(plan: Plan, storage: Storage) -> dict[str, Storage]:
+    """As llama.cpp chooses: vectors, positions and routers in F32, and the head in no fewer than 8 bits."""
+    storages = {}
+    for step, finest in [(step, storage) for step, _ in plan.steps()] + [
+        (step, Storage.Q8_0 if storage == Storage.Q4_0 else storage) for step in plan.head
+    ]:
+        for each in (step, *step.siblings):
+            for role, (name, _) in each.places.items():
+                if role == "state":
+                    continue
+                spec, target = plan.stacks[name], finest
+                if not spec.matrix or (each.node.op, role) in _KEPT_EXACT:
+                    target = Storage.F32
+                elif spec.matrix[2] % gguf.GGML_QUANT_SIZES[target][0]:
+                    target = Storage.F16
+                storages |= dict.fromkeys(spec.tensors, target)
+    return storages
+
+
+def _converted(tensor: Tensor, storage: Storage) -> UInt8[np.ndarray, "rows row_bytes"]:
+    rows = (stored := tensor.read()).reshape(-1, stored.shape[-1])
+    if storage == tensor.storage:
+        return rows
+    step = max(_CHUNK_VALUES // tensor.shape[-1], 1)
+    chunks = (gguf.dequantize(rows[at : at + step], tensor.storage) for at in range(0, len(rows), step))
+    return np.concatenate([gguf.quantize(chunk, storage).view(np.uint8) for chunk in chunks])
+
+
+def _is_empty_array(value: Any) -> bool:
+    return isinstance(value, list | np.ndarray) and len(value) == 0
+
+
+def _typed(value: Any) -> tuple[Any, GGUFValueType, GGUFValueType | None]:
+    if isinstance(value, np.ndarray):
+        return value.tolist(), GGUFValueType.ARRAY, _VALUE_TYPES[value.dtype]
+    if isinstance(value, list):
+        items = [_typed(item) for item in value]
+        return [item[0] for item in items], GGUFValueType.ARRAY, items[0][1]
+    if isinstance(value, str):
+        return value.encode("utf-8", "surrogateescape"), GGUFValueType.STRING, None
+    number = np.asarray(value)
+    return number.item(), _VALUE_TYPES[number.dtype], None

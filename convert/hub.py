@@ -1,0 +1,92 @@
+"""Downloads models from the Hugging Face hub."""
+
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from jaxir import host
+from jaxir.convert.gguf_writer import TYPES, to_gguf
+from jaxir.errors import JaxirError
+
+_SETTINGS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_WEIGHTS = ("model.safetensors", "model-*.safetensors")
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
+_PART = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
+
+
+def download(repository: str, tag: str | None, weights: bool) -> Path:
+    """The repository's safetensors, or with a tag its GGUF of that type, which is made if there is none."""
+    converted = host.cache_folder() / "models" / f"{repository.replace('/', '--')}.{(tag or '').upper()}.gguf"
+    if tag and converted.exists():
+        return converted
+    files = _list_files(repository)
+    has_safetensors = any(_matching(files, _WEIGHTS))
+    if (tag or not has_safetensors) and (parts := choose_gguf(files, tag)):
+        return _fetch(repository, parts) / parts[0]
+    if not has_safetensors or (tag and tag.lower() not in TYPES):
+        offered = sorted({_PART.sub("", name) for name in files if name.endswith(".gguf")})
+        offered += [name.upper() for name in TYPES] if has_safetensors else []
+        if not offered:
+            raise JaxirError(f"{repository} has neither safetensors nor GGUF files")
+        raise JaxirError(
+            f"{repository} has no {tag or 'default'} file; after a colon, name one of: {', '.join(offered)}"
+        )
+    folder = _fetch(repository, _matching(files, _SETTINGS + _WEIGHTS if weights else _SETTINGS))
+    return to_gguf(folder, converted, type=tag) if tag and weights else folder
+
+
+def choose_gguf(files: Sequence[str], tag: str | None) -> list[str]:
+    """The parts of the GGUF model whose name ends with the tag, or else of the default one."""
+    models: dict[str, list[str]] = {}
+    for name in sorted(files, key=lambda name: (len(name), name)):
+        if name.endswith(".gguf") and "mmproj" not in name:
+            models.setdefault(_PART.sub("", name), []).append(name)
+    for wanted in [tag.removesuffix(".gguf")] if tag else _DEFAULT_TAGS:
+        for stem, parts in models.items():
+            if re.search(rf"(^|[-._/]){re.escape(wanted)}$", stem, re.IGNORECASE):
+                return parts
+    return next(iter(models.values())) if not tag and len(models) == 1 else []
+
+
+def _matching(files: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in files if "/" not in name and any(fnmatch(name, each) for each in patterns)]
+
+
+def _list_files(repository: str) -> list[str]:
+    """What the hub has, or when it cannot say, what has been downloaded before."""
+    import huggingface_hub  # slow to import, and not needed for a converted model
+
+    try:
+        return [file.rfilename for file in huggingface_hub.model_info(repository).siblings or ()]
+    except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
+        if not (folder := _cached_snapshot(repository)):
+            raise _failure(repository, error) from None
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def _cached_snapshot(repository: str) -> Path | None:
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    revision = folder / "refs" / "main"
+    return folder / "snapshots" / revision.read_text().strip() if revision.is_file() else None
+
+
+def _fetch(repository: str, files: list[str]) -> Path:
+    """The folder that holds these files. The hub's library shows its own progress bars."""
+    import huggingface_hub
+
+    try:
+        paths = [Path(huggingface_hub.hf_hub_download(repository, name)) for name in files]
+    except Exception as error:
+        raise _failure(repository, error) from None
+    return paths[0].parents[files[0].count("/")]
+
+
+def _failure(repository: str, error: Exception) -> JaxirError:
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return JaxirError(
+        f"{repository} is not a file or folder, and the Hugging Face hub did not give it: {cause} "
+        "(a private or gated model needs `hf auth login`)"
+    )

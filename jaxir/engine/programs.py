@@ -1,0 +1,81 @@
+"""The engine's compiled programs. Their shapes come from a few buckets, and each donates the pools."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxir.engine import decode
+from jaxir.engine.context import Private
+from jaxir.ops.cache import Pool
+from jaxir.ops.sampling import Logprobs, Sampler
+from jaxir.trace import state as states
+from jaxir.trace.model import Model
+from jaxir.trace.recurrent import initial_recurrent
+from jaxir.trace.state import Rows, State
+from jaxir.trace.step import Hidden, run_head, run_trunk
+
+Pools = dict[str, Pool]
+
+
+class Batch(NamedTuple):
+    """A state without its pools, as the host puts it together for one call."""
+
+    held: Int[Array, " batch"]
+    ids: Int[Array, "batch ctx"]
+    table: Int[Array, "batch table_width"]
+    private: Sequence[Private]
+
+    def state(self, pools: Pools) -> State:
+        recurrent, depths = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *self.private)
+        return State(self.held, jnp.zeros_like(self.held), self.ids, depths, self.table, pools, recurrent)
+
+
+def _privates(state: State) -> list[Private]:
+    whole = Private(state.recurrent, state.depths)
+    return [
+        jax.tree.map(lambda leaf, row=row: leaf[row : row + 1], whole) for row in range(len(state.length))
+    ]
+
+
+@partial(jax.jit, donate_argnames="pools")
+def prefill(model: Model, pools: Pools, batch: Batch, rows: Rows) -> tuple[Pools, list[Private], Hidden]:
+    hidden, state = run_trunk(model, batch.state(pools), rows)
+    return state.pools, _privates(state), hidden
+
+
+@partial(jax.jit, donate_argnames="pools")
+def burst(
+    model: Model, pools: Pools, batch: Batch, sampler: Sampler, limits: decode.Limits
+) -> tuple[Pools, list[Private], Int[Array, "burst batch"], Logprobs]:
+    newest = jnp.take_along_axis(batch.ids, batch.held[:, None], 1)[:, 0]
+    tokens, scores, state = decode.burst(model, batch.state(pools), newest, sampler, limits)
+    return state.pools, _privates(state), tokens, scores
+
+
+@jax.jit
+def head(model: Model, hidden: Hidden) -> Float[Array, "rows vocab"]:
+    return run_head(model, hidden)
+
+
+@partial(jax.jit, static_argnames="ctx")
+def blank_private(model: Model, ctx: int) -> Private:
+    return Private(
+        initial_recurrent(model, 1), jnp.zeros((1, ctx), jnp.int32) if model.plan.routes_depth else None
+    )
+
+
+empty_pools = jax.jit(states.empty_pools, static_argnums=(0, 1, 2))
+
+
+@jax.jit
+def read_page(pools: Pools, page: Int[Array, ""]) -> Pools:
+    return jax.tree.map(lambda array: array[:, page], pools)
+
+
+@partial(jax.jit, donate_argnames="pools")
+def write_page(pools: Pools, page: Int[Array, ""], contents: Pools) -> Pools:
+    return jax.tree.map(lambda array, new: array.at[:, page].set(new), pools, contents)

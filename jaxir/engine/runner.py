@@ -1,0 +1,145 @@
+"""Runs sequences on the device, over one pool of pages."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxir.engine import programs
+from jaxir.engine.context import Context, Private
+from jaxir.engine.decode import Limits
+from jaxir.engine.pages import Pages
+from jaxir.errors import JaxirError
+from jaxir.ops.sampling import Logprobs, Sampler
+from jaxir.trace.model import Model
+from jaxir.trace.state import Rows
+from jaxir.trace.step import Hidden
+
+ROW_BUCKETS = (16, 64, 256)
+HEAD_BUCKETS = (1, 16, 256)
+BATCH_BUCKETS = (1, 2, 4, 8, 16, 32)
+
+
+def bucket(size: int, buckets: Sequence[int]) -> int:
+    return next(each for each in buckets if each >= size)
+
+
+class Runner:
+    """Hold `lock` around every use. The pool is allocated by the first."""
+
+    def __init__(self, model: Model, ctx: int, pages: int) -> None:
+        self.model = model
+        self.ctx = ctx
+        self.pages = Pages(pages)
+        self.lock = threading.RLock()
+        self._pools: programs.Pools | None = None
+
+    @cached_property
+    def _blank(self) -> Private:
+        plan = self.model.plan
+        return (
+            programs.blank_private(self.model, self.ctx)
+            if plan.recurrent or plan.routes_depth
+            else Private({}, None)
+        )
+
+    def context(self, evict: bool = True) -> Context:
+        return Context(self.model.plan, self.ctx, self._blank, evict)
+
+    def check_fits(self, length: int, what: str, room: int = 0) -> None:
+        """Refuse a sequence that, with `room` more tokens, is longer than the context."""
+        if length + room <= self.ctx:
+            return
+        message = f"{what} has {length:,} tokens, but the context holds {self.ctx:,}"
+        if room:
+            message += ", which must include at least one new token"
+        if self.ctx < self.model.plan.ctx:
+            message += f". The model allows {self.model.plan.ctx:,}: load it with a larger ctx or cache_bytes"
+        raise JaxirError(message)
+
+    def prefill(self, context: Context, stop: int) -> Hidden:
+        """Run the next chunk of a sequence's ids, ending at `stop` or before."""
+        start, stop = context.held, min(stop, context.held + ROW_BUCKETS[-1])
+        tokens, positions = np.full((2, 1, bucket(stop - start, ROW_BUCKETS)), -1, np.int32)
+        tokens[0, : stop - start], positions[0, : stop - start] = context.ids[start:stop], range(start, stop)
+        rows = Rows(tokens, positions, np.zeros(1, np.int32), np.full(1, context.length, np.int32))
+        self.pages.reserve({context: stop})
+        with self._donating() as pools:
+            self._pools, (private,), hidden = programs.prefill(
+                self.model, pools, self._batch([context], 1), rows
+            )
+            jax.block_until_ready((self._pools, private, hidden))
+        context.advance(stop, private)
+        self.pages.trim(context)
+        return hidden
+
+    def catch_up(self, context: Context, logits_of_last: int = 0) -> Float[np.ndarray, "last vocab"]:
+        """Run all that a sequence does not hold yet, and give the logits of its last so many rows."""
+        first = context.length - logits_of_last
+        logits = np.empty((logits_of_last, self.model.plan.vocab), np.float32)
+        context.settle_rope()
+        context.rewind(first)
+        while (start := context.held) < context.length:
+            hidden = self.prefill(context, context.length)
+            if wanted := range(max(start, first), context.held):
+                rows = np.array(wanted) - start
+                logits[wanted.start - first : wanted.stop - first] = self._head(hidden, rows)
+        return logits
+
+    def _head(self, hidden: Hidden, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n vocab"]:
+        padded = np.resize(rows, bucket(len(rows), HEAD_BUCKETS))
+        picked = jax.tree.map(lambda leaf: np.asarray(leaf)[padded], hidden)
+        picked.choice[len(rows) :] = -1
+        return np.asarray(programs.head(self.model, picked))[: len(rows)]
+
+    def decode(
+        self, steps: Mapping[Context, int], sampler: Sampler, limits: Limits
+    ) -> tuple[list[list[int]], Logprobs]:
+        """Extend sequences that hold all but their newest id. Gives each one's new tokens."""
+        self.pages.reserve({context: context.held + count for context, count in steps.items()})
+        batch = self._batch(list(steps), len(limits.steps))
+        with self._donating() as pools:
+            self._pools, privates, tokens, scores = programs.burst(self.model, pools, batch, sampler, limits)
+            generated = [
+                [token for token in column if token >= 0] for column in np.asarray(tokens).T.tolist()
+            ]
+        for context, new, private in zip(steps, generated, privates, strict=False):
+            context.append(new)
+            context.advance(context.length - 1, private)
+        return generated[: len(steps)], scores
+
+    def read_pages(self, pages: Sequence[int]) -> list[programs.Pools]:
+        with self._donating() as pools:
+            return [jax.device_get(programs.read_page(pools, np.int32(page))) for page in pages]
+
+    def write_pages(self, pages: Sequence[int], contents: Sequence[programs.Pools]) -> None:
+        for page, content in zip(pages, contents, strict=True):
+            with self._donating() as pools:
+                self._pools = programs.write_page(pools, np.int32(page), content)
+
+    def _batch(self, contexts: list[Context], size: int) -> programs.Batch:
+        """Spare lanes repeat the first sequence. They have no rows, and so change nothing."""
+        lanes = contexts + contexts[:1] * (size - len(contexts))
+        arrays: list[Any] = [
+            np.array([context.held for context in lanes], np.int32),
+            np.stack([context.buffer for context in lanes]),
+            np.stack([context.table.ravel() for context in lanes]),
+        ]
+        return programs.Batch(*arrays, private=[context.private for context in lanes])
+
+    @contextmanager
+    def _donating(self) -> Iterator[programs.Pools]:
+        """If a call fails or is interrupted, the pools may be gone: every sequence then runs again."""
+        try:
+            if self._pools is None:
+                self._pools = programs.empty_pools(self.model.plan, self.pages.capacity, self.model.kv_format)
+            yield self._pools
+        except BaseException:
+            self._pools = None
+            self.pages.release_all()
+            raise

@@ -1,0 +1,142 @@
+"""Decides what the device does next. A lone generation is a batch of one."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from jaxir.engine.context import Context
+from jaxir.engine.decode import Limits
+from jaxir.engine.request import Request
+from jaxir.engine.results import Chunk, Completion, TokenLogprob
+from jaxir.engine.runner import BATCH_BUCKETS, Runner, bucket
+from jaxir.ops.sampling import Logprobs, Sampler
+
+_DEVICE_END_IDS = 16  # a burst ends early on these; the host catches any further ones
+
+
+class Scheduler:
+    """Requests run in the order of their arrival, as many at a time as lanes and pages allow.
+
+    There is no thread of its own: whoever waits for a result steps the scheduler, for all.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._waiting: deque[Request] = deque()
+        self._started: dict[Request, Context] = {}
+        self._sampler: tuple[list[Request], Sampler] | None = None
+
+    def complete(self, requests: Sequence[Request]) -> list[Completion]:
+        self._waiting.extend(requests)
+        try:
+            return [Completion.of(list(self._chunks(each)), each.prompt_length) for each in requests]
+        finally:
+            self._cancel(requests)
+
+    def stream(self, request: Request) -> Iterator[Chunk]:
+        self._waiting.append(request)
+        try:
+            yield from self._chunks(request)
+        finally:
+            request.finished = True  # no lock: the collector may close a generator at any moment
+
+    def _chunks(self, request: Request) -> Iterator[Chunk]:
+        while True:
+            with self.runner.lock:
+                while not request.chunks:
+                    self._step()
+                chunk = request.chunks.popleft()
+            yield chunk
+            if chunk.finish_reason:
+                return
+
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        with self.runner.lock:
+            for request in requests:
+                request.finished = True
+            self._drop_finished()
+
+    def _step(self) -> None:
+        self._drop_finished()
+        running = self._choose()
+        for context in running.values():
+            context.settle_rope()
+            context.rewind(context.length - 1)
+            if context.held < context.length - 1:
+                # The newest id is left for the decode program, so that only one program samples.
+                self.runner.prefill(context, context.length - 1)
+                return
+        self._decode(running)
+        self._drop_finished()
+
+    def _drop_finished(self) -> None:
+        for request in [each for each in self._started if each.finished]:
+            if (context := self._started.pop(request)) is not request.prompt:
+                self.runner.pages.release(context)
+
+    def _choose(self) -> dict[Request, Context]:
+        """The oldest requests that fit. One that no longer does may lose its pages, and resumes later."""
+        while self._waiting and len(self._started) < BATCH_BUCKETS[-1]:
+            if not (request := self._waiting.popleft()).finished:
+                self._started[request] = self._context_for(request)
+        running, pages = {}, 0
+        for request, context in self._started.items():
+            pages += np.count_nonzero(
+                context.pages_needed(context.length - 1 + self._steps(request, context))
+            )
+            if pages > self.runner.pages.capacity:
+                break
+            running[request] = context
+        return running
+
+    def _context_for(self, request: Request) -> Context:
+        if isinstance(request.prompt, Context):
+            return request.prompt
+        context = self.runner.context()
+        context.append(request.prompt)
+        return context
+
+    def _steps(self, request: Request, context: Context) -> int:
+        """A burst ends at a LongRoPE switch, past which the sequence has to be run again."""
+        switches = [at - context.length + 1 for at in context.plan.rope_switches if at >= context.length]
+        return min([request.burst, request.remaining, *switches])
+
+    def _decode(self, running: dict[Request, Context]) -> None:
+        lanes = bucket(len(running), BATCH_BUCKETS)
+        burst = min(request.burst for request in running)
+        steps = {context: min(burst, self._steps(request, context)) for request, context in running.items()}
+        counts, end_ids = np.zeros(lanes, np.int32), np.full((lanes, _DEVICE_END_IDS), -1, np.int32)
+        counts[: len(steps)] = list(steps.values())
+        for lane, request in enumerate(running):
+            ends = list(request.end_ids)[:_DEVICE_END_IDS]
+            end_ids[lane, : len(ends)] = ends
+        scored = any(request.options.logprobs is not None for request in running)
+
+        limits = Limits(counts, end_ids, np.bool_(scored))
+        generated, scores = self.runner.decode(steps, self._sampler_for(list(running), lanes), limits)
+        scores = jax.device_get(scores) if scored else scores
+        for lane, ((request, context), tokens) in enumerate(zip(running.items(), generated, strict=True)):
+            accepted = request.accept(tokens, _token_scores(scores, lane, tokens, request.options.logprobs))
+            context.truncate(context.length - len(tokens) + accepted)
+
+    def _sampler_for(self, requests: list[Request], lanes: int) -> Sampler:
+        """Kept on the device for as long as the same requests run."""
+        if not self._sampler or self._sampler[0] != requests:
+            rows = [each.options.sampler(self.runner.model, each.prompt_length) for each in requests]
+            rows += rows[:1] * (lanes - len(rows))
+            self._sampler = requests, jax.device_put(jax.tree.map(lambda *row: np.stack(row), *rows))
+        return self._sampler[1]
+
+
+def _token_scores(
+    scores: Logprobs, lane: int, tokens: list[int], alternatives: int | None
+) -> list[TokenLogprob]:
+    if alternatives is None:
+        return []
+    chosen, ids, top = (array[:, lane].tolist() for array in scores)
+    return [
+        TokenLogprob(token, chosen[step], dict(zip(ids[step][:alternatives], top[step], strict=False)))
+        for step, token in enumerate(tokens)
+    ]

@@ -1,0 +1,1 @@
+"""From a document to a plan, on the host, and from the plan to one traced function."""

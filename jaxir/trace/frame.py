@@ -1,0 +1,75 @@
+"""What a rule sees while one pass over some steps is traced."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxir.ir import PerLayer
+from jaxir.ops.linear import linear
+from jaxir.ops.packed import Index
+from jaxir.trace.model import Model
+from jaxir.trace.plan import Step
+
+Value = Float[Array, "rows width"]
+
+
+class Bank(NamedTuple):
+    """A list value: a buffer as long as the document's longest list, and how much of it is filled."""
+
+    entries: Float[Array, "rows capacity width"]
+    filled: Int[Array, " rows"]
+
+
+@dataclass
+class Frame:
+    """Rules read weights through it. The stateful ones, which occur only in the block, replace `state`."""
+
+    model: Model
+    choice: Int[Array, " rows"]
+    """0 for a row that takes part, -1 for padding and for a token that has left the recursion."""
+    extent: Int[Array, " rows"]
+    rows: Any = None
+    state: Any = None
+    iteration: Index = 0
+    present: Bool[Array, "batch ctx"] | None = field(default=None, init=False)
+    """Under `depth_route`, the positions that this layer holds."""
+
+    @property
+    def live(self) -> Bool[Array, " rows"]:
+        return self.choice >= 0
+
+    def number(self, value: Any) -> Any:
+        """This iteration's entry of a `PerLayer`; any other value as it is."""
+        if not isinstance(value, PerLayer):
+            return value
+        values = np.array(value.values)
+        if values.dtype.kind == "i" and np.array_equal(values, values[0] + np.arange(len(values))):
+            return self.iteration + int(values[0])
+        return jnp.asarray(values, {"i": jnp.int32, "f": jnp.float32, "b": bool}[values.dtype.kind])[
+            self.iteration
+        ]
+
+    def array(self, step: Step, role: str) -> Float[Array, " size"]:
+        name, index = step.places[role]
+        return self.model.arrays[name][self.number(index)]
+
+    def optional(self, step: Step, role: str) -> Float[Array, " size"] | None:
+        return self.array(step, role) if role in step.places else None
+
+    def look_up(self, step: Step, role: str, ids: Int[Array, " rows"]) -> Value:
+        name, index = step.places[role]
+        return self.model.matrices[name].rows(self.number(index), ids)
+
+    def multiply(self, x: Value, step: Step, role: str, choice: Int[Array, " rows"] | None = None) -> Value:
+        """`x` times the matrix in that role of the step, or the one that each row chooses."""
+        name, index = step.places[role]
+        choice = self.choice if choice is None else choice
+        return linear(x, (self.model.matrices[name],), self.number(index), choice, self.model.mode)[0]
+
+
+Rule = Callable[..., Any]
+"""(frame, step, the node's inputs) -> its output, or a tuple of them."""

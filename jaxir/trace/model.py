@@ -1,0 +1,27 @@
+"""A loaded model: weights as a pytree, with the plan as its static part."""
+
+from dataclasses import dataclass, field
+
+import jax
+from jaxtyping import Array, Float
+
+from jaxir.ops.mode import Mode
+from jaxir.ops.packed import Stack
+from jaxir.trace.plan import Plan
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Model:
+    """Pass it to `forward` and `decode` as an argument, so that no program holds weights as constants."""
+
+    matrices: dict[str, Stack]
+    arrays: dict[str, Float[Array, "members size"]]
+    plan: Plan = field(metadata={"static": True})
+    mode: Mode = field(metadata={"static": True})
+    kv_format: str = field(metadata={"static": True})
+    padding_ids: tuple[int, ...] = field(metadata={"static": True})
+    """Rows of the output that are not tokens, and are never sampled."""
+
+    def __repr__(self) -> str:
+        return f"<Model of {self.plan.document!r}, {self.mode}, {self.kv_format} cache>"

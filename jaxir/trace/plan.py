@@ -1,0 +1,112 @@
+"""A document made ready to trace: its nodes bound to stacks of tensors, its layers rolled into loops."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxir.ir import Document, Node, PerLayer
+
+
+class Kind(NamedTuple):
+    """What a value holds for each row."""
+
+    width: int
+    entries: int = 0
+    """The length of a list, or 0 for a tensor."""
+
+
+class Place(NamedTuple):
+    """A member of a stack of tensors, or a layer of a slot's storage."""
+
+    name: str
+    member: int | PerLayer
+
+
+@dataclass(frozen=True)
+class Step:
+    """A node as it runs. Within a loop, a `PerLayer` holds one number for each iteration."""
+
+    node: Node
+    places: Mapping[str, Place]
+    """Its tensors by role, and its storage as "state"."""
+    reads: tuple[Kind, ...]
+    writes: tuple[Kind, ...]
+    """A list has the greatest length of any list in the document, which is its buffer's."""
+    siblings: tuple["Step", ...] = ()
+    """Later `linear` steps on the same input, which share this one's call."""
+
+    @property
+    def outputs(self) -> dict[str, Kind]:
+        return {n: k for s in (self, *self.siblings) for n, k in zip(s.node.outputs, s.writes, strict=True)}
+
+
+@dataclass(frozen=True)
+class Loop:
+    steps: tuple[Step, ...]
+    count: int
+    carried: Mapping[str, Kind]
+    """The values that it writes and that a later iteration or step reads."""
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    """Tensors of one shape that a node reads in different layers."""
+
+    tensors: tuple[str, ...]
+    matrix: tuple[int, int, int] | None
+    """Choices, rows and columns if they stay packed; None if they are flat f32 arrays."""
+
+
+class PoolSpec(NamedTuple):
+    layers: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    """0 where a value is the start of its key."""
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    layers: tuple[int, ...]
+    """The applications whose state it stores."""
+    slot: str
+    shapes: Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The static part of a `Model`. The fields that are left out of comparisons follow from the rest."""
+
+    document: Document
+    stacks: Mapping[str, StackSpec]
+    trunk: tuple[Loop, ...]
+    """The embed section and the blocks."""
+    head: tuple[Step, ...] = field(compare=False)
+    hidden: Mapping[str, Kind] = field(compare=False)
+    """The values that the head reads."""
+    pools: Mapping[str, PoolSpec] = field(compare=False)
+    recurrent: Mapping[str, RecurrentSpec] = field(compare=False)
+    ctx: int = field(compare=False)
+    """The most positions that the document, its slots and its position tables allow."""
+    state_tokens: int = field(compare=False)
+    """The length of a state block, whose ids follow the vocabulary's; 0 without state tokens."""
+    masks: frozenset[str] = field(compare=False)
+    rope_switches: tuple[int, ...] = field(compare=False)
+    """Lengths past which LongRoPE changes its factors, so that a sequence has to be run again."""
+
+    def __hash__(self) -> int:
+        return hash(self.document)
+
+    def __repr__(self) -> str:
+        return f"<Plan of {self.document!r}>"
+
+    @property
+    def vocab(self) -> int:
+        return self.document.vocab
+
+    @property
+    def routes_depth(self) -> bool:
+        return any(node.op == "depth_route" for node in self.document.block[:1])
+
+    def steps(self) -> Iterator[tuple[Step, Loop]]:
+        return ((step, loop) for loop in self.trunk for step in loop.steps)

@@ -1,0 +1,69 @@
+"""What a batch of sequences carries from call to call, and the rows that a call adds."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxir.ops.cache import PAGE, Pool
+from jaxir.trace.plan import Plan
+
+Recurrent = dict[str, dict[str, Float[Array, "batch layers ..."]]]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class State:
+    """`length` and `error` are for callers to read. The rest is the core's own."""
+
+    length: Int[Array, " batch"]
+    error: Int[Array, " batch"]
+    """0, or the sum of 1 for an id out of range, 2 for a full context and 4 for a LongRoPE switch."""
+    tokens: Int[Array, "batch ctx"]
+    depths: Int[Array, "batch ctx"] | None
+    """Each token's recursion depth, under `depth_route`."""
+    table: Int[Array, "batch table_width"]
+    pools: dict[str, Pool]
+    recurrent: Recurrent
+
+
+class Rows(NamedTuple):
+    """Groups of rows, each from one sequence, in order. A step takes prefill and decode rows alike."""
+
+    tokens: Int[Array, "groups span"]
+    positions: Int[Array, "groups span"]
+    """Negative for padding."""
+    sequence: Int[Array, " groups"]
+    extent: Int[Array, " batch"]
+    """Each sequence's length once its whole prompt is in, which chooses LongRoPE's factors."""
+
+
+def next_rows(state: State, tokens: Int[Array, "batch span"], lengths: Int[Array, " batch"]) -> Rows:
+    """One group for each sequence, which continues it by its first `lengths` tokens."""
+    offsets = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
+    positions = jnp.where(offsets < lengths[:, None], state.length[:, None] + offsets, -1)
+    return Rows(tokens, positions, jnp.arange(len(tokens), dtype=jnp.int32), state.length + lengths)
+
+
+def table_width(plan: Plan, ctx: int) -> int:
+    """With turns, a table has two halves: the state rows in order, then every row by its position."""
+    return -(-ctx // PAGE) * (2 if "turn_state" in plan.masks else 1)
+
+
+def empty_pools(plan: Plan, pages: int, format: str) -> dict[str, Pool]:
+    return {name: Pool.empty(layers, pages, *head, format) for name, (layers, *head) in plan.pools.items()}
+
+
+def page_bytes(plan: Plan, format: str) -> int:
+    """What one page takes, over all slots and layers."""
+    pools = jax.eval_shape(lambda: empty_pools(plan, 1, format))
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(pools))
+
+
+def recurrent_bytes(plan: Plan) -> int:
+    """What one sequence's recurrent state takes."""
+    specs = plan.recurrent.values()
+    return sum(4 * len(spec.layers) * math.prod(shape) for spec in specs for shape in spec.shapes.values())

@@ -1,0 +1,81 @@
+"""The one step: rows in, hidden states out. Prefill, decode and scoring are this on different rows."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxir.trace import attention, basic, depth, mixtures, recurrent
+from jaxir.trace.frame import Frame
+from jaxir.trace.model import Model
+from jaxir.trace.plan import Kind, Loop, Step
+from jaxir.trace.state import Rows, State
+
+RULES = basic.RULES | attention.RULES | mixtures.RULES | recurrent.RULES | depth.RULES
+
+Values = dict[str, Any]
+
+
+class Hidden(NamedTuple):
+    """All that the head needs. Every leaf has one entry for each row, so rows can be picked out."""
+
+    values: Values
+    choice: Int[Array, " rows"]
+    extent: Int[Array, " rows"]
+
+
+def run_trunk(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
+    """Run the embed section and the blocks. The rows must fit the state, and their ids the model."""
+    sequence = rows.sequence[:, None]
+    at = jnp.where(rows.positions < 0, state.tokens.shape[1], rows.positions)
+    state = replace(
+        state,
+        tokens=state.tokens.at[sequence, at].set(rows.tokens, mode="drop"),
+        length=state.length.at[rows.sequence].max(rows.positions.max(1) + 1),
+    )
+    choice = jnp.where(rows.positions >= 0, 0, -1).ravel()
+    extent = jnp.broadcast_to(rows.extent[sequence], rows.positions.shape).ravel()
+    frame = Frame(model, choice, extent, rows, state)
+    values: Values = {"tokens": rows.tokens.ravel(), "pos": rows.positions.ravel()}
+    for loop in model.plan.trunk:
+        carried, frame.state = _run_loop(frame, loop, values)
+        values |= carried
+    return Hidden({name: values[name] for name in model.plan.hidden}, choice, extent), frame.state
+
+
+def run_head(model: Model, hidden: Hidden) -> Float[Array, "rows vocab"]:
+    values = run_steps(Frame(model, hidden.choice, hidden.extent), model.plan.head, hidden.values)
+    return values["logits"][:, : model.plan.vocab]
+
+
+def run_steps(frame: Frame, steps: Iterable[Step], values: Values) -> Values:
+    values = dict(values)
+    for step in steps:
+        with jax.named_scope(step.node.op):
+            results = RULES[step.node.op](frame, step, *(values[name] for name in step.node.inputs))
+        names = [name for each in (step, *step.siblings) for name in each.node.outputs]
+        values |= zip(names, results if isinstance(results, tuple) else (results,), strict=True)
+    return values
+
+
+def _run_loop(outer: Frame, loop: Loop, values: Values) -> tuple[Values, State]:
+    def body(carry: tuple[Values, State], iteration: Int[Array, ""] | int) -> tuple[Values, State]:
+        frame = replace(outer, state=carry[1], iteration=iteration)
+        written = run_steps(frame, loop.steps, values | carry[0])
+        return {name: written[name] for name in loop.carried}, frame.state
+
+    if loop.count == 1:
+        return body(({}, outer.state), 0)
+    rows = len(outer.choice)
+    initial = {name: _starting_value(values.get(name), kind, rows) for name, kind in loop.carried.items()}
+    return jax.lax.fori_loop(0, loop.count, lambda i, carry: body(carry, i), (initial, outer.state))
+
+
+def _starting_value(earlier: Any, kind: Kind, rows: int) -> Any:
+    """A carried value of another shape, or none, is written before it is read: zeros stand in for it."""
+    zeros = mixtures.empty_bank(rows, kind) if kind.entries else jnp.zeros((rows, kind.width), jnp.float32)
+    shapes = [[leaf.shape for leaf in jax.tree.leaves(value)] for value in (earlier, zeros)]
+    return earlier if shapes[0] == shapes[1] else zeros

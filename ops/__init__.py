@@ -1,0 +1,1 @@
+"""Pure, jittable functions on arrays. Each has a plain JAX definition; a few have CPU kernels too."""

@@ -1,0 +1,210 @@
+"""Attention over the paged cache."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxir.ops import native
+from jaxir.ops.cache import CACHE_FORMATS, PAGE, Pool
+from jaxir.ops.mode import Mode, with_gradient_of
+from jaxir.ops.packed import Index
+
+_BLOCK_PAGES = 4  # pages that the plain definition scores at a time
+
+Queries = Float[Array, "rows heads key_dim"]
+Keys = Float[Array, "rows kv_heads key_dim"]
+Values = Float[Array, "rows kv_heads value_dim"]
+Outputs = Float[Array, "rows heads value_dim"]
+Table = Int[Array, "sequences table_width"]
+Number = Float[Array, ""] | float
+
+
+class Cells(NamedTuple):
+    """Where each row is stored, and what it sees: the cells below `prefix`, and `first` to its own.
+
+    That covers causal masks, windows with sinks, and turns with their state tokens. The rows of a
+    group belong to one sequence.
+    """
+
+    sequence: Int[Array, "groups span"]
+    own: Int[Array, "groups span"]
+    """Negative for padding, which is not stored and gives zeros."""
+    first: Int[Array, "groups span"]
+    prefix: Int[Array, "groups span"]
+    copy: Int[Array, "groups span"]
+    """A second cell to store the row in, or a negative number."""
+
+
+class Extras(NamedTuple):
+    """What few models need, and only the plain definition computes. Tables are indexed by the distance
+    from key to query, and their last entry stands for all larger ones."""
+
+    positions: Int[Array, "sequences cells"]
+    """The position of the token in each cell."""
+    present: Bool[Array, "sequences cells"] | None = None
+    relative_keys: Float[Array, "distances heads key_dim"] | None = None
+    relative_values: Float[Array, "distances heads value_dim"] | None = None
+    bias: Float[Array, "buckets heads"] | None = None
+
+
+def attention(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    pool: Pool,
+    layer: Index,
+    table: Table,
+    cells: Cells,
+    scale: Number,
+    softcap: Number | None,
+    extras: Extras | None,
+    mode: Mode,
+) -> tuple[Outputs, Pool]:
+    """Store the rows' keys and values, then attend. The cost follows the cells seen, not the table."""
+    if (
+        (len(q), q.shape[2], q.shape[1] % k.shape[1]) != (cells.own.size, k.shape[2], 0)
+        or not k.shape[:2] == v.shape[:2] == (len(q), pool.keys.shape[2])
+        or not _fits(pool, k.shape[2], v.shape[2])
+    ):
+        raise ValueError(f"the shapes {q.shape}, {k.shape} and {v.shape} do not fit the rows or the pool")
+    definition = partial(_definition, mode=mode)
+    fast = _kernel if mode.native and extras is None else partial(definition, skip_unseen=True)
+    cap = None if softcap is None else jnp.float32(softcap)
+    operands = (q, k, v, pool, jnp.int32(layer), table, cells, jnp.float32(scale), cap, extras)
+    return with_gradient_of(definition, fast)(*operands)
+
+
+def _fits(pool: Pool, key_dim: int, value_dim: int) -> bool:
+    per_code = 2 if pool.format == "q4" else 1
+    key_width, value_width = pool.keys.shape[3] * per_code, pool.values.shape[4] * per_code
+    return key_dim <= key_width and value_dim <= (value_width or key_width)
+
+
+def _kernel(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    pool: Pool,
+    layer: Index,
+    table: Table,
+    cells: Cells,
+    scale: Number,
+    softcap: Number | None,
+    _: None,
+) -> tuple[Outputs, Pool]:
+    arrays, structure = jax.tree.flatten(pool)
+    numbers = jnp.asarray([scale, 0 if softcap is None else softcap], jnp.float32)
+    operands = (q, k, v, jnp.stack(cells).astype(jnp.int32), table, layer, numbers)
+    results = [jax.ShapeDtypeStruct((*q.shape[:2], v.shape[2]), jnp.float32)]
+    results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+    aliases = {len(operands) + i: 1 + i for i in range(len(arrays))}
+    format = jnp.int32.dtype.type(list(CACHE_FORMATS).index(pool.format))
+    out, *arrays = native.call("attention", results, aliases)(*operands, *arrays, format=format)
+    return out, jax.tree.unflatten(structure, arrays)
+
+
+def _definition(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    pool: Pool,
+    layer: Index,
+    table: Table,
+    cells: Cells,
+    scale: Number,
+    softcap: Number | None,
+    extras: Extras | None,
+    mode: Mode,
+    skip_unseen: bool = False,
+) -> tuple[Outputs, Pool]:
+    """`skip_unseen` makes the loop's length depend on the data, which reverse differentiation forbids."""
+    for cell in (cells.own, cells.copy):
+        pages = jnp.where((cell >= 0) & (cells.own >= 0), table[cells.sequence, cell // PAGE], -1)
+        pool = pool.write(layer, pages.ravel(), cell.ravel() % PAGE, k, v)
+
+    def attend(q: Float[Array, "groups span kv_heads sharing key_dim"], cells: Cells) -> Array:
+        return _attend(q, v.shape[2], pool, layer, table, cells, scale, softcap, extras, mode, skip_unseen)
+
+    grouped = q.reshape(*cells.own.shape, k.shape[1], -1, q.shape[2])
+    if mode.native:  # one program for every row, so that its bits do not depend on the batch
+        rows = jax.tree.map(lambda a: a.reshape(len(q), 1, 1, *a.shape[2:]), (grouped, cells))
+        out = jax.lax.map(lambda row: attend(*row), rows)
+    else:
+        out = attend(grouped, cells)
+    return out.reshape(*q.shape[:2], -1), pool
+
+
+def _attend(
+    q: Float[Array, "groups span kv_heads sharing key_dim"],
+    value_dim: int,
+    pool: Pool,
+    layer: Index,
+    table: Table,
+    cells: Cells,
+    scale: Number,
+    softcap: Number | None,
+    extras: Extras | None,
+    mode: Mode,
+    skip_unseen: bool,
+) -> Float[Array, "groups span kv_heads sharing value_dim"]:
+    """A running softmax over blocks of cells, so that memory does not grow with the length."""
+    groups, _, kv_heads, sharing, key_dim = q.shape
+    block = _BLOCK_PAGES * PAGE
+    sequence, live = cells.sequence[:, :1], cells.own >= 0
+    own, first, prefix = (a[..., None] for a in (cells.own, cells.first, cells.prefix))
+
+    def absorb(index: Index, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        peak, total, out = carry
+        cell = index * block + jnp.arange(block)[None]
+        keys, values = (
+            a.transpose(0, 1, 3, 2, 4).reshape(groups, block, kv_heads, -1)
+            for a in pool.read(layer, table[sequence, cell[:, ::PAGE] // PAGE])
+        )
+        visible = (cell[None] <= own) & ((cell[None] < prefix) | (cell[None] >= first))
+        if extras and extras.present is not None:
+            visible &= extras.present[sequence, cell][:, None]
+
+        def by_distance(entries: Float[Array, "distances heads ..."]) -> Array:
+            assert extras
+            distance = (
+                extras.positions[cells.sequence, cells.own][..., None]
+                - extras.positions[sequence, cell][:, None]
+            )
+            split = entries.reshape(len(entries), kv_heads, sharing, *entries.shape[2:])
+            return split[jnp.clip(distance, 0, len(entries) - 1)]
+
+        scores = mode.einsum("gthsd,gchd->gtchs", q, keys[..., :key_dim])
+        if extras and extras.relative_keys is not None:
+            scores += mode.einsum("gthsd,gtchsd->gtchs", q, by_distance(extras.relative_keys))
+        scores *= scale
+        if softcap is not None:
+            scores = softcap * jnp.tanh(scores / softcap)
+        if extras and extras.bias is not None:
+            scores += by_distance(extras.bias)
+        scores = jnp.where(visible[..., None, None], scores, -jnp.inf)
+
+        top = jax.lax.stop_gradient(jnp.maximum(peak, scores.max(2)))
+        weights, shrink = jnp.exp(scores - top[:, :, None]), jnp.exp(peak - top)
+        # A cell that no row sees may hold anything, and zero times NaN is not zero.
+        values = jnp.where(visible.any(1)[..., None, None], values[..., :value_dim], 0)
+        out = out * shrink[..., None] + mode.einsum("gtchs,gchd->gthsd", weights, values)
+        if extras and extras.relative_values is not None:
+            out += mode.einsum("gtchs,gtchsd->gthsd", weights, by_distance(extras.relative_values))
+        return top, total * shrink + weights.sum(2), out
+
+    zeros = jnp.zeros(q.shape[:-1], jnp.float32)
+    carry = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros((*zeros.shape, value_dim), jnp.float32))
+    if skip_unseen:
+        leading = -(-cells.prefix.max(where=live, initial=0) // block)
+        last = cells.own.max() // block
+        skipped = jnp.maximum(cells.first.min(where=live, initial=last * block) // block - leading, 0)
+        carry = jax.lax.fori_loop(
+            0, last + 1 - skipped, lambda i, c: absorb(jnp.where(i < leading, i, i + skipped), c), carry
+        )
+    else:
+        carry = jax.lax.fori_loop(0, -(-table.shape[1] // _BLOCK_PAGES), absorb, carry)
+    _, total, out = carry
+    return out / jnp.where(live[..., None, None], total, 1)[..., None]

@@ -1,0 +1,116 @@
+"""The paged key/value cache. A sequence's cell c lies in page `table[c // PAGE]`, at `c % PAGE`."""
+
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Shaped
+
+from jaxir.ops.formats import RUN, unpack_plane, widen
+from jaxir.ops.packed import Index
+
+PAGE = 32
+CACHE_FORMATS = {"f32": "float32", "f16": "float16", "bf16": "uint16", "q8": "uint8", "q4": "uint8"}
+_CODE_BITS = {"q8": 8, "q4": 4}
+_LARGEST_HALF = 65504.0
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Pool:
+    """Pages for several layers. Keys lie across the cells, so that one vector scores many at once.
+
+    Vectors are padded to runs of 32. The quantised formats have an f16 scale for each run; the others
+    have scale arrays of size zero. Where a value is the start of its key, `values` has size zero too.
+    """
+
+    keys: Shaped[Array, "layers pages heads _ 32"]
+    key_scales: Float[Array, "layers pages heads _ 32"]
+    values: Shaped[Array, "layers pages heads 32 _"]
+    value_scales: Float[Array, "layers pages heads 32 _"]
+    format: str = field(metadata={"static": True})
+
+    @staticmethod
+    def empty(layers: int, pages: int, heads: int, key_dim: int, value_dim: int, format: str) -> "Pool":
+        key_runs, value_runs = -(-key_dim // RUN), -(-value_dim // RUN)
+        codes, scales = RUN * _CODE_BITS.get(format, 8) // 8, int(format in _CODE_BITS)
+        return Pool(
+            jnp.zeros((layers, pages, heads, key_runs * codes, PAGE), CACHE_FORMATS[format]),
+            jnp.zeros((layers, pages, heads, key_runs * scales, PAGE), jnp.float16),
+            jnp.zeros((layers, pages, heads, PAGE, value_runs * codes), CACHE_FORMATS[format]),
+            jnp.zeros((layers, pages, heads, PAGE, value_runs * scales), jnp.float16),
+            format,
+        )
+
+    def write(
+        self,
+        layer: Index,
+        pages: Int[Array, " rows"],
+        offsets: Int[Array, " rows"],
+        k: Float[Array, "rows heads key_dim"],
+        v: Float[Array, "rows heads value_dim"],
+    ) -> "Pool":
+        """Store one cell for each row whose page is not negative."""
+        pages = jnp.where(pages < 0, self.keys.shape[1], pages)
+        arrays = {}
+        for names, x, at in (
+            (("keys", "key_scales"), k, (layer, pages, slice(None), slice(None), offsets)),
+            (("values", "value_scales"), v, (layer, pages, slice(None), offsets)),
+        ):
+            for name, encoded in zip(names, _encode(x, self.format), strict=True):
+                array = getattr(self, name)
+                arrays[name] = array.at[at].set(encoded, mode="drop") if array.size else array
+        return replace(self, **arrays)
+
+    def read(
+        self, layer: Index, pages: Int[Array, "groups n"]
+    ) -> tuple[Float[Array, "groups n heads 32 _"], Float[Array, "groups n heads 32 _"]]:
+        """The keys and values of whole pages, still padded."""
+
+        def take(array: Shaped[Array, "layers pages *page"]) -> Shaped[Array, "groups n *page"]:
+            return (
+                array[layer, pages] if array.size else jnp.zeros(pages.shape + array.shape[2:], array.dtype)
+            )
+
+        keys = _decode(take(self.keys).mT, take(self.key_scales).mT, self.format)
+        if not self.values.size:
+            return keys, keys
+        return keys, _decode(take(self.values), take(self.value_scales), self.format)
+
+
+def _encode(
+    x: Float[Array, "rows heads dim"], format: str
+) -> tuple[Shaped[Array, "rows heads _"], Float[Array, "rows heads _"]]:
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % RUN)))
+    if format not in _CODE_BITS:
+        stored = (
+            x
+            if format == "f32"
+            else _to_half(x)
+            if format == "f16"
+            else x.astype(jnp.bfloat16).view(jnp.uint16)
+        )
+        return stored, _to_half(x[..., :0])
+    # Each run's value of largest magnitude becomes the code 0, which stands for -zero.
+    zero = 2 ** (_CODE_BITS[format] - 1)
+    runs = x.reshape(*x.shape[:2], -1, RUN)
+    scales = _to_half(jnp.take_along_axis(runs, jnp.abs(runs).argmax(-1, keepdims=True), -1) / -zero)
+    levels = jnp.where(scales == 0, 0, jnp.rint(runs / widen(scales)))
+    codes = jnp.clip(levels + zero, 0, 2 * zero - 1).astype(jnp.uint8)
+    if format == "q4":
+        codes = codes[..., : RUN // 2] | codes[..., RUN // 2 :] << 4
+    return codes.reshape(*x.shape[:2], -1), scales[..., 0]
+
+
+def _decode(
+    codes: Shaped[Array, "*cells _"], scales: Float[Array, "*cells _"], format: str
+) -> Float[Array, "*cells dim"]:
+    if format not in _CODE_BITS:
+        return widen(codes)
+    bits = _CODE_BITS[format]
+    levels = widen(unpack_plane(codes, bits)) - 2 ** (bits - 1)
+    return (levels.reshape(*scales.shape, RUN) * widen(scales)[..., None]).reshape(levels.shape)
+
+
+def _to_half(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.clip(x, -_LARGEST_HALF, _LARGEST_HALF).astype(jnp.float16)

@@ -1,0 +1,103 @@
+"""Rows times packed matrices."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxir.ops import native
+from jaxir.ops.formats import FORMATS
+from jaxir.ops.mode import Mode, with_gradient_of
+from jaxir.ops.packed import Index, Stack, Tiled
+
+_MAX_BLOCK_ROWS = 128
+
+
+def linear(
+    x: Float[Array, "rows columns"],
+    stacks: tuple[Stack, ...],
+    member: Index,
+    choice: Int[Array, " rows"],
+    mode: Mode,
+) -> tuple[Float[Array, "rows _"], ...]:
+    """`x @ matrix.T` for one member of each stack.
+
+    `choice` picks each row's matrix among the member's: an expert, or 0 where there is only one. A row
+    whose choice is negative is padding, which gives zeros and, natively, costs nothing.
+    """
+    members, choices = len(stacks[0].places), stacks[0].shape[0]
+    if any((len(s.places), s.shape[0], s.shape[2]) != (members, choices, x.shape[1]) for s in stacks):
+        raise ValueError(f"rows of shape {x.shape} do not fit the stacks {[s.shape for s in stacks]}")
+    definition = partial(_definition, mode=mode)
+    if isinstance(stacks[0].parts[0], Tiled):
+        return with_gradient_of(definition, partial(_kernel, mode=mode))(x, stacks, member, choice)
+    return definition(x, stacks, member, choice)
+
+
+def _definition(
+    x: Float[Array, "rows columns"],
+    stacks: tuple[Stack, ...],
+    member: Index,
+    choice: Int[Array, " rows"],
+    mode: Mode,
+) -> tuple[Float[Array, "rows _"], ...]:
+    def multiply(rows: Float[Array, "n columns"], chosen: Index) -> tuple[Float[Array, "n _"], ...]:
+        return tuple(mode.einsum("ri,oi->ro", rows, stack.matrix(member, chosen)) for stack in stacks)
+
+    def nothing(rows: Float[Array, "n columns"], _: Index) -> tuple[Float[Array, "n _"], ...]:
+        return tuple(jnp.zeros((len(rows), stack.shape[1]), jnp.float32) for stack in stacks)
+
+    choices = stacks[0].shape[0]
+    if choices == 1:
+        return tuple(jnp.where(choice[:, None] >= 0, y, 0) for y in multiply(x, 0))
+
+    # Gather the rows into blocks that share a choice, so that only the matrices in use are read.
+    size = min(-(-len(x) // choices), _MAX_BLOCK_ROWS)
+    count = min(len(x) // size + choices, len(x))
+    place, chosen = _place_in_blocks(choice, choices, size, count)
+    blocks = jnp.zeros((count * size, x.shape[1]), x.dtype).at[place].set(x, mode="drop")
+    products = jax.lax.map(
+        lambda block: jax.lax.cond(block[1] < choices, multiply, nothing, *block),
+        (blocks.reshape(count, size, -1), chosen),
+    )
+    return tuple(y.reshape(count * size, -1).at[place].get(mode="fill", fill_value=0) for y in products)
+
+
+def _place_in_blocks(
+    choice: Int[Array, " rows"], choices: int, size: int, count: int
+) -> tuple[Int[Array, " rows"], Int[Array, " count"]]:
+    """Each row's place among `count` blocks of `size`, and each block's choice (`choices` if unused)."""
+    chooses = (choice[:, None] == jnp.arange(choices)[None]).astype(jnp.int32)
+    lengths = -(-chooses.sum(0) // size)
+    ends = jnp.cumsum(lengths)
+    rank = ((jnp.cumsum(chooses, 0) - 1) * chooses).sum(1)
+    place = jnp.where(choice >= 0, (ends - lengths)[choice] * size + rank, count * size)
+    return place, (jnp.arange(count)[:, None] >= ends[None]).sum(1)
+
+
+def _kernel(
+    x: Float[Array, "rows columns"],
+    stacks: tuple[Stack, ...],
+    member: Index,
+    choice: Int[Array, " rows"],
+    mode: Mode,
+) -> tuple[Float[Array, "rows _"], ...]:
+    parts: list[Tiled] = []
+    places = []
+    for stack in stacks:
+        places += [(len(parts) + part, index) for part, index in stack.places]
+        parts += [part for part in stack.parts if isinstance(part, Tiled)]
+    results = [jax.ShapeDtypeStruct((len(x), stack.shape[1]), jnp.float32) for stack in stacks]
+    return tuple(
+        native.call("linear", results)(
+            x,
+            choice.astype(jnp.int32),
+            jnp.int32(member),
+            *(part.tiles for part in parts),
+            formats=np.array([list(FORMATS).index(part.format.name) for part in parts], np.int32),
+            places=np.array(places, np.int32).ravel(),
+            int8=mode.activations == "int8",
+        )
+    )

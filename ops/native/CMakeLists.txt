@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.20)
+project(jaxir_kernels LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+# The kernels are written with the vector extensions of GCC and Clang.
+if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "No GCC or Clang found: jaxir will run on plain XLA, which is slower on a CPU")
+  return()
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# A product and a sum fuse only where the source says so, which keeps rows independent of their batch.
+add_compile_options(-O3 -ffp-contract=off -fno-math-errno -Wall -Wno-psabi)
+find_package(Threads REQUIRED)
+
+add_library(core OBJECT attention.cc dispatch.cc linear.cc portable.cc rows.cc threads.cc)
+target_link_libraries(core PUBLIC Threads::Threads)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(core PRIVATE avx2.cc avx512.cc)
+  set_source_files_properties(avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(avx512.cc PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512vnni")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(core PRIVATE neon.cc neon_dot.cc)
+  set_source_files_properties(neon_dot.cc PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import jaxlib.version as v, os; print(os.path.dirname(v.__file__), v.__version__, sep=';', end='')"
+  OUTPUT_VARIABLE jaxlib COMMAND_ERROR_IS_FATAL ANY)
+list(GET jaxlib 0 jaxlib_folder)
+list(GET jaxlib 1 jaxlib_version)
+
+add_library(kernels MODULE ffi.cc)
+target_include_directories(kernels SYSTEM PRIVATE "${jaxlib_folder}/include")
+target_compile_definitions(kernels PRIVATE JAXLIB_VERSION="${jaxlib_version}")
+target_link_libraries(kernels PRIVATE core Threads::Threads)
+install(TARGETS kernels LIBRARY DESTINATION jaxir/ops/native)

@@ -1,0 +1,164 @@
+// A group of queries against their sequence's pages, in cell order, with a running softmax.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace jaxir {
+namespace {
+
+static_assert(kPage == kTile && kRun == kTile, "multiply_strip fills a page of scores or a run of outputs");
+
+// One head's part of one page of keys or values.
+template <CacheFormat Kind>
+struct PageReader {
+  static constexpr int kBits = Kind == CacheFormat::F32  ? 32
+                               : Kind == CacheFormat::Q8 ? 8
+                               : Kind == CacheFormat::Q4 ? 4
+                                                         : 16;
+  const uint8_t* codes;
+  const uint16_t* scales;
+  int64_t width;
+
+  PageReader(const Plane& plane, int64_t head_page)
+      : codes(plane.codes + head_page * kPage * plane.width * kBits / 8),
+        scales(kBits > 8 ? nullptr : plane.scales + head_page * kPage * plane.width / kRun),
+        width(plane.width) {}
+
+  // Dimension i of the keys of consecutive cells.
+  INLINE Floats key(int64_t i, int cell) const {
+    const Floats code = decode(unit(i) * kPage + cell, i);
+    if constexpr (kBits > 8) return code;
+    return code * load_halves(scales + i / kRun * kPage + cell);
+  }
+
+  // Consecutive dimensions of one cell's value.
+  INLINE Floats value(int cell, int64_t i) const {
+    const Floats code = decode(cell * unit(width) + unit(i), i);
+    if constexpr (kBits > 8) return code;
+    uint16_t scale[kLanes];
+    UNROLL for (uint16_t& lane : scale) lane = scales[(cell * width + i) / kRun];
+    return code * load_halves(scale);
+  }
+
+ private:
+  // The element of `codes` that holds dimension i. A byte of Q4 holds i and i + 16 of a run.
+  static INLINE uint64_t unit(uint64_t i) { return kBits == 4 ? i / kRun * 16 + i % 16 : i; }
+
+  INLINE Floats decode(int64_t at, int64_t i) const {
+    if (Kind == CacheFormat::F32) return load<Floats>(codes + 4 * at);
+    if (Kind == CacheFormat::F16) return load_halves(codes + 2 * at);
+    if (Kind == CacheFormat::BF16) return load_bfloats(codes + 2 * at);
+    const Ints bytes = load_signed_bytes(codes + at);
+    return to_floats(Kind == CacheFormat::Q8 ? (bytes & 255) - 128 : (bytes >> (i & 16 ? 4 : 0) & 15) - 8);
+  }
+};
+
+// The bits of the cells below `end` in the page that begins at `start`.
+INLINE uint32_t cells_below(int64_t end, int64_t start) {
+  return end <= start ? 0 : end - start >= kPage ? ~0u : (1u << (end - start)) - 1;
+}
+
+struct Softmax {
+  Floats sums;
+  float peak;
+
+  // Turn a page of scores into weights, rescaling what was summed so far if the peak rises.
+  INLINE void absorb(float* scores, uint32_t visible, float softcap, float* out, int64_t width) {
+    constexpr int kVectors = kPage / kLanes;
+    Words lane_bits;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1u << lane;
+    Floats s[kVectors], peaks = splat(peak);
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      s[v] = load<Floats>(scores + v * kLanes);
+      if (softcap > 0) s[v] = softcap * tanh(s[v] / softcap);
+      if (~visible) s[v] = (lane_bits & visible >> v * kLanes) != 0 ? s[v] : splat(-kInfinity);
+      peaks = maximum(s[v], peaks);
+    }
+    if (const float top = largest(peaks); top > peak) {
+      const Floats shrink = exp_negative(splat(peak - top));
+      for (int64_t i = 0; i < width; i += kLanes) store(out + i, load<Floats>(out + i) * shrink);
+      sums *= shrink;
+      peak = top;
+    }
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats weights = exp_negative(s[v] - peak);
+      store(scores + v * kLanes, weights);
+      sums += weights;
+    }
+  }
+};
+
+// out[query] += weights[query] times the page's values. A cell that no query sees may hold anything.
+template <class Value>
+INLINE void add_values(Value value, uint32_t seen, const float* weights, float* out, int64_t width,
+                       int64_t queries) {
+  for (int cell = 0; cell < kPage; cell += kStrip) {
+    const uint32_t strip = seen >> cell & 0xff;
+    if (!strip) continue;
+    const auto weight = [&](int k, int column) { return strip >> k & 1 ? value(cell + k, column) : Floats{}; };
+    multiply_strip(weight, weights + cell, kPage, out, width, queries);
+  }
+}
+
+template <CacheFormat Kind>
+void attend(const Attention& op, const QueryGroup& group, float* scratch) {
+  const int64_t n = group.count, key_width = op.keys.width, width = ceil_div(op.value_dim, kRun) * kRun;
+  float *q = scratch, *out = scratch + n * key_width;
+  std::memset(scratch, 0, n * (key_width + width) * sizeof(float));
+  Softmax softmax[kQueries];
+  int64_t first = INT32_MAX, last = 0, prefix = 0;
+  for (int64_t i = 0; i < n; ++i) {
+    const QueryGroup::Query& query = group.queries[i];
+    for (int64_t j = 0; j < op.key_dim; ++j) q[i * key_width + j] = query.q[j] * op.scale;
+    softmax[i] = {Floats{}, -__FLT_MAX__};
+    if (query.first < first) first = query.first;
+    if (query.cell > last) last = query.cell;
+    if (query.prefix > prefix) prefix = query.prefix;
+  }
+
+  for (int64_t start = 0; start <= last; start += kPage) {
+    if (start >= prefix && start + kPage <= first) start = first / kPage * kPage;
+    if (start > last) break;
+    const int64_t page = group.table[start / kPage];
+    if (page < 0 || page >= op.pages) continue;
+    const PageReader<Kind> keys(op.keys, page * op.kv_heads + group.kv_head);
+
+    alignas(64) float scores[kQueries * kPage];
+    std::memset(scores, 0, n * kPage * sizeof(float));
+    for (int64_t j = 0; j < op.key_dim; j += kStrip) {
+      multiply_strip([&](int k, int cell) { return keys.key(j + k, cell); }, q + j, key_width, scores, kPage, n);
+    }
+    uint32_t seen = 0;
+    for (int64_t i = 0; i < n; ++i) {
+      const QueryGroup::Query& query = group.queries[i];
+      const uint32_t visible = cells_below(query.prefix, start) |
+                               (cells_below(query.cell + 1, start) & ~cells_below(query.first, start));
+      softmax[i].absorb(scores + i * kPage, visible, op.softcap, out + i * width, width);
+      seen |= visible;
+    }
+
+    for (int64_t j = 0; j < width; j += kRun) {
+      if (op.values.width) {
+        const PageReader<Kind> values(op.values, page * op.kv_heads + group.kv_head);
+        add_values([&](int cell, int i) { return values.value(cell, j + i); }, seen, scores, out + j, width, n);
+        continue;
+      }
+      alignas(64) float turned[kPage][kRun];
+      for (int i = 0; i < kRun; ++i) {
+        for (int cell = 0; cell < kPage; cell += kLanes) {
+          const Floats lanes = keys.key(j + i, cell);
+          for (int lane = 0; lane < kLanes; ++lane) turned[cell + lane][i] = lanes[lane];
+        }
+      }
+      add_values([&](int cell, int i) { return load<Floats>(&turned[cell][i]); }, seen, scores, out + j, width, n);
+    }
+  }
+
+  for (int64_t i = 0; i < n; ++i) {
+    const float sum = total(softmax[i].sums);
+    for (int64_t j = 0; j < op.value_dim; ++j) group.queries[i].out[j] = out[i * width + j] / sum;
+  }
+}
+
+}  // namespace
+}  // namespace jaxir

@@ -1,0 +1,122 @@
+// The XLA handlers, and the three functions that Python calls directly. The Python wrappers check the
+// shapes while tracing; indices are data, so they are clamped or skipped here and in the ops.
+#include <algorithm>
+#include <vector>
+
+#include "ops.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxir {
+namespace {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+using Any = ffi::AnyBuffer;
+template <class Buffer>
+using Out = ffi::Result<Buffer>;
+
+// There is one result for each stack. `places` is [stacks, members, 2]: which of `parts` holds a
+// member, and where in it. A part is [members held, choices, tiles, blocks, bytes].
+ffi::Error linear(Floats x, Ints choice, Ints member, ffi::RemainingArgs parts, ffi::RemainingRets results,
+                  ffi::Span<const int32_t> formats, ffi::Span<const int32_t> places, bool int8) {
+  const int64_t members = places.size() / results.size() / 2;
+  const int64_t chosen = std::clamp<int64_t>(*member.typed_data(), 0, members - 1);
+  std::vector<Projection> projections(results.size());
+  int64_t choices = 0;
+  for (size_t p = 0; p < results.size(); ++p) {
+    const int32_t* place = &places[(p * members + chosen) * 2];
+    const Any part = *parts.get<Any>(place[0]);
+    const Floats out = **results.get<Floats>(p);
+    const auto shape = part.dimensions();
+    choices = shape[1];
+    const int64_t tile_bytes = shape[3] * shape[4];
+    const uint8_t* tiles = part.typed_data<uint8_t>() + place[1] * choices * shape[2] * tile_bytes;
+    projections[p] = {Format(formats[place[0]]), tiles, tile_bytes, out.dimensions()[1], out.typed_data()};
+  }
+  run(Linear{x.typed_data(), choice.typed_data(), x.dimensions()[0], x.dimensions()[1], choices, int8,
+             projections.data(), int64_t(projections.size())});
+  return ffi::Error::Success();
+}
+
+ffi::Error norm(Floats x, Floats eps, Floats gain, ffi::RemainingArgs bias, Out<Floats> out) {
+  const int64_t width = gain.element_count();
+  run(Norm{x.typed_data(), gain.typed_data(), bias.empty() ? nullptr : bias.get<Floats>(0)->typed_data(),
+           *eps.typed_data(), int64_t(x.element_count()) / width, width, out->typed_data()});
+  return ffi::Error::Success();
+}
+
+ffi::Error rope(Floats q, Floats k, Ints positions, Floats frequencies, Floats magnitude, Out<Floats> q_out,
+                Out<Floats> k_out, bool interleaved) {
+  const auto shape = q.dimensions();
+  run(Rope{{q.typed_data(), k.typed_data()},
+           {q_out->typed_data(), k_out->typed_data()},
+           {shape[1], k.dimensions()[1]},
+           positions.typed_data(),
+           frequencies.typed_data(),
+           frequencies.dimensions()[0] > 1,
+           interleaved,
+           *magnitude.typed_data(),
+           shape[0],
+           shape[2],
+           frequencies.dimensions()[1]});
+  return ffi::Error::Success();
+}
+
+Plane plane(Any codes, Any scales, int64_t layer, int64_t width) {
+  const int64_t layers = codes.dimensions()[0];
+  layer = std::clamp<int64_t>(layer, 0, layers - 1);
+  return {static_cast<uint8_t*>(codes.untyped_data()) + codes.size_bytes() / layers * layer,
+          static_cast<uint16_t*>(scales.untyped_data()) + scales.element_count() / layers * layer, width};
+}
+
+// The pool's four arrays come last among both operands and results, which alias them.
+ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints layer, Floats numbers,
+                     ffi::RemainingArgs, Out<Floats> out, Out<Any> keys, Out<Any> key_scales, Out<Any> values,
+                     Out<Any> value_scales, int32_t format) {
+  const int64_t rows = q.dimensions()[0], per_code = CacheFormat(format) == CacheFormat::Q4 ? 2 : 1;
+  const int32_t* c = cells.typed_data();
+  run(Attention{q.typed_data(), k.typed_data(), v.typed_data(),
+                c, c + rows, c + 2 * rows, c + 3 * rows, c + 4 * rows,
+                table.typed_data(), CacheFormat(format),
+                plane(*keys, *key_scales, *layer.typed_data(), keys->dimensions()[3] * per_code),
+                plane(*values, *value_scales, *layer.typed_data(), values->dimensions()[4] * per_code),
+                rows, q.dimensions()[1], k.dimensions()[1], k.dimensions()[2], v.dimensions()[2],
+                table.dimensions()[0], table.dimensions()[1], keys->dimensions()[1],
+                numbers.typed_data()[0], numbers.typed_data()[1], out->typed_data()});
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_linear, linear,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<ffi::Span<const int32_t>>("formats")
+                                  .Attr<ffi::Span<const int32_t>>("places")
+                                  .Attr<bool>("int8"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_norm, norm,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().RemainingArgs()
+                                  .Ret<Floats>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_rope, rope,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>()
+                                  .Ret<Floats>().Ret<Floats>()
+                                  .Attr<bool>("interleaved"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_attention, attention,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().RemainingArgs()
+                                  .Ret<Floats>().Ret<Any>().Ret<Any>().Ret<Any>().Ret<Any>()
+                                  .Attr<int32_t>("format"));
+
+extern "C" const char* jaxir_jaxlib_version() { return JAXLIB_VERSION; }
+extern "C" const char* jaxir_instruction_set(int index) { return instruction_set(index); }
+extern "C" void jaxir_configure(int index, int threads) { configure(index, threads); }
+
+#pragma GCC visibility pop
+
+}  // namespace jaxir

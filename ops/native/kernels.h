@@ -1,0 +1,55 @@
+// The inner loops that each instruction set provides. They are written once, in the *_kernel.h
+// headers, over the few vector primitives that avx2.cc and its siblings define.
+#pragma once
+
+#include "ops.h"
+
+namespace jaxir {
+
+constexpr int kChunk = 128;   // the most rows that one pass over a tile multiplies
+constexpr int kStrip = 8;     // columns in a block of a float format
+constexpr int kQueries = 48;  // the most queries that one pass over a sequence's pages serves
+
+// A run of activations in int8. Sums are negated, ready to cancel the zero point of unsigned codes.
+struct Int8Run {
+  int8_t codes[kRun];
+  float scale, total;
+  int32_t minus_sum, minus_half_sums[2];
+};
+
+// Up to kChunk rows of activations, with the rows innermost: [runs, rows] or [strips, rows, kStrip].
+struct Chunk {
+  const void* data;
+  int64_t rows, columns;
+};
+
+// Query heads that share one sequence and one key/value head.
+struct QueryGroup {
+  int64_t kv_head, count;
+  const int32_t* table;
+  struct Query {
+    const float* q;
+    float* out;
+    int32_t cell, first, prefix;
+  } queries[kQueries];
+};
+
+using TileKernel = void(const uint8_t* tile, const Chunk& x, float* sums);  // sums: [rows, kTile]
+
+struct Kernels {
+  const char* name;
+  void (*quantize)(const float* x, int64_t runs, Int8Run* out, int64_t stride);
+  TileKernel* multiply_int8[int(Format::Count)];  // null for the float formats
+  TileKernel* multiply_float[int(Format::Count)];
+  // scratch: count * (keys.width + padded value_dim) floats
+  void (*attend[int(CacheFormat::Count)])(const Attention&, const QueryGroup&, float* scratch);
+  void (*norm)(const Norm&, int64_t row);
+};
+
+extern const Kernels portable, avx2, avx512, neon, neon_dot;
+
+const Kernels& kernels();
+
+static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace jaxir

@@ -1,0 +1,30 @@
+// What the two NEON variants share: everything but `dot`.
+#pragma once
+
+#include <arm_neon.h>
+
+constexpr int kLanes = 4, kFloatDepth = 8, kInt8Vectors = 2;
+constexpr bool kDotTakesUnsignedBytes = false;
+#include "vectors.h"
+
+namespace jaxir {
+namespace {
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE float largest(Floats x) { return vmaxvq_f32(x); }
+INLINE float total(Floats x) { return vaddvq_f32(x); }
+INLINE int32_t total(Ints x) { return vaddvq_s32(x); }
+INLINE Floats load_halves(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+INLINE Words load_shorts(const void* from) { return vmovl_u16(load<uint16x4_t>(from)); }
+
+INLINE Ints load_signed_bytes(const void* from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(from))))));
+}
+
+INLINE void store_bytes(void* to, Ints x) {
+  const int16x4_t shorts = vmovn_s32(x);
+  store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
+}
+
+}  // namespace
+}  // namespace jaxir

@@ -1,0 +1,84 @@
+// The native ops on plain pointers. ffi.cc hands them XLA's buffers; each has a definition in JAX, in
+// the Python module of the same name, which says what the arguments mean.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace jaxir {
+
+constexpr int kTile = 32;  // output rows of a matrix that are interleaved in memory
+constexpr int kPage = 32;  // cells of a cache page
+constexpr int kRun = 32;   // consecutive values that share an activation or cache scale
+
+// In the order of FORMATS in formats.py.
+enum class Format : int32_t { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Count };
+// In the order of CACHE_FORMATS in cache.py.
+enum class CacheFormat : int32_t { F32, F16, BF16, Q8, Q4, Count };
+
+struct Projection {
+  Format format;
+  const uint8_t* tiles;  // [choices, tiles, tile_bytes]
+  int64_t tile_bytes;
+  int64_t outputs;
+  float* out;  // [rows, outputs]
+};
+
+struct Linear {
+  const float* x;         // [rows, columns]
+  const int32_t* choice;  // [rows]: the matrix for each row; one outside [0, choices) gives zeros
+  int64_t rows, columns, choices;
+  bool int8;  // quantise x for the quantised formats
+  const Projection* projections;
+  int64_t projection_count;
+};
+
+struct Norm {
+  const float* x;  // [rows, width]
+  const float* gain;
+  const float* bias;  // null for RMS norm, which does not centre either
+  float eps;
+  int64_t rows, width;
+  float* out;
+};
+
+struct Rope {
+  const float* x[2];  // queries and keys: [rows, heads, head_dim]
+  float* out[2];
+  int64_t heads[2];
+  const int32_t* positions;  // [rows]
+  const float* frequencies;  // [rows or 1, pairs]
+  bool frequencies_per_row, interleaved;
+  float magnitude;
+  int64_t rows, head_dim, pairs;
+};
+
+// One layer's keys or values. `width` is the head size rounded up to whole runs.
+struct Plane {
+  uint8_t* codes;    // keys [pages, heads, width, kPage]; values [pages, heads, kPage, width]
+  uint16_t* scales;  // likewise, with a run in place of a value
+  int64_t width;
+};
+
+struct Attention {
+  const float *q, *k, *v;  // [rows, heads or kv_heads, key_dim or value_dim]
+  const int32_t *sequence, *cell, *first, *prefix, *copy;  // [rows]
+  const int32_t* table;                                    // [sequences, table_width]
+  CacheFormat format;
+  Plane keys, values;  // with values.width == 0, a value is the start of its key
+  int64_t rows, heads, kv_heads, key_dim, value_dim, sequences, table_width, pages;
+  float scale, softcap;
+  float* out;  // [rows, heads, value_dim]
+};
+
+void run(const Linear&);
+void run(const Norm&);
+void run(const Rope&);
+void run(const Attention&);
+
+// The names of the instruction sets that this processor has, best first; null past the last.
+const char* instruction_set(int index);
+// Use that instruction set and this many threads, the caller's included, from now on.
+void configure(int index, int threads);
+
+}  // namespace jaxir

@@ -1,0 +1,37 @@
+// The vector types of one instruction set. Include it after defining kLanes.
+//
+// Everything that an instruction set's file compiles has internal linkage, and uses no function
+// template of the standard library: the linker could otherwise give its AVX-512 copy to all callers.
+#pragma once
+
+#include <cstring>
+
+#include "kernels.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace jaxir {
+namespace {
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));  // four codes in each lane
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+}  // namespace
+}  // namespace jaxir

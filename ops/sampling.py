@@ -1,0 +1,143 @@
+"""From logits to tokens, on the device.
+
+A draw depends only on its key, position and logits. XLA may sum floats in an order that changes with
+the batch, so every sum here is of integers. Nothing is sorted: cut-offs are found by bisection.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
+
+MAX_ALTERNATIVES = 20
+
+Logits = Float[Array, "batch vocab"]
+
+
+class Sampler(NamedTuple):
+    """Each row's settings. They are data, so changing them compiles nothing."""
+
+    key: UInt32[Array, "batch 2"]
+    temperature: Float[Array, " batch"]
+    top_k: Int[Array, " batch"]
+    top_p: Float[Array, " batch"]
+    min_p: Float[Array, " batch"]
+    repeat_penalty: Float[Array, " batch"]
+    repeat_window: Int[Array, " batch"]
+    presence_penalty: Float[Array, " batch"]
+    frequency_penalty: Float[Array, " batch"]
+    prompt_length: Int[Array, " batch"]
+    """Presence and frequency count only the tokens from this position on."""
+    bias: Logits
+    """Minus infinity for a token that may not be drawn."""
+
+
+class Logprobs(NamedTuple):
+    chosen: Float[Array, "*batch"]
+    top_ids: Int[Array, "*batch alternatives"]
+    top: Float[Array, "*batch alternatives"]
+
+
+def sample(
+    logits: Logits, sampler: Sampler, history: Int[Array, "batch ctx"], length: Int[Array, " batch"]
+) -> Int[Array, " batch"]:
+    """The token for position `length` of each row, given the tokens before it in `history`.
+
+    Penalties and bias come first, then temperature, top-k, top-p and min-p. Temperature 0 is greedy.
+    """
+    penalised = (
+        (sampler.repeat_penalty != 1) | (sampler.presence_penalty != 0) | (sampler.frequency_penalty != 0)
+    )
+    logits = jax.lax.cond(
+        penalised.any(), lambda: _penalise(logits, sampler, history, length), lambda: logits
+    )
+    logits += sampler.bias
+    scores = jax.lax.cond(
+        (sampler.temperature > 0).any(), lambda: _perturb(logits, sampler, length), lambda: logits
+    )
+    return scores.argmax(1).astype(jnp.int32)
+
+
+def logprobs(logits: Logits, tokens: Int[Array, " batch"]) -> Logprobs:
+    """The log-probabilities of the tokens and of the likeliest alternatives."""
+    top, top_ids = jax.lax.top_k(logits, min(MAX_ALTERNATIVES, logits.shape[1]))
+    peak = logits.max(1, keepdims=True)
+    log_total = jnp.log(_sum(jnp.exp(logits - peak)))
+    chosen = jnp.take_along_axis(logits, tokens[:, None], 1)
+    return Logprobs((chosen - peak - log_total)[:, 0], top_ids, top - peak - log_total)
+
+
+def _penalise(
+    logits: Logits, sampler: Sampler, history: Int[Array, "batch ctx"], length: Int[Array, " batch"]
+) -> Logits:
+    position = jnp.arange(history.shape[1])[None]
+
+    def count_from(start: Int[Array, " batch"]) -> Logits:
+        counted = ((position >= start[:, None]) & (position < length[:, None])).astype(jnp.float32)
+        return jnp.zeros_like(logits).at[jnp.arange(len(logits))[:, None], history].add(counted, mode="drop")
+
+    penalty = sampler.repeat_penalty[:, None]
+    repeated = count_from(length - sampler.repeat_window) > 0
+    logits = jnp.where(repeated, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    counts = count_from(sampler.prompt_length)
+    cost = counts * sampler.frequency_penalty[:, None] + sampler.presence_penalty[:, None]
+    return jnp.where(counts > 0, logits - cost, logits)
+
+
+def _perturb(logits: Logits, sampler: Sampler, length: Int[Array, " batch"]) -> Logits:
+    """Scores whose largest is a draw from the filtered distribution (the Gumbel-max trick)."""
+    vocab = logits.shape[1]
+    drawing = sampler.temperature > 0
+    scaled = (logits - logits.max(1, keepdims=True)) / jnp.where(drawing, sampler.temperature, 1)[:, None]
+
+    def top_k() -> Logits:
+        return _keep_top(scaled, jnp.ones(scaled.shape, jnp.int32), sampler.top_k, by_k)
+
+    def top_p() -> Logits:
+        odds = jnp.exp(scaled)
+        shares = jnp.rint(odds / _sum(odds) * 2.0**30).astype(jnp.int32)
+        needed = jnp.ceil(sampler.top_p * shares.sum(1).astype(jnp.float32)).astype(jnp.int32)
+        return _keep_top(scaled, shares, jnp.maximum(needed, 1), by_p)
+
+    by_k = drawing & (sampler.top_k > 0) & (sampler.top_k < vocab)
+    scaled = jax.lax.cond(by_k.any(), top_k, lambda: scaled)
+    by_p = drawing & (sampler.top_p < 1)
+    scaled = jax.lax.cond(by_p.any(), top_p, lambda: scaled)
+    scaled = jnp.where(scaled >= jnp.log(sampler.min_p)[:, None], scaled, -jnp.inf)
+
+    def noise(key: UInt32[Array, "2"], position: Int[Array, ""]) -> Float[Array, " vocab"]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, (vocab,), jnp.float32)
+
+    return jnp.where(drawing[:, None], scaled + jax.vmap(noise)(sampler.key, length), logits)
+
+
+def _keep_top(
+    scaled: Logits,
+    weights: Int[Array, "batch vocab"],
+    needed: Int[Array, " batch"],
+    rows: Bool[Array, " batch"],
+) -> Logits:
+    """In `rows`, keep the fewest best tokens whose weights reach `needed`, and any that tie with them."""
+    # No score is positive, so the bits of its magnitude order the tokens from best to worst.
+    rank = jnp.abs(scaled).view(jnp.int32)
+
+    def refine(step: Int[Array, ""], cut: Shaped[Array, "batch 1"]) -> Shaped[Array, "batch 1"]:
+        trial = cut | (1 << 30 >> step.astype(jnp.int32))
+        return jnp.where(
+            jnp.where(rank < trial, weights, 0).sum(1, keepdims=True) < needed[:, None], trial, cut
+        )
+
+    cut = jax.lax.fori_loop(0, 31, refine, jnp.zeros((len(scaled), 1), jnp.int32))
+    return jnp.where(rows[:, None] & (rank > cut), -jnp.inf, scaled)
+
+
+def _sum(odds: Logits) -> Float[Array, "batch 1"]:
+    """The sum of numbers in [0, 1], to 44 bits each, the same in any order."""
+    total = jnp.zeros((len(odds), 1), jnp.float32)
+    for limb in range(1, 5):
+        digits = jnp.floor(odds * 2.0**11)
+        odds = odds * 2.0**11 - digits
+        total += digits.astype(jnp.int32).sum(1, keepdims=True).astype(jnp.float32) * 2.0 ** (-11 * limb)
+    return total
