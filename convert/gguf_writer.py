@@ -127,7 +127,7 @@ def _with_document(metadata: Metadata, checkpoint: Checkpoint, document: ir.Docu
 
 def _storages(plan: Plan, storage: Storage) -> dict[str, Storage]:
     """As llama.cpp chooses: vectors, positions and routers in F32, and the head in no fewer than 8 bits."""
-    storages = {}
+    storages: dict[str, Storage] = {}
     for step, finest in [(step, storage) for step, _ in plan.steps()] + [
         (step, Storage.Q8_0 if storage == Storage.Q4_0 else storage) for step in plan.head
     ]:

@@ -1,5 +1,6 @@
-"""Writes a file whole or not at all."""
+"""Reads text as people save it, and writes a file whole or not at all."""
 
+import json
 import os
 import secrets
 from collections.abc import Iterator
@@ -26,3 +27,19 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes(), str(path))
+    except OSError as error:
+        raise JaxirError(f"cannot read {path}: {error.strerror}") from None
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Text as editors save it: with any byte order mark and any line ending."""
+    try:
+        text = data.decode(json.detect_encoding(data))  # which knows the marks, and UTF-16 without one
+    except UnicodeDecodeError as error:
+        raise JaxirError(f"{name} is not UTF-8 or UTF-16 (byte {error.start:,}); save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -31,7 +31,7 @@ class Pool:
     format: str = field(metadata={"static": True})
 
     @staticmethod
-    def empty(layers: int, pages: int, heads: int, key_dim: int, value_dim: int, format: str) -> "Pool":
+    def empty(layers: int, heads: int, key_dim: int, value_dim: int, pages: int, format: str) -> "Pool":
         key_runs, value_runs = -(-key_dim // RUN), -(-value_dim // RUN)
         codes, scales = RUN * _CODE_BITS.get(format, 8) // 8, int(format in _CODE_BITS)
         return Pool(

@@ -48,6 +48,11 @@ class LLM:
         """The most tokens that a sequence can have, prompt included."""
         return self._scheduler.runner.ctx
 
+    @property
+    def can_chat(self) -> bool:
+        """Whether the model has a chat template."""
+        return self._prompts.template.available
+
     def generate(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Completion:
         """Continue a text or a list of ids."""
         request = self._prompts.request(
@@ -119,9 +124,12 @@ class LLM:
         with self.session() as session:
             return session.forward(ids)
 
-    def session(self) -> Session:
-        """An empty sequence that keeps its state between calls."""
-        return Session(self._scheduler, self._prompts, self._fingerprint)
+    def session(self, *, evict: bool = True) -> Session:
+        """An empty sequence that keeps its state between calls.
+
+        `evict=False` keeps the finished turns that a model with state tokens would drop.
+        """
+        return Session(self._scheduler, self._prompts, self._fingerprint, evict)
 
     def _options(self, keywords: Mapping[str, Any]) -> Options:
         return Options.parse(keywords, self.model)

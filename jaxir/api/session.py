@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jaxir.api.prompts import Ids, Prompt, Prompts
 from jaxir.engine import session_file, snapshot
 from jaxir.engine.checks import check_integer
+from jaxir.engine.context import Context
 from jaxir.engine.options import Keywords, Options
 from jaxir.engine.results import Completion
 from jaxir.engine.scheduler import Scheduler
@@ -28,7 +29,7 @@ class Session:
     """
 
     def __init__(
-        self, scheduler: Scheduler, prompts: Prompts, fingerprint: Callable[[], str], evict: bool = True
+        self, scheduler: Scheduler, prompts: Prompts, fingerprint: Callable[[], str], evict: bool
     ) -> None:
         self._scheduler = scheduler
         self._runner = scheduler.runner
@@ -52,19 +53,34 @@ class Session:
     @property
     def positions(self) -> list[int]:
         """The positions that it keeps state for: all of them, except for evicted turns."""
-        with self._runner.lock:
-            self._runner.catch_up(context := self._context)
-            kept = (np.arange(len(self)) >= context.oldest_text) | (context.ids >= context.plan.vocab)
+        context = self._current()
+        kept = (np.arange(len(self)) >= context.oldest_text) | (context.ids >= context.plan.vocab)
         return np.flatnonzero(kept).tolist()
 
     @property
     def nbytes(self) -> int:
         """What its pages and its recurrent state take."""
-        model = self._runner.model
-        with self._runner.lock:
-            self._runner.catch_up(self._context)
-            pages = int(np.count_nonzero(self._context.pages_needed(len(self))))
+        model, pages = self._runner.model, int(np.count_nonzero(self._current().table >= 0))
         return pages * page_bytes(model.plan, model.kv_format) + recurrent_bytes(model.plan)
+
+    @property
+    def depths(self) -> list[int]:
+        """Each token's depth of recursion; empty for a model without `depth_route`."""
+        depths = self._current().private.depths
+        return [] if depths is None else np.asarray(depths)[0, : len(self)].tolist()
+
+    @property
+    def recurrent(self) -> dict[str, list[dict[str, Float[np.ndarray, "..."]]]]:
+        """Each recurrent slot's tensors, layer by layer."""
+        context = self._current()
+        slots: dict[str, dict[int, dict[str, np.ndarray]]] = {}
+        for name, spec in context.plan.recurrent.items():
+            tensors = {
+                tensor: np.array(array)[0] for tensor, array in context.private.recurrent[name].items()
+            }
+            for index, layer in enumerate(spec.layers):
+                slots.setdefault(spec.slot, {})[layer] = {t: array[index] for t, array in tensors.items()}
+        return {slot: [layers[layer] for layer in sorted(layers)] for slot, layers in slots.items()}
 
     def forward(self, ids: Ids, *, last: int | None = None) -> Float[np.ndarray, "rows vocab"]:
         """Append ids, and give the logits after each of them, or after only the `last` so many."""
@@ -119,6 +135,13 @@ class Session:
         """Become the session that was saved there, which must be of the same weights and graph."""
         self.restore(session_file.load(Path(path), self._runner, self._fingerprint()))
         return self
+
+    def _current(self) -> Context:
+        """Its sequence, with whatever a rewind left to be run again."""
+        with self._runner.lock:
+            self._runner.catch_up(self._context)
+            self._runner.pages.trim(self._context)
+        return self._context
 
     @contextmanager
     def _extended(self, ids: list[int]) -> Iterator[None]:

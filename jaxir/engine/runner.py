@@ -14,7 +14,7 @@ from jaxir.engine import programs
 from jaxir.engine.context import Context, Private
 from jaxir.engine.decode import Limits
 from jaxir.engine.pages import Pages
-from jaxir.errors import JaxirError
+from jaxir.errors import ContextError
 from jaxir.ops.sampling import Logprobs, Sampler
 from jaxir.trace.model import Model
 from jaxir.trace.state import Rows
@@ -60,7 +60,7 @@ class Runner:
             message += ", which must include at least one new token"
         if self.ctx < self.model.plan.ctx:
             message += f". The model allows {self.model.plan.ctx:,}: load it with a larger ctx or cache_bytes"
-        raise JaxirError(message)
+        raise ContextError(message)
 
     def prefill(self, context: Context, stop: int) -> Hidden:
         """Run the next chunk of a sequence's ids, ending at `stop` or before."""

@@ -108,5 +108,11 @@ class Plan:
     def routes_depth(self) -> bool:
         return any(node.op == "depth_route" for node in self.document.block[:1])
 
+    @property
+    def shares_state(self) -> bool:
+        """Whether two nodes read one recurrent slot, and so have to take turns at every token."""
+        slots = [node["state"] for node in self.document.block if "state" in node.attributes]
+        return len(set(slots)) < len(slots)
+
     def steps(self) -> Iterator[tuple[Step, Loop]]:
         return ((step, loop) for loop in self.trunk for step in loop.steps)

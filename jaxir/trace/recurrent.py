@@ -39,7 +39,7 @@ def _update(frame: Frame, step: Step) -> Update:
         case "linear_attention":
             return partial(ops.linear_attention, frame.number(node["den_floor"]))
         case "ssm_scan":
-            return partial(ops.ssm_scan, *map(array, "abcd"))
+            return partial(ops.ssm_scan, array("a"), array("b"), array("c"), array("d"))
         case "conv1d_causal":
             return partial(ops.causal_convolution, array("weight"), optional("bias"))
         case "selective_scan":

@@ -54,7 +54,7 @@ def table_width(plan: Plan, ctx: int) -> int:
 
 
 def empty_pools(plan: Plan, pages: int, format: str) -> dict[str, Pool]:
-    return {name: Pool.empty(layers, pages, *head, format) for name, (layers, *head) in plan.pools.items()}
+    return {name: Pool.empty(*spec, pages, format) for name, spec in plan.pools.items()}
 
 
 def page_bytes(plan: Plan, format: str) -> int:

@@ -29,6 +29,8 @@ class Hidden(NamedTuple):
 
 def run_trunk(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
     """Run the embed section and the blocks. The rows must fit the state, and their ids the model."""
+    if model.plan.shares_state and rows.tokens.shape[1] > 1:
+        return _row_by_row(model, state, rows)
     sequence = rows.sequence[:, None]
     at = jnp.where(rows.positions < 0, state.tokens.shape[1], rows.positions)
     state = replace(
@@ -44,6 +46,17 @@ def run_trunk(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
         carried, frame.state = _run_loop(frame, loop, values)
         values |= carried
     return Hidden({name: values[name] for name in model.plan.hidden}, choice, extent), frame.state
+
+
+def _row_by_row(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
+    def run(state: State, row: tuple[Array, Array, Array]) -> tuple[State, Hidden]:
+        token, position, sequence = (each.reshape(1, 1) for each in row)
+        hidden, state = run_trunk(model, state, Rows(token, position, sequence[0], rows.extent))
+        return state, jax.tree.map(lambda leaf: leaf[0], hidden)
+
+    flat = rows.tokens.ravel(), rows.positions.ravel(), rows.sequence.repeat(rows.tokens.shape[1])
+    state, hidden = jax.lax.scan(run, state, flat)
+    return hidden, state
 
 
 def run_head(model: Model, hidden: Hidden) -> Float[Array, "rows vocab"]:

@@ -1,0 +1,3 @@
+from jaxir.cli import main
+
+main()

@@ -1,0 +1,64 @@
+"""The `jaxir` command. Results go to standard output, everything else to standard error."""
+
+import os
+import sys
+import warnings
+from typing import Annotated, Any
+
+import jax
+import typer
+
+import jaxir
+from jaxir import host
+from jaxir.cli import files, measure, talk
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (
+    talk.run,
+    talk.chat,
+    files.convert,
+    files.inspect,
+    measure.perplexity,
+    measure.bench,
+    measure.conformance,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"jaxir {jaxir.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run GGUF language models as one function that XLA compiles."""
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    _keep_compiled_programs()
+    try:
+        app(prog_name="jaxir")
+    except jaxir.JaxirError as error:
+        sys.exit(f"error: {error}")
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _keep_compiled_programs() -> None:
+    """A command owns its process, so unlike the library it may change JAX's settings."""
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

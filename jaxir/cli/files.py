@@ -1,0 +1,150 @@
+"""`jaxir convert` and `jaxir inspect`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from typer import Argument, Option
+
+from jaxir import ir
+from jaxir.cli.measure import AsJson
+from jaxir.convert import to_gguf
+from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.documents import plan_for, read_document
+from jaxir.convert.packing import packed_bytes
+from jaxir.convert.sources import open_checkpoint
+from jaxir.engine.memory import size_pool
+from jaxir.errors import JaxirError
+from jaxir.host import describe_bytes
+from jaxir.ops.cache import PAGE
+from jaxir.trace.state import page_bytes, recurrent_bytes
+
+Json = dict[str, Any]
+_SHOWN_ITEMS, _SHOWN_CHARACTERS = 8, 72
+
+
+def convert(
+    source: Annotated[str, Argument(help="A Hugging Face folder, a hub name or a GGUF file.")],
+    output: Annotated[Path, Option("--output", "-o", help="The GGUF file to write.")],
+    type: Annotated[
+        Literal["f32", "f16", "bf16", "q8_0", "q4_0"],
+        Option(case_sensitive=False, help="How to store the matrices."),
+    ] = "q8_0",
+    embed_ir: Annotated[bool, Option("--embed-ir", help="Store the document in the file.")] = False,
+    ir: Annotated[Path | None, Option(help="A document to store in place of the model's own.")] = None,
+) -> None:
+    """Write a standard GGUF file."""
+    path = to_gguf(source, output, type=type, embed_ir=embed_ir, ir=ir)
+    print(f"{path} ({describe_bytes(path.stat().st_size)})")
+
+
+def inspect(
+    source: Annotated[str, Argument(help="A model, or a document's .json file.")],
+    only_ir: Annotated[bool, Option("--ir", help="Print only the document, as JSON.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a model's metadata, tensors, document and memory, or check a document alone."""
+    if source.lower().endswith(".json"):
+        report = _describe_document(read_document(Path(source)))
+    else:
+        report = _describe_model(open_checkpoint(source))
+    if only_ir:
+        if "document" not in report:
+            raise JaxirError(report["cannot_run"])
+        print(json.dumps(report["document"], indent=2))
+    elif as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+
+
+def _describe_document(document: ir.Document) -> Json:
+    try:
+        return {"document": document.json, "digest": ir.digest(document.text)}
+    except JaxirError:  # valid all the same
+        return {"document": document.json, "digest": None}
+
+
+def _describe_model(checkpoint: Checkpoint) -> Json:
+    report: Json = {
+        "metadata": {key: _plain(value) for key, value in checkpoint.metadata.items()},
+        "tensors": [
+            {"name": name, "type": tensor.storage.name, "shape": tensor.shape, "bytes": tensor.nbytes}
+            for name, tensor in checkpoint.tensors.items()
+        ],
+    }
+    try:
+        plan = plan_for(checkpoint)
+        weights = packed_bytes(checkpoint.tensors, plan)
+    except ir.RuleError:
+        raise
+    except JaxirError as error:
+        return report | {"cannot_run": str(error)}
+    pool = size_pool(plan, "f16", None, None)
+    memory = {
+        "weights": weights,
+        "cache": pool.nbytes,
+        "cache_per_token": page_bytes(plan, "f16") // PAGE,
+        "recurrent_per_sequence": recurrent_bytes(plan),
+        "ctx": pool.ctx,
+    }
+    return report | _describe_document(plan.document) | {"memory": memory}
+
+
+def _plain(value: Any) -> Any:
+    """A metadata value as JSON. A long array gives its length and its first items."""
+    if isinstance(value, list | np.ndarray):
+        items = [_plain(item) for item in value[:_SHOWN_ITEMS]]
+        return items if len(value) <= _SHOWN_ITEMS else {"length": len(value), "first": items}
+    if isinstance(value, np.floating):
+        return float(str(value)) if np.isfinite(value) else str(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _print(report: Json) -> None:
+    if "metadata" in report:
+        _table("Metadata", [(key, json.dumps(value)) for key, value in report["metadata"].items()])
+        tensors = report["tensors"]
+        _table(
+            f"Tensors ({len(tensors)}, with {sum(math.prod(each['shape']) for each in tensors):,} parameters)",
+            [
+                (t["name"], t["type"], " x ".join(map(str, t["shape"])), describe_bytes(t["bytes"]))
+                for t in tensors
+            ],
+        )
+    if document := report.get("document"):
+        rows = [("model", json.dumps(document["model"])), ("digest", report["digest"] or "none")]
+        for section in ("embed", "block", "head"):
+            rows += [(section, _describe_node(node)) for node in document[section]["nodes"]]
+        _table(f"Document ({json.dumps(document['family_hint'])}, valid)", rows)
+    if memory := report.get("memory"):
+        rows = [
+            (key.replace("_", " "), describe_bytes(size))
+            for key, size in memory.items()
+            if key != "ctx" and size
+        ]
+        rows += [
+            ("in all", describe_bytes(memory["weights"] + memory["cache"])),
+            ("context", f"{memory['ctx']:,} tokens"),
+        ]
+        _table("Memory, with the default cache", rows)
+    if "cannot_run" in report:
+        print(f"jaxir cannot run it: {report['cannot_run']}")
+
+
+def _describe_node(node: Json) -> str:
+    outputs = [node["out"]] if isinstance(node["out"], str) else node["out"]
+    return f"{', '.join(outputs)} = {node['op']}({', '.join(node['in'])})"
+
+
+def _table(title: str, rows: list[tuple[str, ...]]) -> None:
+    """A file's own text is escaped, so that it cannot drive the terminal."""
+    cells = [[_shorten(cell if cell.isprintable() else ascii(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print(title, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), "", sep="\n")
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."

@@ -1,0 +1,73 @@
+"""Options that several commands share, declared once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+from jaxir.api.llm import LLM
+from jaxir.api.load import load
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
+
+Loader = Callable[[], LLM]
+
+
+def loader(
+    model: Annotated[
+        str, Option("--model", "-m", help="A GGUF file, a Hugging Face folder, org/name or org/name:TYPE.")
+    ] = DEFAULT_MODEL,
+    ir: Annotated[Path | None, Option(help="A document to run in place of the file's own.")] = None,
+    ctx: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
+    precision: Annotated[Literal["fast", "exact"], Option(help="exact is f32 throughout.")] = "fast",
+    kv_format: Annotated[
+        Literal["f32", "f16", "bf16", "q8", "q4"] | None, Option(help="The cache's format.")
+    ] = None,
+    cache_bytes: Annotated[int | None, Option(help="The cache's size. [default: 512 MiB]")] = None,
+) -> Loader:
+    """Loading is put off, so that a command can check its other input first."""
+    return functools.partial(
+        load, model, ir=ir, ctx=ctx, precision=precision, kv_format=kv_format, cache_bytes=cache_bytes
+    )
+
+
+def sampling(
+    max_tokens: Annotated[int, Option("--max-tokens", "-n", help="The most tokens to generate.")] = 1024,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, Option(help="Draw from this many tokens; 0 for all.")] = 0,
+    top_p: Annotated[float, Option(help="Draw from the tokens that make up this much probability.")] = 1.0,
+    min_p: Annotated[float, Option(help="Drop tokens below this share of the likeliest.")] = 0.0,
+    seed: Annotated[int | None, Option(help="Makes the draws repeatable.")] = None,
+    repeat_penalty: Annotated[float, Option(help="Divides the logits of recent tokens.")] = 1.0,
+    repeat_window: Annotated[int, Option(help="How many tokens count as recent.")] = 64,
+    presence_penalty: Annotated[float, Option(help="Taken once from each generated token.")] = 0.0,
+    frequency_penalty: Annotated[float, Option(help="Taken for each use of a generated token.")] = 0.0,
+    stop: Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
+) -> dict[str, Any]:
+    return locals()
+
+
+def with_options(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Offer each group's parameters as options, and pass the command what the group makes of them."""
+    parameters = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            made = {
+                name: groups[name](**{key: given.pop(key) for key in keys})
+                for name, keys in parameters.items()
+            }
+            command(**given, **made)
+
+        own = [each for each in inspect.signature(command).parameters.values() if each.name not in groups]
+        shared = [each for group in parameters.values() for each in group.values()]
+        wrapper.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in own + shared}
+        return wrapper
+
+    return decorate

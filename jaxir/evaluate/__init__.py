@@ -1,0 +1,1 @@
+"""Measurements of a loaded model: perplexity, speed, and conformance to the IR."""
