@@ -1,8 +1,10 @@
 """Presents a Hugging Face folder as llama.cpp's converter would write it, without writing anything."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import gguf
@@ -12,7 +14,8 @@ import safetensors
 from jaxtyping import UInt8
 
 from jaxir.convert.architectures import ARCHITECTURES, unsupported
-from jaxir.convert.architectures.config import Config, Transform
+from jaxir.convert.architectures.config import Config, Source
+from jaxir.convert.architectures.weights import rearranged, stacked
 from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.gguf_reader import describe_non_model
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
@@ -21,36 +24,30 @@ from jaxir.errors import JaxirError
 
 _INDEX = "model.safetensors.index.json"
 _BUFFERS = re.compile(r".*\.(att(n|ention)\.(masked_)?bias|rotary_emb\.inv_freq)")  # saved, but not weights
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
+_EXPERT = re.compile(r"(?P<layer>.*\.experts)\.(?P<number>[0-9]{1,9})\.(?P<part>.*)")
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    if not (folder / "config.json").exists():
-        if (folder / "adapter_config.json").exists():
-            raise JaxirError(f"{folder} is a LoRA adapter, not a model; merge it into its base model first")
-        raise JaxirError(f"{folder} has no config.json; give a Hugging Face model folder or a GGUF file")
-    config = Config(folder / "config.json", read_json(folder / "config.json"))
-    readers = {
-        each.source.model_type: (name, each.source) for name, each in ARCHITECTURES.items() if each.source
-    }
-    if (model_type := config.text("model_type")) not in readers:
-        raise unsupported(model_type, readers)
-    if config.has("quantization_config"):
-        raise JaxirError(f"{folder} holds quantised safetensors, which are not supported; use a GGUF file")
-    architecture, source = readers[model_type]
+    config = _read_config(folder)
+    architecture, source = _find_source(config.text("model_type"))
+    config = config.within("text_config").with_defaults(source.defaults)
     keys = source.keys(config)
 
     stored = dict(_stored_tensors(folder))
-    if (layers := keys["block_count"]) > len(stored):
+    if (layers := int(keys["block_count"])) > len(stored):
         raise JaxirError(f"{config.path} declares {layers} layers, but there are only {len(stored)} tensors")
-    names = gguf.get_tensor_name_map(
-        {v: k for k, v in gguf.MODEL_ARCH_NAMES.items()}[architecture], int(layers)
-    )
-    tensors = {}
-    for name, (path, shape, dtype) in stored.items():
-        if not _BUFFERS.fullmatch(name):
-            target = _rename(names, name)
-            tensors[target] = _tensor(path, name, shape, dtype, source.transform(config, target))
-    tensors |= {name: Tensor.of(values) for name, values in source.computed(config).items()}
+    names = gguf.get_tensor_name_map({v: k for k, v in gguf.MODEL_ARCH_NAMES.items()}[architecture], layers)
+    tensors = {name: Tensor.of(values) for name, values in source.computed(config).items()}
+    for name, tensor in _with_experts_stacked(stored).items():
+        try:
+            tensors |= source.convert(config, _rename(names, name), tensor)
+        except ValueError:
+            raise JaxirError(
+                f"tensor {name!r} has the shape {list(tensor.shape)}, which does not fit {config.path}"
+            ) from None
+    if not config.flag("tie_word_embeddings", True) and "output.weight" not in tensors:
+        raise JaxirError(f"{folder} lacks lm_head.weight, though tie_word_embeddings is false")
 
     embedding = tensors.get("token_embd.weight")
     metadata = {
@@ -61,20 +58,65 @@ def read_folder(folder: Path) -> Checkpoint:
     return Checkpoint(folder, metadata, tensors)
 
 
+def _read_config(folder: Path) -> Config:
+    if not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise JaxirError(f"{folder} is a LoRA adapter, not a model; merge it into its base model first")
+        raise JaxirError(f"{folder} has no config.json; give a Hugging Face model folder or a GGUF file")
+    config = Config(folder / "config.json", read_json(folder / "config.json"))
+    if config.has("quantization_config"):
+        raise JaxirError(f"{folder} holds quantised safetensors, which are not supported; use a GGUF file")
+    return config
+
+
+def _find_source(model_type: str) -> tuple[str, Source]:
+    known = {
+        source.model_type: (name, source) for name, each in ARCHITECTURES.items() for source in each.sources
+    }
+    if model_type not in known:
+        raise unsupported(model_type, known)
+    return known[model_type]
+
+
 def _rename(names: gguf.TensorNameMap, name: str) -> str:
+    """GGUF's name for a tensor, or the same name if it has none."""
+    plain = name.replace("language_model.", "").replace("e_score_correction_bias", "e_score_correction.bias")
     known = (
-        names.get_name(each, (".weight", ".bias")) for each in (name, f"model.{name}", f"transformer.{name}")
+        names.get_name(prefix + plain, (".weight", ".bias")) for prefix in ("", "model.", "transformer.")
     )
     return next(filter(None, known), name)
 
 
-def _stored_tensors(folder: Path) -> Iterator[tuple[str, tuple[Path, tuple[int, ...], str]]]:
+def _with_experts_stacked(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One tensor for each of the gate, up and down matrices of a layer's experts, however they are stored."""
+    tensors = {}
+    separate: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name, tensor in stored.items():
+        if expert := _EXPERT.fullmatch(name):
+            separate[f"{expert['layer']}.{expert['part']}"][int(expert["number"])] = tensor
+        elif name.endswith(".experts.gate_up_proj") and len(tensor.shape) == 3:
+            half, layer = tensor.shape[1] // 2, name.removesuffix("gate_up_proj")
+            tensors[layer + "gate_proj.weight"] = rearranged(tensor, itemgetter(np.s_[:, :half]))
+            tensors[layer + "up_proj.weight"] = rearranged(tensor, itemgetter(np.s_[:, half:]))
+        else:
+            tensors[name + ".weight" if name.endswith(".experts.down_proj") else name] = tensor
+    for name, experts in separate.items():
+        if missing := set(range(len(experts))) - experts.keys():
+            raise JaxirError(f"expert {min(missing)} of {name!r} is missing")
+        if len({(expert.shape, expert.storage) for expert in experts.values()}) > 1:
+            raise JaxirError(f"the experts of {name!r} differ in shape or type")
+        tensors[name] = stacked([experts[number] for number in sorted(experts)])
+    return tensors
+
+
+def _stored_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
     for path in _weight_files(folder):
         try:
             with safetensors.safe_open(path, "np") as file:
                 for name in file.keys():  # noqa: SIM118  # it is not iterable
-                    part = file.get_slice(name)
-                    yield name, (path, tuple(part.get_shape()), part.get_dtype())
+                    if not _BUFFERS.fullmatch(name) and not _VISION.fullmatch(name):
+                        part = file.get_slice(name)
+                        yield name, _tensor(path, name, tuple(part.get_shape()), part.get_dtype())
         except (safetensors.SafetensorError, OSError) as error:
             cause = describe_non_model(path) or f"it is truncated or corrupt ({error})"
             raise JaxirError(f"{path}: {cause}") from None
@@ -98,19 +140,13 @@ def _weight_files(folder: Path) -> list[Path]:
     return paths
 
 
-def _tensor(path: Path, name: str, shape: tuple[int, ...], dtype: str, transform: Transform) -> Tensor:
+def _tensor(path: Path, name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
     if dtype not in ("F32", "F16", "BF16"):
         raise JaxirError(f"tensor {name!r} in {path} has the type {dtype}; F32, F16 and BF16 are supported")
-    try:
-        shape = transform(np.empty(shape, [])).shape  # elements of no size: only the shape is computed
-    except ValueError:
-        raise JaxirError(
-            f"tensor {name!r} has the shape {list(shape)}, which does not fit config.json"
-        ) from None
-    return Tensor(shape, gguf.GGMLQuantizationType[dtype], partial(_read, path, name, transform))
+    return Tensor(shape, gguf.GGMLQuantizationType[dtype], partial(_read, path, name))
 
 
-def _read(path: Path, name: str, transform: Transform) -> UInt8[np.ndarray, "*rows row_bytes"]:
+def _read(path: Path, name: str) -> UInt8[np.ndarray, "*rows row_bytes"]:
     """Opens the file anew each time, so that its pages do not pile up in this process."""
     with safetensors.safe_open(path, "np") as file:
-        return np.ascontiguousarray(transform(file.get_tensor(name))).view(np.uint8)
+        return np.ascontiguousarray(file.get_tensor(name)).view(np.uint8)

@@ -3,7 +3,20 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from jaxir.convert.architectures import gpt2, gptneox, llama
+from jaxir.convert.architectures import (
+    deepseek2,
+    deepseek_source,
+    gemma2,
+    gemma3,
+    gpt2,
+    gptneox,
+    llama,
+    mamba,
+    mistral,
+    phi3,
+    qwen,
+    qwen_moe,
+)
 from jaxir.convert.architectures.config import Source
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.nodes import Json
@@ -13,13 +26,23 @@ from jaxir.errors import JaxirError
 
 class Architecture(NamedTuple):
     build: Callable[[Keys], Json]
-    source: Source | None = None
+    sources: tuple[Source, ...] = ()
 
 
 ARCHITECTURES = {
-    "llama": Architecture(llama.build, llama.SOURCE),
-    "gpt2": Architecture(gpt2.build, gpt2.SOURCE),
-    "gptneox": Architecture(gptneox.build, gptneox.SOURCE),
+    "llama": Architecture(llama.build, (llama.SOURCE, *mistral.SOURCES)),
+    "mistral": Architecture(mistral.build),
+    "qwen2": Architecture(qwen.build, (qwen.QWEN2,)),
+    "qwen3": Architecture(qwen.build, (qwen.QWEN3,)),
+    "qwen2moe": Architecture(qwen_moe.build_qwen2, (qwen_moe.QWEN2,)),
+    "qwen3moe": Architecture(qwen_moe.build_qwen3, (qwen_moe.QWEN3,)),
+    "phi3": Architecture(phi3.build, (phi3.SOURCE,)),
+    "gemma2": Architecture(gemma2.build, (gemma2.SOURCE,)),
+    "gemma3": Architecture(gemma3.build, gemma3.SOURCES),
+    "gpt2": Architecture(gpt2.build, (gpt2.SOURCE,)),
+    "gptneox": Architecture(gptneox.build, (gptneox.SOURCE,)),
+    "mamba": Architecture(mamba.build, (mamba.SOURCE,)),
+    "deepseek2": Architecture(deepseek2.build, deepseek_source.SOURCES),
 }
 
 
@@ -30,7 +53,13 @@ def build_document(checkpoint: Checkpoint, strict: bool = False) -> Json:
         raise JaxirError(f"{checkpoint.path} has neither a document nor the key general.architecture")
     if name not in ARCHITECTURES:
         raise unsupported(name, ARCHITECTURES)
-    return ARCHITECTURES[name].build(Keys(checkpoint, name, strict))
+    keys = Keys(checkpoint, name, strict)
+    if not keys.extra.flag("attention.causal", True):
+        raise keys.unsupported("bidirectional attention")
+    for key in ("attention.rope_pattern", "attention.temperature_scale"):
+        if keys.extra.declares(key):
+            raise keys.unsupported(key)
+    return ARCHITECTURES[name].build(keys)
 
 
 def unsupported(name: str, known: Iterable[str]) -> JaxirError:

@@ -1,20 +1,16 @@
 """Reads a Hugging Face config.json, and describes how an architecture's folder maps onto GGUF."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxir.convert.checkpoint import Tensor
 from jaxir.errors import JaxirError
 
-Transform = Callable[[np.ndarray], np.ndarray]
-"""A rearrangement of a tensor's elements."""
-
-
-def unchanged(tensor: np.ndarray) -> np.ndarray:
-    return tensor
+MAX_HEAD_DIM = 2**16
 
 
 class Config:
@@ -27,13 +23,19 @@ class Config:
     def has(self, name: str) -> bool:
         return self._values.get(name) is not None
 
-    def count(self, name: str, default: int | None = None) -> np.uint32:
-        if not 0 < (value := self._get(name, default, int, "an integer")) < 2**31:
-            raise JaxirError(f"{name} in {self.path} must be a positive 32-bit integer, not {value}")
+    def count(self, name: str, default: int | None = None, least: int = 1) -> np.uint32:
+        if not least <= (value := self._get(name, default, int, "an integer")) < 2**31:
+            raise JaxirError(f"{name} in {self.path} must be from {least} to {2**31 - 1}, not {value}")
         return np.uint32(value)
 
     def number(self, name: str, default: float | None = None) -> np.float32:
         return np.float32(self._get(name, default, int | float, "a number"))
+
+    def numbers(self, name: str) -> np.ndarray:
+        return np.array(self._list(name, int | float, "a list of numbers"), np.float32)
+
+    def texts(self, name: str) -> list[str]:
+        return self._list(name, str, "a list of strings")
 
     def flag(self, name: str, default: bool) -> np.bool_:
         return np.bool_(self._get(name, default, bool, "true or false"))
@@ -49,12 +51,34 @@ class Config:
                 f"it must be {' or '.join(map(repr, allowed))}"
             )
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """They stand in for settings that are left out, but not for those that are null."""
+        return Config(self.path, {**defaults, **self._values})
+
+    def without(self, name: str, placeholder: Any) -> "Config":
+        """With a setting counted as absent if it holds this placeholder."""
+        return (
+            Config(self.path, {**self._values, name: None}) if self._values.get(name) == placeholder else self
+        )
+
+    def section(self, name: str) -> "Config":
+        """A nested object alone, which is empty if there is none."""
+        return Config(self.path, self._get(name, {}, dict, "an object"))
+
+    def within(self, name: str) -> "Config":
+        """With the members of a nested object, if there is one, in place of the outer settings."""
+        return self.section(name).with_defaults(self._values)
+
     @property
     def rope(self) -> "Config":
-        """The RoPE settings, which transformers has kept in three places over time."""
-        nested = [self._get(name, {}, dict, "an object") for name in ("rope_scaling", "rope_parameters")]
-        values = {**self._values, **nested[0], **nested[1]}
-        return Config(self.path, {"rope_type": values.get("type"), **values})
+        """The RoPE settings, which transformers has kept in several places over time."""
+        rope = self.within("rope_scaling").within("rope_parameters").within("full_attention")
+        return rope.with_defaults({"rope_type": rope.text("type", "default")})
+
+    def _list(self, name: str, kind: Any, wanted: str) -> list[Any]:
+        if not all(isinstance(each, kind) for each in self._get(name, None, list, wanted)):
+            raise JaxirError(f"{name} in {self.path} must be {wanted}")
+        return self._values[name]
 
     def _get(self, name: str, default: Any, kind: Any, wanted: str) -> Any:
         if not self.has(name):
@@ -71,10 +95,12 @@ class Source:
     model_type: str
     keys: Callable[[Config], dict[str, Any]]
     """The metadata, without the architecture's prefix."""
-    transform: Callable[[Config, str], Transform]
-    """What GGUF's conventions do to the tensor that has this name there."""
+    convert: Callable[[Config, str, Tensor], dict[str, Tensor]] = lambda _, name, tensor: {name: tensor}
+    """What GGUF's conventions make of the tensor that has this name there."""
     computed: Callable[[Config], dict[str, np.ndarray]] = lambda _: {}
     """Tensors that GGUF stores and the folder only implies."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What transformers assumes for this model type where config.json is silent."""
 
 
 def transformer_keys(config: Config) -> dict[str, Any]:
@@ -86,3 +112,36 @@ def transformer_keys(config: Config) -> dict[str, Any]:
         "feed_forward_length": config.count("intermediate_size"),
         "attention.head_count": config.count("num_attention_heads"),
     }
+
+
+def decoder_keys(config: Config) -> dict[str, Any]:
+    """What Llama's descendants add to them."""
+    heads = int(config.count("num_attention_heads"))
+    return transformer_keys(config) | {
+        "attention.head_count_kv": config.count("num_key_value_heads", heads),
+        "attention.key_length": head_dim(config),
+        "attention.value_length": head_dim(config),
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+        "vocab_size": config.count("vocab_size"),
+    }
+
+
+def window_keys(config: Config) -> dict[str, Any]:
+    if not config.has("sliding_window"):
+        return {}
+    return {"attention.sliding_window": config.count("sliding_window")}
+
+
+def expert_keys(config: Config, *names: str) -> dict[str, Any]:
+    """The number of experts goes by the first of `names` that the configuration has."""
+    return {
+        "expert_count": config.count(next(filter(config.has, names), names[0])),
+        "expert_used_count": config.count("num_experts_per_tok"),
+    }
+
+
+def head_dim(config: Config) -> np.uint32:
+    usual = int(config.count("hidden_size") // config.count("num_attention_heads"))
+    if (size := config.count("head_dim", usual)) > MAX_HEAD_DIM:
+        raise JaxirError(f"{config.path} gives heads of size {size}; the limit is {MAX_HEAD_DIM}")
+    return size

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from jaxir.convert.architectures import nodes
-from jaxir.convert.architectures.config import Config, Source, Transform, unchanged
+from jaxir.convert.architectures.config import Config, Source
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.nodes import BLOCK, Json, layer_norm, linear, node
+from jaxir.convert.architectures.weights import rearranged
+from jaxir.convert.checkpoint import Tensor
 
 
 def build(keys: Keys) -> Json:
@@ -51,9 +53,9 @@ def _keys(config: Config) -> dict[str, Any]:
     }
 
 
-def _transform(config: Config, name: str) -> Transform:
+def _convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
     """Its blocks' matrices are stored as [in, out]."""
-    return np.transpose if name.startswith("blk.") else unchanged
+    return {name: rearranged(tensor, np.transpose) if name.startswith("blk.") else tensor}
 
 
-SOURCE = Source("gpt2", _keys, _transform)
+SOURCE = Source("gpt2", _keys, _convert)

@@ -1,5 +1,7 @@
 """Reads an architecture's metadata, and says what is wrong with it."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,13 +19,29 @@ class Keys:
         self._checkpoint = checkpoint
         self._strict = strict
 
-    def has(self, tensor: str) -> bool:
-        return tensor.replace("{i}", "0") in self._checkpoint.tensors
+    @property
+    def extra(self) -> "Keys":
+        """For keys and tensors that change the result, but that the specification's graph overlooks.
+
+        Rule 38 compares with that graph, so a strict reader finds nothing here.
+        """
+        if not self._strict:
+            return self
+        return Keys(replace(self._checkpoint, metadata={}, tensors={}), self.architecture, strict=True)
 
     def beyond_appendix(self, feature: str) -> None:
-        """Note that the graph is about to differ from the one that the specification gives."""
+        """Note that the file has a feature for which the specification gives no graph."""
         if self._strict:
             raise JaxirError(f"the IR defines no {self.architecture} graph with {feature}")
+
+    def unsupported(self, feature: str) -> JaxirError:
+        return JaxirError(f"{self._checkpoint.path}: {self.architecture} with {feature} is not supported")
+
+    def has(self, tensor: str, layer: int = 0) -> bool:
+        return tensor.replace("{i}", str(layer)) in self._checkpoint.tensors
+
+    def declares(self, key: str) -> bool:
+        return f"{self.architecture}.{key}" in self._checkpoint.metadata
 
     def integer(self, key: str, default: int | None = None) -> int:
         """A number, or an array that repeats one for every layer."""
@@ -34,10 +52,26 @@ class Keys:
             raise self._wrong(key, "one integer")
         return int(value)
 
-    def number(self, key: str, default: float | None = None) -> float:
-        if not isinstance(value := self._get(key, default), int | float | np.number):
-            raise self._wrong(key, "a number")
+    def size(self, key: str, default: int | None = None, limit: int = 2**32) -> int:
+        if not 0 < (size := self.integer(key, default)) <= limit:
+            raise self._wrong(key, f"from 1 to {limit}")
+        return size
+
+    def number(self, key: str, default: float | None = None, above: float = -math.inf) -> float:
+        value = self._get(key, default)
+        if not isinstance(value, int | float | np.number) or not math.isfinite(value):
+            raise self._wrong(key, "a finite number")
+        if value <= above:
+            raise self._wrong(key, f"above {above}")
         return float(value)
+
+    def pattern(self, key: str, period: int, layers: int) -> list[bool]:
+        """A flag for each layer. A period in its place stands for all but every so-manyth layer."""
+        if not isinstance(flags := self._get(key, period), np.ndarray):
+            return [(i + 1) % self.size(key, period) != 0 for i in range(layers)]
+        if flags.shape != (layers,):
+            raise self._wrong(key, "a period or a flag for each layer")
+        return [bool(flag) for flag in flags]
 
     def flag(self, key: str, default: bool) -> bool:
         if not isinstance(value := self._get(key, default), int | np.number | np.bool_):
@@ -51,19 +85,15 @@ class Keys:
 
     @property
     def width(self) -> int:
-        return self.integer("embedding_length")
+        return self.size("embedding_length")
 
     @property
     def layers(self) -> int:
-        if not 0 < (layers := self.integer("block_count")) <= MAX_LAYERS:
-            raise self._wrong("block_count", f"from 1 to {MAX_LAYERS}")
-        return layers
+        return self.size("block_count", limit=MAX_LAYERS)
 
     @property
     def heads(self) -> int:
-        if (heads := self.integer("attention.head_count")) < 1:
-            raise self._wrong("attention.head_count", "positive")
-        return heads
+        return self.size("attention.head_count")
 
     @property
     def kv_heads(self) -> int:
@@ -71,9 +101,7 @@ class Keys:
 
     @property
     def head_dim(self) -> int:
-        if (size := self.integer("attention.key_length", self.width // self.heads)) < 1:
-            raise self._wrong("attention.key_length", "positive")
-        return size
+        return self.size("attention.key_length", self.width // self.heads)
 
     @property
     def ctx(self) -> int:

@@ -1,9 +1,10 @@
 """Shorthands for the nodes that architectures have in common."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from jaxir.convert.architectures.keys import Keys
-from jaxir.errors import JaxirError
 
 Json = dict[str, Any]
 
@@ -17,6 +18,20 @@ def node(op: str, inputs: str, out: str, **attributes: Any) -> Json:
 
 def linear(x: str, name: str, out: str, bias: bool = False) -> Json:
     return node("linear", x, out, weight=f"{name}.weight", bias=f"{name}.bias" if bias else None)
+
+
+def projection(keys: Keys, x: str, name: str, out: str, bias: bool = False) -> Json:
+    """A block's matrix. It has a bias if the specification says so, and else if the file has one."""
+    return linear(x, BLOCK + name, out, bias or keys.extra.has(f"{BLOCK}{name}.bias"))
+
+
+def per_layer(values: Iterable[Any]) -> Json:
+    return {"per_layer": list(values)}
+
+
+def only_in(layers: list[bool], branch: list[Json]) -> list[Json]:
+    """Nodes that run in some of the layers."""
+    return branch if all(layers) else [each | {"apply": per_layer(layers)} for each in branch]
 
 
 def rms_norm(keys: Keys, x: str, name: str, out: str, **more: Any) -> Json:
@@ -33,9 +48,13 @@ def embedding() -> Json:
     return node("embedding", "tokens", "x", weight="token_embd.weight")
 
 
-def output(keys: Keys) -> Json:
+def output(keys: Keys, out: str = "logits") -> Json:
     tie = {} if keys.has("output.weight") else {"tied_to": "token_embd.weight"}
-    return linear("h", "output", "logits") | tie
+    return linear("h", "output", out, keys.extra.has("output.bias")) | tie
+
+
+def rms_head(keys: Keys, out: str = "logits") -> list[Json]:
+    return [rms_norm(keys, "x", "output_norm", "h"), output(keys, out)]
 
 
 def heads(keys: Keys) -> Json:
@@ -48,45 +67,18 @@ def split_qkv(keys: Keys) -> Json:
     )
 
 
-def rope(keys: Keys, pairing: str, **overrides: Any) -> Json:
-    settings = {
-        "n_rot": keys.integer("rope.dimension_count", keys.head_dim),
-        "theta": keys.number("rope.freq_base", 10000),
-        "rope_heads": "all",
-        "pairing": pairing,
-    }
-    return node("rope", "q k pos", "q k", **heads(keys) | settings | overrides)
-
-
-def rope_scaling(keys: Keys) -> Json:
-    """Llama 3's stored factors and linear scaling, as attributes of `rope`."""
-    scaling: Json = {}
-    if keys.has("rope_freqs.weight"):
-        scaling["freq_factors"] = "rope_freqs.weight"
-    if (kind := keys.text("rope.scaling.type", "none")) == "linear":
-        scaling["freq_scale"] = 1 / (keys.number("rope.scaling.factor", 1) or 1)
-    elif kind != "none":
-        raise JaxirError(f"the RoPE scaling {kind!r} is not supported for {keys.architecture}; 'linear' is")
-    if scaling:
-        keys.beyond_appendix("RoPE scaling")
-    return scaling
+def head_norms(keys: Keys) -> list[Json]:
+    return [rms_norm(keys, x, f"{BLOCK}attn_{x}_norm", x, group=keys.head_dim) for x in "qk"]
 
 
 def attention(keys: Keys, window: Any = 0, **overrides: Any) -> Json:
-    settings = {"causal": True, "scale": keys.head_dim**-0.5, "window": window, "sinks": 0}
+    settings = {"causal": True, "scale": 1 / math.sqrt(keys.head_dim), "window": window, "sinks": 0}
     return node("attention", "q k v", "a", state="kv", **heads(keys) | settings | overrides)
 
 
-def kv_slot(keys: Keys, window: Any = 0) -> Json:
-    return {
-        "name": "kv",
-        "kind": "kv",
-        **heads(keys),
-        "max_len": keys.ctx,
-        "window": window,
-        "sinks": 0,
-        "dtype": "f32",
-    }
+def kv_slot(keys: Keys, window: Any = 0, shape: Json | None = None) -> Json:
+    reach = {"max_len": keys.ctx, "window": window, "sinks": 0}
+    return {"name": "kv", "kind": "kv", **(shape or heads(keys)), **reach, "dtype": "f32"}
 
 
 def document(

@@ -1,0 +1,34 @@
+"""The block that Llama and most of its descendants share: attention, then a feed-forward layer."""
+
+from jaxir.convert.architectures import nodes, rope
+from jaxir.convert.architectures.keys import Keys
+from jaxir.convert.architectures.nodes import BLOCK, Json, node, projection, rms_norm
+
+
+def document(keys: Keys, slot: Json, attention: list[Json], feed_forward: list[Json]) -> Json:
+    """`attention` leads from h to o, and `feed_forward` from h2 to f."""
+    block = residual_block(keys, attention, feed_forward)
+    return nodes.document(keys, [nodes.embedding()], [slot], block, nodes.rms_head(keys))
+
+
+def residual_block(keys: Keys, attention: list[Json], feed_forward: list[Json]) -> list[Json]:
+    return [
+        rms_norm(keys, "x", BLOCK + "attn_norm", "h"),
+        *attention,
+        node("add", "x o", "x"),
+        rms_norm(keys, "x", BLOCK + "ffn_norm", "h2"),
+        *feed_forward,
+        node("add", "x f", "x"),
+    ]
+
+
+def llama_like(keys: Keys, pairing: str, feed_forward: list[Json], window: int = 0) -> Json:
+    """With biases and query and key norms if the file has them."""
+    attention = [
+        *(projection(keys, "h", f"attn_{x}", x, bias=keys.has(BLOCK + "attn_q.bias")) for x in "qkv"),
+        *(nodes.head_norms(keys) if keys.has(BLOCK + "attn_q_norm.weight") else []),
+        rope.rotation(keys, pairing, **rope.scaling(keys)),
+        nodes.attention(keys, window),
+        projection(keys, "a", "attn_output", "o"),
+    ]
+    return document(keys, nodes.kv_slot(keys, window), attention, feed_forward)

@@ -1,0 +1,88 @@
+"""DeepSeek-V2 and V3: latent attention, and a mixture of experts after a few dense layers."""
+
+import math
+
+from jaxir.convert.architectures import decoder, feed_forward, nodes, rope
+from jaxir.convert.architectures.keys import Keys
+from jaxir.convert.architectures.nodes import BLOCK, Json, node, only_in, projection, rms_norm
+
+SOFTMAX, SIGMOID = 1, 2
+
+
+def build(keys: Keys) -> Json:
+    if not keys.has(BLOCK + "attn_k_b.weight") or not keys.declares("attention.key_length_mla"):
+        raise keys.unsupported("the layout from before attn_k_b and attn_v_b")
+    if (gating := keys.integer("expert_gating_func", 0) or SOFTMAX) not in (SOFTMAX, SIGMOID):
+        raise keys.unsupported(f"expert_gating_func {gating}")
+    rank, turned = keys.size("attention.kv_lora_rank"), keys.size("rope.dimension_count")
+    slot = nodes.kv_slot(keys, shape={"heads": keys.heads, "kv_heads": 1, "head_dim": rank + turned})
+
+    dense = [i < keys.integer("leading_dense_block_count", 0) for i in range(keys.layers)]
+    branches = only_in(dense, feed_forward.gated(keys)) if any(dense) else []
+    if not all(dense):
+        branches += only_in([not each for each in dense], _mixture(keys, gating, first=sum(dense)))
+    return decoder.document(keys, slot, _attention(keys, rank, turned), branches)
+
+
+def _attention(keys: Keys, rank: int, turned: int) -> list[Json]:
+    size = keys.size("attention.key_length_mla")
+    scaling = rope.scaling(keys, specified="yarn", yarn_slope=0)
+    return [
+        *_query(keys),
+        node("split", "q", "qn qr", sizes=[size - turned, turned], groups=keys.heads),
+        projection(keys, "h", "attn_kv_a_mqa", "ckr"),
+        node("split", "ckr", "c kr", sizes=[rank, turned]),
+        rms_norm(keys, "c", BLOCK + "attn_kv_a_norm", "c"),
+        rope.rotation(keys, "interleaved", "qr kr", kv_heads=1, head_dim=turned, **scaling),
+        node(
+            "mla_attention",
+            "qn qr c kr",
+            "a",
+            state="kv",
+            heads=keys.heads,
+            kv_rank=rank,
+            qk_nope=size - turned,
+            qk_rope=turned,
+            v_head_dim=keys.integer("attention.value_length_mla"),
+            k_b=BLOCK + "attn_k_b.weight",
+            v_b=BLOCK + "attn_v_b.weight",
+            scale=_temperature(keys) ** 2 / math.sqrt(size),
+            causal=True,
+            window=0,
+            sinks=0,
+        ),
+        projection(keys, "a", "attn_output", "o"),
+    ]
+
+
+def _query(keys: Keys) -> list[Json]:
+    if not keys.has(BLOCK + "attn_q_a.weight"):
+        return [projection(keys, "h", "attn_q", "q")]
+    return [
+        projection(keys, "h", "attn_q_a", "qa"),
+        rms_norm(keys, "qa", BLOCK + "attn_q_a_norm", "qa"),
+        projection(keys, "qa", "attn_q_b", "q"),
+    ]
+
+
+def _temperature(keys: Keys) -> float:
+    """Here YaRN lengthens the whole of each query and key, and not only the turned part."""
+    if rope.scaling_type(keys) != "yarn":
+        return 1
+    return 1 + keys.number("rope.scaling.yarn_log_multiplier", 0) * math.log(
+        keys.number("rope.scaling.factor")
+    )
+
+
+def _mixture(keys: Keys, gating: int, first: int) -> list[Json]:
+    routing: Json = {"scoring": "sigmoid"} if gating == SIGMOID else {}
+    if keys.has(BLOCK + "exp_probs_b.bias", first):
+        routing["selection_bias"] = BLOCK + "exp_probs_b.bias"
+    if (groups := keys.integer("expert_group_count", 1)) > 1:
+        routing["groups"] = {"n": groups, "top": keys.integer("expert_group_used_count", 1)}
+    mixture = [feed_forward.experts(keys, keys.flag("expert_weights_norm", False), **routing)]
+    if (scale := keys.number("expert_weights_scale", 1) or 1) != 1:
+        mixture.append(node("affine", "f", "f", scale=scale, shift=0))
+    if keys.has(BLOCK + "ffn_gate_shexp.weight", first):
+        mixture += feed_forward.shared_expert(keys)
+    return mixture

@@ -1,0 +1,83 @@
+"""What the Gemmas share: norms on both sides of each layer, and local layers among the global ones."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxir.convert.architectures import decoder, feed_forward, nodes
+from jaxir.convert.architectures.config import Config, decoder_keys
+from jaxir.convert.architectures.keys import Keys
+from jaxir.convert.architectures.nodes import BLOCK, Json, node, projection, rms_norm
+from jaxir.convert.architectures.rope_config import rope_keys
+from jaxir.convert.architectures.weights import mapped
+from jaxir.convert.checkpoint import Tensor
+
+PATTERN = "attention.sliding_window_pattern"
+DEFAULTS = {
+    "head_dim": 256,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+}
+
+
+def local_layers(keys: Keys, period: int) -> list[bool]:
+    return keys.extra.pattern(PATTERN, period, keys.layers)
+
+
+def attention(keys: Keys, local: list[bool], window: int, layers_of_27b: int, **more: Any) -> Json:
+    """Files do not hold the scale. It goes by the head size, except in the 27B models."""
+    size = keys.width / keys.heads if keys.layers == layers_of_27b else keys.head_dim
+    scale = keys.extra.number("attention.scale", 0) or 1 / math.sqrt(size)
+    return nodes.attention(
+        keys, nodes.per_layer(window if each else 0 for each in local), scale=scale, **more
+    )
+
+
+def document(keys: Keys, positions: list[Json], attend: Json, logit_cap: float) -> Json:
+    embed = [nodes.embedding(), node("affine", "x", "x", scale=math.sqrt(keys.width), shift=0)]
+    mixing = [
+        *(projection(keys, "h", f"attn_{x}", x) for x in "qkv"),
+        *positions,
+        attend,
+        projection(keys, "a", "attn_output", "o"),
+        rms_norm(keys, "o", BLOCK + "post_attention_norm", "o"),
+    ]
+    gated = [
+        *feed_forward.gated(keys, node("gelu", "g", "g", approx="tanh")),
+        rms_norm(keys, "f", BLOCK + "post_ffw_norm", "f"),
+    ]
+    block = decoder.residual_block(keys, mixing, gated)
+    return nodes.document(keys, embed, [nodes.kv_slot(keys, attend["window"])], block, _head(keys, logit_cap))
+
+
+def _head(keys: Keys, cap: float) -> list[Json]:
+    if not cap:
+        return nodes.rms_head(keys)
+    shortest = float(str(np.float32(cap)))
+    return [
+        *nodes.rms_head(keys, "z"),
+        node("expr", "z", "logits", expr=f"tanh(x / {shortest}) * {shortest}"),
+    ]
+
+
+def metadata(config: Config, period: int) -> dict[str, Any]:
+    config.require("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
+    config.require("use_bidirectional_attention", False)
+    pattern: Any = config.count("sliding_window_pattern", period)
+    if config.has("layer_types"):
+        pattern = np.array([kind == "sliding_attention" for kind in config.texts("layer_types")])
+    return {
+        **decoder_keys(config),
+        **rope_keys(config),
+        PATTERN: pattern,
+        "attention.sliding_window": config.count("sliding_window"),
+        "attention.scale": np.float32(1 / math.sqrt(config.count("query_pre_attn_scalar"))),
+    }
+
+
+def convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """Gemma's norms multiply by 1 + w, and GGUF stores that sum."""
+    return {name: mapped(tensor, lambda w: 1 + w) if name.endswith("norm.weight") else tensor}

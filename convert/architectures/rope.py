@@ -1,0 +1,80 @@
+"""The node for rotary positions, and the ways in which files stretch them over longer contexts."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxir.convert.architectures import nodes
+from jaxir.convert.architectures.config import MAX_HEAD_DIM
+from jaxir.convert.architectures.keys import Keys
+from jaxir.convert.architectures.nodes import Json, node
+
+
+def rotation(keys: Keys, pairing: str, inputs: str = "q k", **overrides: Any) -> Json:
+    settings = {
+        "n_rot": _dimensions(keys),
+        "theta": keys.number("rope.freq_base", 10000),
+        "rope_heads": "all",
+        "pairing": pairing,
+    }
+    return node("rope", f"{inputs} pos", inputs, **nodes.heads(keys) | settings | overrides)
+
+
+def scaling_type(keys: Keys) -> str:
+    """As in llama.cpp, a factor without a type is linear."""
+    untyped = any(map(keys.extra.declares, ("rope.scaling.factor", "rope.scale_linear")))
+    return keys.text("rope.scaling.type", "linear" if untyped else "none")
+
+
+def scaling(keys: Keys, specified: str = "none", yarn_slope: float = 0.1) -> Json:
+    """Whatever scaling the file declares, as attributes of `rope`.
+
+    `specified` is the type that the specification's graph for this architecture has room for.
+    YaRN lengthens the turned dimensions by 1 + `yarn_slope` ln(factor), unless the file says otherwise.
+    """
+    attributes: Json = {}
+    magnitude = keys.extra.number("rope.scaling.attn_factor", 1) or 1
+    if (kind := scaling_type(keys)) not in ("none", specified):
+        keys.beyond_appendix(f"the RoPE scaling {kind!r}")
+    if kind == "linear":
+        factor = keys.number("rope.scaling.factor", keys.extra.number("rope.scale_linear", 1))
+        attributes |= {} if factor in (0, 1) else {"freq_scale": 1 / factor}
+    elif kind == "yarn":
+        factor = keys.number("rope.scaling.factor", above=0)
+        attributes["freq_factors"] = _yarn_factors(keys, factor)
+        usual = 1 + yarn_slope * math.log(max(factor, 1))
+        magnitude *= keys.extra.number("rope.scaling.yarn_attn_factor", usual)
+    elif kind != "none":
+        raise keys.unsupported(f"the RoPE scaling {kind!r}")
+    if keys.has("rope_freqs.weight"):
+        keys.beyond_appendix("rope_freqs.weight")
+        if kind == "yarn":
+            raise keys.unsupported("both YaRN and rope_freqs.weight")
+        attributes["freq_factors"] = "rope_freqs.weight"
+    return attributes if magnitude == 1 else attributes | {"attn_factor": magnitude}
+
+
+def _yarn_factors(keys: Keys, factor: float) -> list[float]:
+    """Pairs that turn often in the original context are kept, slow ones slowed, and those between blended."""
+    if keys.extra.number("rope.scaling.yarn_ext_factor", 1) != 1:
+        raise keys.unsupported("a rope.scaling.yarn_ext_factor other than 1")
+    size, theta = _dimensions(keys), keys.number("rope.freq_base", 10000, above=1)
+    if not keys.declares("rope.scaling.original_context_length"):
+        keys.beyond_appendix("YaRN but no original context length")
+    original = keys.size("rope.scaling.original_context_length", keys.ctx)
+
+    def pair_that_turns(key: str, default: float) -> float:
+        turns = keys.extra.number(f"rope.scaling.{key}", default, above=0)
+        return size * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(theta))
+
+    low, high = pair_that_turns("yarn_beta_fast", 32), pair_that_turns("yarn_beta_slow", 1)
+    if keys.extra.flag("rope.scaling.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, size - 1)
+    slowed = np.clip((np.arange(size // 2) - low) / (high - low or 0.001), 0, 1)
+    return (1 / (slowed / factor + (1 - slowed))).tolist()
+
+
+def _dimensions(keys: Keys) -> int:
+    return keys.size("rope.dimension_count", keys.head_dim, MAX_HEAD_DIM)
