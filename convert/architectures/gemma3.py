@@ -19,11 +19,11 @@ def build(keys: Keys) -> Json:
 
 
 def _rotations(keys: Keys, local: list[bool]) -> list[Json]:
-    near = {"theta": keys.extra.number("rope.freq_base_swa", 10000), "freq_scale": 1}
-    far = {"theta": keys.number("rope.freq_base", 10000 if all(local) else None)}
+    near: Json = {"theta": keys.extra.number("rope.freq_base_swa", 10000), "freq_scale": 1}
+    far: Json = {"theta": keys.number("rope.freq_base", 10000 if all(local) else None)}
     far |= rope.scaling(keys, specified="linear")
     if far.keys() <= near.keys():
-        settings = {name: per_layer((near if each else far)[name] for each in local) for name in far}
+        settings: Json = {name: per_layer((near if each else far)[name] for each in local) for name in far}
         return [rope.rotation(keys, "neox", **settings)]
     return [  # frequency factors cannot differ from layer to layer
         *only_in(local, [rope.rotation(keys, "neox", **near)]),

@@ -1,5 +1,6 @@
 """Independent references for the architectures: transformers' models, and llama.cpp's converter."""
 
+import copy
 import json
 import os
 import subprocess
@@ -7,11 +8,49 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support.data import reference
 
 MASK_BUFFERS = (".attn.bias", ".attn.masked_bias")
+IDS = np.random.default_rng(0).integers(0, 96, 24).tolist()
+SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+
+def tiny_model(model_type, **settings):
+    """A seeded random model in which every weight matters. A setting of `...` drops one of `SIZES`."""
+    torch, transformers = reference("torch"), reference("transformers")
+    settings = {name: value for name, value in (SIZES | settings).items() if value is not ...}
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.state_dict().items():
+        noise = torch.randn(weight.shape, generator=generator)
+        if "e_score_correction" in name:
+            weight.copy_(0.2 * noise.abs())  # transformers' group limit holds only for positive scores
+        elif weight.ndim > 1:
+            weight.copy_(1.5 * noise / weight.shape[-1] ** 0.5)
+        else:
+            weight.copy_(0.3 * noise + (0 if name.endswith("bias") or "gemma" in model_type else 1))
+    return model.eval()
+
+
+def reference_logits(model, ids=IDS):
+    torch = reference("torch")
+    with torch.no_grad():
+        return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
 
 
 def llama_cpp_checkout():

@@ -1,0 +1,390 @@
+"""Every architecture against transformers, llama.cpp's converter and the specification's documents."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxir
+from jaxir import ir
+from jaxir.convert.architectures import ARCHITECTURES, build_document
+from jaxir.convert.checkpoint import Checkpoint, Tensor
+from jaxir.convert.documents import DOCUMENT_KEY
+from jaxir.convert.gguf_writer import to_gguf
+from jaxir.convert.sources import open_checkpoint
+from jaxir.errors import JaxirError
+from tests.support.data import hub_folder, reference, shared
+from tests.support.transformers_models import (
+    IDS,
+    llama_cpp_checkout,
+    llama_cpp_convert,
+    reference_logits,
+    tiny_model,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::jaxir.errors.JaxirWarning")  # no tensor may go unread
+
+
+def rope(kind="default", theta=100.0, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
+
+
+def gemma3_rope(local_theta, scaled):
+    local = rope(theta=local_theta)["rope_parameters"]
+    return {"rope_parameters": {"sliding_attention": local, "full_attention": scaled["rope_parameters"]}}
+
+
+def long_rope(original):
+    factors = {"short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 7.0]}
+    return rope("longrope", partial_rotary_factor=0.75, **factors) | {ORIGINAL: original}
+
+
+ORIGINAL = "original_max_position_embeddings"
+YARN = {"factor": 4.0, ORIGINAL: 16}
+LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=0.5, high_freq_factor=2.0, **{ORIGINAL: 16})
+UNGROUPED = {"num_key_value_heads": ...}
+GPT2 = UNGROUPED | {"intermediate_size": ...}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+QWEN2_EXPERTS = EXPERTS | {"shared_expert_intermediate_size": 40}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 5}
+GEMMA2 = GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.3}
+MAMBA = GPT2 | {"num_attention_heads": ..., "state_size": 8, "time_step_rank": 3}
+DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "routed_scaling_factor": 1.5,
+}
+DEEPSEEK_V3 = DEEPSEEK | {"q_lora_rank": 24, "n_group": 4, "topk_group": 2}
+
+MODELS = {
+    "llama": ("llama", {"num_attention_heads": 8, "head_dim": 8} | rope()),
+    "llama3-tied": ("llama", LLAMA3 | {"tie_word_embeddings": True}),
+    "llama-linear-biased": ("llama", rope("linear", factor=3.0) | {"attention_bias": True, "mlp_bias": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen2-yarn": ("qwen2", rope("yarn", **YARN)),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen2moe": ("qwen2_moe", QWEN2_EXPERTS),
+    "qwen3moe": ("qwen3_moe", EXPERTS | {"head_dim": 16, "norm_topk_prob": True}),
+    "phi3-long-factors": ("phi3", long_rope(8) | {"sliding_window": 5}),
+    "gemma2": ("gemma2", GEMMA2),
+    "gemma3-linear": (
+        "gemma3_text",
+        GEMMA | {"num_hidden_layers": 7} | gemma3_rope(10000.0, rope("linear", factor=8.0)),
+    ),
+    "gpt2": ("gpt2", GPT2),
+    "gptneox-parallel": ("gpt_neox", UNGROUPED | rope(theta=10000.0, partial_rotary_factor=0.5)),
+    "gptneox-sequential": ("gpt_neox", UNGROUPED | {"use_parallel_residual": False}),
+    "mamba": ("mamba", MAMBA),
+    "deepseek-v2-yarn": (
+        "deepseek_v2",
+        DEEPSEEK | {"q_lora_rank": None} | rope("yarn", mscale=0.707, mscale_all_dim=0.707, **YARN),
+    ),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK_V3),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen3-tuned-yarn": (
+        "qwen3",
+        {"head_dim": 16}
+        | rope("yarn", beta_fast=2.0, beta_slow=0.5, truncate=False, attention_factor=1.3, **YARN),
+    ),
+    "phi3": ("phi3", {"tie_word_embeddings": True}),
+    "phi3-short-factors": ("phi3", long_rope(32)),
+    "mamba-biased-untied": ("mamba", MAMBA | {"use_bias": True, "tie_word_embeddings": False}),
+    "deepseek-v3-no-dense": ("deepseek_v3", DEEPSEEK_V3 | {"first_k_dense_replace": 0}),
+    "deepseek-v3-all-dense": ("deepseek_v3", DEEPSEEK_V3 | {"first_k_dense_replace": 3}),
+}
+LOST_BY_LLAMA_CPP = {  # its converter drops a setting of each of these
+    "mistral-window": ("mistral", {"sliding_window": 5}),
+    "qwen2moe-renormalised": ("qwen2_moe", QWEN2_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3moe-raw": ("qwen3_moe", EXPERTS),
+    "gemma2-own-scale": ("gemma2", GEMMA2 | {"query_pre_attn_scalar": 7} | rope()),
+    "gemma3-yarn-own-pattern": (
+        "gemma3_text",
+        GEMMA
+        | {"layer_types": ["full_attention", "sliding_attention"], "final_logit_softcapping": 3.0}
+        | gemma3_rope(50.0, rope("yarn", **YARN)),
+    ),
+    "gptneox-tied-linear": (
+        "gpt_neox",
+        UNGROUPED | {"tie_word_embeddings": True} | rope("linear", factor=2.0),
+    ),
+    "deepseek-v3-plain-yarn": ("deepseek_v3", DEEPSEEK_V3 | rope("yarn", **YARN)),
+}
+
+
+def cases(models):
+    return [pytest.param(*model, id=name) for name, model in models.items()]
+
+
+def assert_same_logits(source, model):
+    expected = reference_logits(model)
+    llm = jaxir.load(source, precision="exact", cache_bytes=2**22)
+    np.testing.assert_allclose(llm.logits(IDS), expected, atol=1e-4, rtol=0)
+
+    # LongRoPE turns every row another way once the sequence passes its original context.
+    original = getattr(model.config, ORIGINAL, len(IDS))
+    first = original + 1 if original < len(IDS) else 1
+    session = llm.session()
+    steps = [session.forward(IDS[:first]), *(session.forward([token]) for token in IDS[first:])]
+    np.testing.assert_allclose(np.concatenate(steps), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("model_type", "settings"), cases(MODELS | LOST_BY_LLAMA_CPP))
+def test_safetensors_give_the_logits_of_transformers(model_type, settings, tmp_path):
+    model = tiny_model(model_type, **settings)
+    model.save_pretrained(tmp_path)
+    assert_same_logits(tmp_path, model)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    """The converter insists on a tokenizer that it knows: GPT-2's, or SentencePiece's, by family."""
+    llama_cpp_checkout()
+    folder = tmp_path_factory.mktemp("tokenizers")
+    reference("transformers").AutoTokenizer.from_pretrained(hub_folder("gpt2")).save_pretrained(folder)
+    with (folder / "tokenizer.model").open("wb") as file:
+        reference("sentencepiece").SentencePieceTrainer.train(
+            sentence_iterator=iter(["a tiny model"]), model_writer=file, model_type="char", minloglevel=2
+        )
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "settings"), cases(MODELS))
+def test_llama_cpps_files_give_the_logits_of_transformers(model_type, settings, tokenizers, tmp_path):
+    model = tiny_model(model_type, **settings, vocab_size=50264)
+    folder = shutil.copytree(tokenizers, tmp_path / "model")
+    model.save_pretrained(folder)
+    assert_same_logits(llama_cpp_convert(folder, tmp_path / "model.gguf"), model)
+
+
+@pytest.mark.parametrize(("model_type", "settings"), cases(MODELS | LOST_BY_LLAMA_CPP))
+def test_a_converted_file_keeps_the_graph_and_weights_of_its_folder(model_type, settings, tmp_path):
+    tiny_model(model_type, **settings).save_pretrained(tmp_path)
+    written = open_checkpoint(to_gguf(tmp_path, tmp_path / "model.gguf", type="f32"))
+    folder = open_checkpoint(tmp_path)
+    assert build_document(written) == build_document(folder)
+    for name, tensor in folder.tensors.items():
+        np.testing.assert_array_equal(written.tensors[name].values(), tensor.values())
+
+
+def checkpoint(architecture, keys, tensors="", vocab=8):
+    """Metadata, and tensors of which only the names matter."""
+    metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
+    metadata |= {"general.architecture": architecture, "tokenizer.ggml.tokens": [""] * vocab}
+    return Checkpoint(Path("model.gguf"), metadata, dict.fromkeys(tensors.split(), Tensor.of(np.zeros(1))))
+
+
+def sizes(layers, width, heads, kv_heads, ctx, eps):
+    return {
+        "block_count": layers,
+        "embedding_length": width,
+        "context_length": ctx,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.layer_norm_epsilon": np.float32(eps),
+        "attention.layer_norm_rms_epsilon": np.float32(eps),
+    }
+
+
+def check_rule_38(file, document):
+    keys = {DOCUMENT_KEY: json.dumps(document), f"{DOCUMENT_KEY}_version": np.uint32(document["ir_version"])}
+    ir.check_embedded({**file.metadata, **keys}, file.shapes, lambda: build_document(file, strict=True))
+
+
+PUBLISHED = {
+    "gemma3_270m": checkpoint(
+        "gemma3",
+        sizes(18, 640, 4, 1, 32768, 1e-6)
+        | {"attention.key_length": 256, "attention.sliding_window": 512, "rope.freq_base": 1e6},
+        vocab=262144,
+    ),
+    "phi3_longrope": checkpoint(
+        "phi3",
+        sizes(3, 64, 4, 2, 128, 1e-5)
+        | {
+            "feed_forward_length": 128,
+            "rope.dimension_count": 8,
+            "rope.scaling.original_context_length": 32,
+            "rope.scaling.attn_factor": np.float32(1.4**0.5),
+        },
+        "blk.0.attn_qkv.weight rope_factors_short.weight rope_factors_long.weight output.weight",
+        vocab=512,
+    ),
+    "deepseek_v3_4layers": checkpoint(
+        "deepseek2",
+        sizes(4, 7168, 128, 1, 163840, 1e-6)
+        | {
+            "attention.key_length": 576,
+            "attention.key_length_mla": 192,
+            "attention.value_length_mla": 128,
+            "attention.kv_lora_rank": 512,
+            "rope.dimension_count": 64,
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": 40.0,
+            "rope.scaling.original_context_length": 4096,
+            "rope.scaling.yarn_log_multiplier": np.float32(0.1),
+            "leading_dense_block_count": 3,
+            "expert_count": 256,
+            "expert_used_count": 8,
+            "expert_gating_func": 2,
+            "expert_weights_norm": True,
+            "expert_weights_scale": 2.5,
+        },
+        "blk.0.attn_k_b.weight blk.0.attn_q_a.weight blk.3.exp_probs_b.bias blk.3.ffn_gate_shexp.weight "
+        "output.weight",
+        vocab=129280,
+    ),
+    "gpt2_tiny": checkpoint("gpt2", sizes(2, 128, 2, 2, 128, 1e-5), "output.weight", vocab=8192),
+    "pk_llama": checkpoint("llama", sizes(2, 16, 2, 2, 16, 1e-5), "output.weight", vocab=15),
+    "moe_tiny": checkpoint(
+        "llama",
+        sizes(2, 128, 2, 2, 128, 1e-5) | {"expert_count": 4, "expert_used_count": 2},
+        "blk.0.ffn_gate_inp.weight output.weight",
+        vocab=8192,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_documents_are_the_graphs_of_their_metadata(name):
+    document = json.loads(shared(f"ir/documents/{name}.ir.json").read_text())
+    check_rule_38(PUBLISHED[name], document)
+
+    document["block"]["nodes"][0]["eps"] *= 2
+    with pytest.raises(JaxirError, match="not that architecture's graph"):
+        check_rule_38(PUBLISHED[name], document)
+
+
+SMALL = sizes(6, 32, 4, 2, 64, 1e-5) | {
+    "feed_forward_length": 48,
+    "attention.sliding_window": 5,
+    "attention.key_length_mla": 12,
+    "attention.value_length_mla": 8,
+    "attention.kv_lora_rank": 16,
+    "rope.freq_base": 100.0,
+    "rope.dimension_count": 8,
+    "expert_count": 4,
+    "expert_used_count": 2,
+    **{f"ssm.{key}": 4 for key in ("conv_kernel", "inner_size", "state_size", "time_step_rank")},
+}
+NEEDED = "blk.0.attn_k_b.weight blk.0.ssm_dt.weight blk.0.ssm_d "
+SCALED = {"rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 16}
+LINEAR, YARNED = (SCALED | {"rope.scaling.type": kind} for kind in ("linear", "yarn"))
+
+
+def small(architecture, keys=None, tensors=""):
+    return checkpoint(architecture, SMALL | (keys or {}), NEEDED + tensors)
+
+
+def nodes_of(file, op):
+    document = build_document(file)
+    return [node for part in ("block", "head") for node in document[part]["nodes"] if node["op"] == op]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_plain_file_runs_by_the_graph_of_the_specification(architecture):
+    file = small(architecture)
+    assert ir.parse_document(build_document(file)) == ir.parse_document(build_document(file, strict=True))
+
+
+def test_mistral_is_llama_without_experts():
+    mistral = build_document(small("mistral", tensors="blk.0.ffn_gate_inp.weight"))
+    assert mistral == build_document(small("llama")) | {"family_hint": "mistral"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layers", "size"), [("gemma2", 46, 7.5), ("gemma3", 62, 7.5), ("gemma3", 46, 16)]
+)
+def test_only_the_largest_gemmas_scale_attention_by_their_width(architecture, layers, size):
+    file = small(architecture, {"block_count": layers, "embedding_length": 30, "attention.key_length": 16})
+    assert nodes_of(file, "attention")[0]["scale"] == pytest.approx(size**-0.5)
+
+
+@pytest.mark.parametrize(("cap", "text"), [(0, "30.0"), (np.float32(3.3), "3.3")])
+def test_the_logit_cap_is_spelt_as_the_specification_says(cap, text):
+    [capping] = nodes_of(small("gemma2", {"final_logit_softcapping": cap}), "expr")
+    assert capping["expr"] == f"tanh(x / {text}) * {text}"
+
+
+def test_a_count_may_be_repeated_for_every_layer():
+    repeated = small("llama", {"attention.head_count_kv": np.full(6, 2, np.uint32)})
+    assert build_document(repeated) == build_document(small("llama"))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "tensors"),
+    [
+        ("llama", {}, "rope_freqs.weight"),
+        ("qwen2", YARNED, ""),
+        ("gptneox", LINEAR, ""),
+        ("phi3", LINEAR, ""),
+        ("gemma2", LINEAR, ""),
+        ("gemma3", YARNED, ""),
+        ("deepseek2", LINEAR, ""),
+    ],
+)
+def test_scaling_without_a_specified_graph_runs_but_cannot_be_embedded(architecture, keys, tensors):
+    file = small(architecture, keys, tensors)
+    assert nodes_of(file, "rope") != nodes_of(small(architecture), "rope")
+    with pytest.raises(JaxirError, match="builds no graph"):
+        check_rule_38(file, build_document(file))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "tensors"),
+    [
+        ("llama", {}, "blk.0.attn_output.bias"),
+        ("llama", {"rope.scaling.factor": 2.0}, ""),
+        ("llama", {"rope.scale_linear": 2.0}, ""),
+        ("qwen2moe", {"expert_weights_norm": True}, ""),
+        ("gemma2", {"attention.scale": 0.1}, ""),
+        ("gemma3", {"final_logit_softcapping": 30.0}, ""),
+        ("gemma3", {"attention.sliding_window_pattern": 3}, ""),
+        ("gemma3", {"rope.freq_base_swa": 50.0}, ""),
+    ],
+)
+def test_what_the_specification_overlooks_is_honoured_except_by_rule_38(architecture, keys, tensors):
+    file, plain = small(architecture, keys, tensors), build_document(small(architecture))
+    assert build_document(file) != plain
+    check_rule_38(file, plain)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        (small("bert"), "'bert' is not supported.*docs/ir.md"),
+        (checkpoint("llama", {}), "lacks the key llama"),
+        (small("llama", {"attention.head_count": 0}), "head_count .* must be from 1"),
+        (small("llama", {"attention.head_count_kv": np.arange(6)}), "must be one integer"),
+        (small("llama", {"block_count": 2**31}), "block_count .* must be from 1"),
+        (small("llama", {"rope.freq_base": "high"}), "must be a finite number"),
+        (small("llama", {"rope.scaling.type": "dynamic"}), "'dynamic' is not supported"),
+        (small("llama", YARNED, "rope_freqs.weight"), "both YaRN and rope_freqs"),
+        (small("qwen2", YARNED | {"rope.scaling.factor": 0.0}), "factor .* must be above 0"),
+        (small("qwen2", YARNED | {"rope.freq_base": 1.0}), "freq_base .* must be above 1"),
+        (small("qwen2", YARNED | {"rope.dimension_count": 2**31}), "dimension_count .* must be from 1"),
+        (small("qwen3", {"attention.causal": False}), "bidirectional"),
+        (small("gemma2", {"embedding_length": -1}), "embedding_length .* must be from 1"),
+        (small("gemma3", {"attention.sliding_window_pattern": np.ones(2)}), "a flag for each layer"),
+        (small("phi3", tensors="rope_factors_long.weight"), "only one of"),
+        (small("phi3", tensors="blk.0.ffn_gate_inp.weight"), "mixture of experts"),
+        (small("mamba", {"ssm.dt_b_c_rms": True}), "Falcon-Mamba"),
+        (small("deepseek2", {"expert_gating_func": 3}), "expert_gating_func 3"),
+        (small("deepseek2", {"attention.temperature_scale": 0.1}), "temperature_scale"),
+        (checkpoint("deepseek2", SMALL), "before attn_k_b"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_metadata_that_cannot_be_honoured_is_refused(file, message):
+    with pytest.raises(JaxirError, match=message):
+        build_document(file)
