@@ -9,5 +9,9 @@ class ContextError(JaxirError):
     """A sequence is longer than the context."""
 
 
+class SchemaError(JaxirError):
+    """A schema that cannot be enforced. The message names the keyword and where it is."""
+
+
 class JaxirWarning(UserWarning):
     """Something that the user should know, which does not stop the work."""

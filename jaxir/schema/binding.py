@@ -1,0 +1,119 @@
+"""Prepares a vocabulary for the device, and grammars for that vocabulary."""
+
+import codecs
+from collections.abc import Collection, Sequence
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from jaxir.ops.grammar import Tables, Tokens, layout
+from jaxir.ops.grammar.layout import Column, Kind
+from jaxir.schema.grammar import Grammar
+from jaxir.schema.machine import Table
+from jaxir.schema.syntax import until
+
+SMALLEST_BUCKET = 4096
+
+_BYTE_KINDS = np.array([Kind.SPECIAL] * 0x80 + [Kind.WIDE] * 0x80, np.uint8)
+for _kind, _members in layout.CHARACTER_KINDS.items():
+    _BYTE_KINDS[list(_members)] = _kind
+
+
+class Vocabulary:
+    """A model's tokens as grammars see them. Make one for each model: it uploads `tokens` once."""
+
+    def __init__(
+        self, token_bytes: Sequence[bytes], control_ids: Collection[int], end_ids: Collection[int], size: int
+    ) -> None:
+        ends = set(end_ids)
+        texts = [b"" if i in ends else text for i, text in enumerate(token_bytes[:size])]
+        texts += [b""] * (size - len(texts))
+        self._lengths = lengths = np.array([len(text) for text in texts], np.int32)
+        self._starts = starts = np.cumsum(lengths, dtype=np.int32) - lengths
+        self._data = data = np.frombuffer(b"".join(texts) + b"\0\0", np.uint8)
+        self._owners = owners = np.repeat(np.arange(size), lengths)
+        is_control, is_end = np.isin(np.arange(size), [*control_ids]), np.isin(np.arange(size), [*ends])
+
+        characters = np.bincount(owners[data[:-2] & 0xC0 != 0x80], minlength=size).astype(np.int32)
+        kinds = np.where(characters > layout.SHORT, Kind.LONG, 0).astype(np.uint8)
+        np.bitwise_or.at(kinds, owners, _BYTE_KINDS[data[:-2]])
+        broken = [i for i in np.flatnonzero(kinds & Kind.WIDE) if not _starts_text(texts[i])]
+        kinds[broken] |= Kind.SPECIAL.value
+        kinds[is_control | (lengths == 0)] |= Kind.SPECIAL.value
+
+        second = np.where(lengths > 1, data[starts + 1].astype(np.int32), layout.END)
+        keys = data[starts].astype(np.int32) << 17 | second << 8 | kinds
+        order = np.flatnonzero(lengths)[np.argsort(keys[lengths > 0], kind="stable")]
+        groups, group_starts, group_sizes = np.unique(keys[order], return_index=True, return_counts=True)
+        columns = [groups >> 17, groups >> 8 & 0x1FF, groups & 0xFF, group_starts, group_sizes]
+        by_token = data, starts, lengths, characters, kinds, is_control, is_end
+        self.tokens: Tokens = jax.device_put(
+            Tokens(*by_token, *(a.astype(np.int32) for a in [order, *columns]))
+        )
+        self._free = Grammar(until(None, may_end=True))
+        self._bound: WeakKeyDictionary[Grammar, Table] = WeakKeyDictionary()
+
+    def stack(self, grammars: Sequence[Grammar | None]) -> Tables:
+        """The device tables for a batch, with None for a free row. Rows that share a grammar share its table.
+
+        Their size is `SMALLEST_BUCKET` times a power of four.
+        """
+        rows = [grammar or self._free for grammar in grammars]
+        bases, size = {}, 0
+        for grammar in dict.fromkeys(rows):
+            bases[grammar] = size
+            size += len(self.bind(grammar))
+        bucket = SMALLEST_BUCKET
+        while bucket < size:
+            bucket *= 4
+        pool = np.zeros((bucket, layout.COLUMNS), np.int32)
+        np.concatenate([self.bind(grammar) for grammar in bases], out=pool[:size])
+        return jax.device_put(Tables(self.tokens, pool, np.array([bases[row] for row in rows], np.int32)))
+
+    def bind(self, grammar: Grammar) -> Table:
+        """The grammar's table, with the tokens that may overrun each marker. It is kept for `stack`."""
+        if grammar not in self._bound:
+            self._bound[grammar] = self._with_suspects(grammar._table)
+        return self._bound[grammar]
+
+    def _with_suspects(self, table: Table) -> Table:
+        is_free = table[:, Column.KINDS] == Kind.ANY
+        free = np.flatnonzero(is_free)
+        moves = table[free, :256]
+        exits = (~is_free[moves & layout.TARGET]).any(0)
+        if not exits.any():
+            return table
+        tokens = np.unique(self._owners[exits[self._data[:-2]]])
+        suspects = [tuple(self._leaving(table, state, tokens)) for state in free]
+        starts: dict[tuple[int, ...], int] = {}
+        pool: list[int] = []
+        for listed in dict.fromkeys(suspects):
+            starts[listed] = len(pool)
+            pool += listed
+        table = np.pad(table, ((0, max(len(pool) - len(table), 0)), (0, 0)))
+        table[: len(pool), Column.SUSPECT] = pool
+        table[free, Column.SUSPECTS_START] = [starts[listed] for listed in suspects]
+        table[free, Column.SUSPECTS_SIZE] = [len(listed) for listed in suspects]
+        return table
+
+    def _leaving(self, table: Table, state: int, tokens: Int[np.ndarray, " tokens"]) -> list[int]:
+        """Those of the tokens that leave free text from this state, with bytes to spare."""
+        leaving, nodes, index = [], np.full(len(tokens), state), 0
+        while len(tokens):
+            nodes = table[nodes, self._data[self._starts[tokens] + index]] & layout.TARGET
+            index += 1
+            going, free = self._lengths[tokens] > index, table[nodes, Column.KINDS] == Kind.ANY
+            leaving += tokens[going & ~free].tolist()
+            tokens, nodes = tokens[going & free], nodes[going & free]
+        return leaving
+
+
+def _starts_text(data: bytes) -> bool:
+    """Whether some valid UTF-8 starts with these bytes."""
+    try:
+        _, used = codecs.utf_8_decode(data, "strict", False)
+    except UnicodeDecodeError:
+        return False
+    return data[used:] < b"\xed\xa0" or data[used] != 0xED  # the decoder waits to refuse a surrogate

@@ -1,0 +1,50 @@
+"""A compiled grammar, which knows no vocabulary."""
+
+import re
+from typing import Any
+
+from jaxir.errors import SchemaError
+from jaxir.ops.grammar.layout import END
+from jaxir.schema.limits import blame, time_limit
+from jaxir.schema.matcher import Position, read, step
+from jaxir.schema.syntax import Syntax, choice, compile_syntax, json_value, regex
+
+
+class Grammar:
+    """The texts that a generation may produce.
+
+    Members with an underscore are shared with the rest of `jaxir.schema`, and with nothing else.
+    """
+
+    def __init__(self, syntax: Syntax | str, *, whitespace: bool = True) -> None:
+        with time_limit(), blame("the schema at #"):
+            self._table = compile_syntax(syntax, whitespace)
+
+    @classmethod
+    def from_schema(cls, schema: Any, *, whitespace: bool = True) -> "Grammar":
+        """Compile a JSON Schema (a mapping, a boolean or JSON text) or a Pydantic class, for JSON output;
+        or a compiled regular expression or a list of choices, for raw text.
+
+        `whitespace` allows one space after a colon or a comma. Raises `SchemaError` for whatever cannot
+        be enforced.
+        """
+        if isinstance(schema, re.Pattern):
+            syntax = regex(schema)
+        elif isinstance(schema, list | tuple):
+            if not schema or not all(isinstance(text, str) for text in schema):
+                raise SchemaError("a list of choices must hold one or more strings")
+            syntax = choice(*schema)
+        elif isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+            try:
+                syntax = json_value(schema.model_json_schema(), closed=True)
+            except (TypeError, RuntimeError) as error:
+                raise SchemaError(f"{schema.__name__} has no JSON Schema: {error}") from error
+        else:
+            syntax = json_value(schema)
+        return cls(syntax, whitespace=whitespace)
+
+    def accepts(self, text: str | bytes) -> bool:
+        """Whether this is a complete and valid output."""
+        data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+        position = read(self._table, Position(), data)
+        return position is not None and step(self._table, position, END) is not None

@@ -1,0 +1,244 @@
+"""Reads the keywords of a JSON Schema into shapes."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+from jaxir.errors import SchemaError
+from jaxir.schema.automata import words
+from jaxir.schema.formats import FORMATS, LONGEST, NOT_REGULAR
+from jaxir.schema.limits import UnenforceableError, blame
+from jaxir.schema.numbers import Number
+from jaxir.schema.references import Document, Path, pointer
+from jaxir.schema.regex import compile_regex
+from jaxir.schema.shapes import (
+    EVERYTHING,
+    NOTHING,
+    Array,
+    Constant,
+    Extras,
+    Node,
+    Object,
+    Shape,
+    Shapes,
+    String,
+    Term,
+    either,
+    is_possible,
+    meet,
+    restricted,
+    shapes_of,
+    subtract,
+)
+
+_TYPES: dict[str, Shapes] = {
+    "null": (Constant("null"),),
+    "boolean": (Constant("true"), Constant("false")),
+    "integer": (Number(integer=True),),
+    "number": (Number(),),
+    "string": (String(),),
+    "array": (Array(),),
+    "object": (Object(),),
+}
+_SIZES: dict[str, Callable[..., Shape]] = {"Length": String, "Items": Array, "Properties": Object}
+_NUMBER, _SCHEMA = (int, float), (dict, bool)
+# The type of each constraint's value, in the order in which constraints apply.
+_CONSTRAINTS: dict[str, tuple[type, ...]] = {
+    "type": (str, list),
+    **{end + size: _NUMBER for size in _SIZES for end in ("min", "max")},
+    **dict.fromkeys(["minimum", "maximum", "multipleOf"], _NUMBER),
+    **dict.fromkeys(["exclusiveMinimum", "exclusiveMaximum"], (*_NUMBER, bool)),
+    **dict.fromkeys(["pattern", "format"], (str,)),
+    **{"prefixItems": (list,), "items": (*_SCHEMA, list), "uniqueItems": (bool,), "contains": _SCHEMA},
+    **{"properties": (dict,), "patternProperties": (dict,), "additionalProperties": _SCHEMA},
+    **{"propertyNames": _SCHEMA, "required": (list,), "enum": (list,), "const": ()},
+    **{"$ref": (str,), "allOf": (list,), "anyOf": (list,), "oneOf": (list,), "if": _SCHEMA, "not": _SCHEMA},
+    **dict.fromkeys(["dependencies", "dependentRequired", "dependentSchemas"], (dict,)),
+    **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], _SCHEMA),
+    **dict.fromkeys(["$dynamicRef", "$recursiveRef"], (str,)),
+}
+
+
+def read_schema(schema: Any) -> Node:
+    with blame("the schema at #"):
+        document = Document(schema)
+        if document.draft == 3:
+            raise SchemaError("$schema at #: draft 3 is not supported")
+        return _Reader(document).node(())
+
+
+class _Reader:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.nodes: dict[Path, Node] = {}
+
+    def node(self, path: Path) -> Node:
+        if path not in self.nodes:
+            schema = self.document.at(path)
+            if not isinstance(schema, _SCHEMA):
+                raise UnenforceableError(
+                    f"{pointer(path)} is not a schema: it must be an object or a boolean"
+                )
+            if isinstance(schema, bool):
+                return () if schema else NOTHING
+            keywords = [keyword for keyword in _CONSTRAINTS if keyword in schema]
+            if "$ref" in schema and self.document.draft <= 7:
+                keywords = ["$ref"]
+            term = Term(pointer(path), lambda: self._shapes(schema, keywords, path))
+            self.nodes[path] = (term,) if keywords else ()
+        return self.nodes[path]
+
+    def _shapes(self, schema: dict[str, Any], keywords: list[str], path: Path) -> Shapes:
+        shapes = EVERYTHING
+        for keyword in keywords:
+            with blame(place := f"{keyword} at {pointer(path)}"):
+                if _CONSTRAINTS[keyword] and type(schema[keyword]) not in _CONSTRAINTS[keyword]:
+                    raise UnenforceableError(f"{schema[keyword]!r:.60} is not a valid value for it")
+                shapes = self._apply(shapes, keyword, schema, path, place)
+        return shapes
+
+    def _apply(self, shapes: Shapes, keyword: str, schema: dict[str, Any], path: Path, place: str) -> Shapes:
+        """Narrow `shapes` by one keyword."""
+        value = schema[keyword]
+
+        def child(*steps: str | int) -> Shapes:
+            return shapes_of(self.node((*path, *steps))) if steps[0] in schema else EVERYTHING
+
+        match keyword:
+            case "type":
+                names = _names([value] if isinstance(value, str) else value)
+                if unknown := [name for name in names if name not in _TYPES]:
+                    raise UnenforceableError(f"{unknown[0]!r} is not a type")
+                return meet(shapes, either(shape for name in names for shape in _TYPES[name]))
+            case "enum" | "const":
+                return meet(shapes, _exactly(value if keyword == "enum" else [value], place))
+            case "$ref":
+                return meet(shapes, shapes_of(self.node(self.document.resolve(value, path))))
+            case "allOf":
+                for index in range(len(value)):
+                    shapes = meet(shapes, child(keyword, index))
+                return shapes
+            case "anyOf":
+                return meet(shapes, either(s for index in range(len(value)) for s in child(keyword, index)))
+            case "oneOf":
+                branches = [child(keyword, index) for index in range(len(value))]
+                parts: list[Shape] = []
+                for index, branch in enumerate(branches):
+                    others = tuple(s for other in branches[:index] + branches[index + 1 :] for s in other)
+                    parts += subtract(meet(shapes, branch), others, place)
+                return either(parts)
+            case "not":
+                return subtract(shapes, child("not"), place)
+            case "if":
+                if "then" not in schema and "else" not in schema:
+                    return shapes
+                otherwise = subtract(meet(shapes, child("else")), child("if"), place)
+                return either(meet(meet(shapes, child("then")), child("if")) + otherwise)
+            case "dependencies" | "dependentRequired" | "dependentSchemas":
+                for name, needs in value.items():
+                    listed = isinstance(needs, list)
+                    implied = (Object(required=_names(needs)),) if listed else child(keyword, name)
+                    present = meet((Object(required=(name,)),), implied)
+                    shapes = meet(shapes, restricted(Object(properties=((name, NOTHING),))) + present)
+                    shapes = either(filter(is_possible, shapes))
+                return shapes
+            case "$dynamicRef" | "$recursiveRef":
+                raise UnenforceableError("it cannot be enforced")
+        shape = _scalar(keyword, schema, place) or self._container(keyword, schema, path, place)
+        return meet(shapes, restricted(shape)) if shape else shapes
+
+    def _container(self, keyword: str, schema: dict[str, Any], path: Path, place: str) -> Shape | None:
+        value, refusal = schema[keyword], f"{place}: it cannot be enforced"
+
+        def node(*steps: str | int) -> Node:
+            return self.node((*path, *steps)) if steps[0] in schema else ()
+
+        match keyword:
+            case "prefixItems" | "items" if isinstance(value, list):
+                prefix = tuple(node(keyword, index) for index in range(len(value)))
+                return Array(prefix=prefix, rest=node("additionalItems") if keyword == "items" else ())
+            case "items":
+                return Array(prefix=((),) * len(schema.get("prefixItems", ())), rest=node("items"))
+            case "uniqueItems" if value and schema.get("maxItems", 2) > 1:
+                return Array(refusal=refusal)
+            case "contains":
+                return Array(refusal=refusal)
+            case "unevaluatedItems" | "unevaluatedProperties" if node(keyword):
+                return (Array if keyword == "unevaluatedItems" else Object)(refusal=refusal)
+            case "required":
+                return Object(required=_names(value))
+            case "propertyNames":
+                return Object(keys=node(keyword))
+            case "properties":
+                return Object(
+                    properties=tuple((name, node(keyword, name)) for name in value), lists_keys=True
+                )
+            case "patternProperties":
+                patterns = tuple((compile_regex(key, search=True), node(keyword, key)) for key in value)
+                return Object(extras=(Extras(patterns, ()),))
+            case "additionalProperties":
+                keys = schema.get("patternProperties", ())
+                extras = Extras(tuple((compile_regex(key, search=True), ()) for key in keys), node(keyword))
+                declared = tuple((name, ()) for name in schema.get("properties", ()))
+                return Object(properties=declared, extras=(extras,))
+        return None
+
+
+def _scalar(keyword: str, schema: dict[str, Any], place: str) -> Shape | None:
+    """The shape that a keyword without subschemas asks for."""
+    value = schema[keyword]
+    match keyword:
+        case "minimum":
+            return Number(low=(value, int(schema.get("exclusiveMinimum") is True)))
+        case "maximum":
+            return Number(high=(value, -(schema.get("exclusiveMaximum") is True)))
+        case "exclusiveMinimum" if not isinstance(value, bool):
+            return Number(low=(value, 1))
+        case "exclusiveMaximum" if not isinstance(value, bool):
+            return Number(high=(value, -1))
+        case "multipleOf":
+            if not 0 < value < math.inf:
+                raise UnenforceableError("it must be positive")
+            return Number(multiple_of=frozenset([Fraction(repr(value))]))
+        case "pattern":
+            return String(language=compile_regex(value, search=True))
+        case "format" if value in FORMATS:
+            language = compile_regex(FORMATS[value])
+            return String(most=LONGEST.get(value, math.inf), language=language, formatted=True)
+        case "format" if value in NOT_REGULAR:
+            return String(refusal=f"{place}: {value!r} cannot be enforced")
+        case _ if keyword[3:] in _SIZES:
+            if value < 0 or value % 1:
+                raise UnenforceableError("it must be a count")
+            return _SIZES[keyword[3:]](**{"least" if keyword.startswith("min") else "most": int(value)})
+    return None
+
+
+def _names(values: list[Any]) -> tuple[str, ...]:
+    if not all(isinstance(value, str) for value in values):
+        raise UnenforceableError("it must list strings")
+    return tuple(dict.fromkeys(values))
+
+
+def _exactly(values: list[Any], place: str) -> Shapes:
+    def node(value: Any) -> Node:
+        return (Term(place, lambda: _exactly([value], place)),)
+
+    shapes: list[Shape] = []
+    if texts := frozenset(value for value in values if isinstance(value, str)):
+        shapes.append(String(most=max(map(len, texts)), language=words(texts)))
+    for value in values:
+        match value:
+            case None | bool():
+                shapes.append(Constant("null" if value is None else str(value).lower()))
+            case int() | float():
+                shapes.append(Number((value, 0), (value, 0), integer=isinstance(value, int)))
+            case list():
+                shapes.append(Array(len(value), len(value), prefix=tuple(map(node, value))))
+            case dict():
+                properties = tuple((name, node(member)) for name, member in value.items())
+                shapes.append(
+                    Object(properties=properties, required=(*value,), extras=(Extras((), NOTHING),))
+                )
+    return either(shapes)

@@ -1,0 +1,293 @@
+"""Sets of JSON values: a union of shapes, each of one type. They intersect and subtract exactly."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+from jaxir.errors import SchemaError
+from jaxir.schema.automata import ANY_TEXT, Dfa, difference, distances, intersection, lengths, union
+from jaxir.schema.limits import MAX_ALTERNATIVES, blame, check_size, check_time
+from jaxir.schema.numbers import Number, spell_number
+
+
+class LoopError(SchemaError):
+    """A term that is needed while it is being worked out."""
+
+
+class Term:
+    """One subschema, worked out on first use, so that it may hold itself."""
+
+    def __init__(self, place: str, compute: Callable[[], "Shapes"]) -> None:
+        self.place, self._compute, self._busy = place, compute, False
+        # Memos for the nodes that start with this term, which go when the schema does.
+        self.meets: dict[Node, Shapes] = {}
+        self.inhabited: dict[Node, bool] = {}
+
+    @cached_property
+    def negation(self) -> "Term":
+        negation = Term(self.place, lambda: subtract(EVERYTHING, self.shapes(), self.place))
+        negation.negation = self
+        return negation
+
+    def shapes(self) -> "Shapes":
+        if (self,) not in self.meets:
+            if self._busy:
+                raise LoopError(f"$ref at {self.place}: it leads back to itself with no value in between")
+            self._busy = True
+            try:
+                with blame(f"the schema at {self.place}"):
+                    self.meets[self,] = self._compute()
+            finally:
+                self._busy = False
+        return self.meets[self,]
+
+
+Node = tuple[Term, ...]
+"""The values that satisfy all of these terms."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    text: str
+
+
+@dataclass(frozen=True)
+class _Sized:
+    least: int = 0
+    most: float = math.inf
+    refusal: str = ""
+    """Why the true set, which is smaller than this shape, cannot be enforced."""
+
+
+@dataclass(frozen=True)
+class String(_Sized):
+    language: Dfa = ANY_TEXT
+    formatted: bool = False
+    """Validators differ on a format, so what lies outside it is not known."""
+
+    def text(self, most: float = math.inf) -> Dfa:
+        """The language with its least length built in, and with `most` too."""
+        return intersection(self.language, lengths(self.least, most))
+
+
+@dataclass(frozen=True)
+class Array(_Sized):
+    prefix: tuple[Node, ...] = ()
+    rest: Node = ()
+
+    def item(self, index: int) -> Node:
+        return self.prefix[index] if index < len(self.prefix) else self.rest
+
+
+class Extras(NamedTuple):
+    """What one subschema says about the keys that it does not declare."""
+
+    patterns: tuple[tuple[Dfa, Node], ...]
+    otherwise: Node
+
+
+@dataclass(frozen=True)
+class Object(_Sized):
+    properties: tuple[tuple[str, Node], ...] = ()
+    required: tuple[str, ...] = ()
+    extras: tuple[Extras, ...] = ()
+    keys: Node = ()
+    lists_keys: bool = False
+    """Whether `properties` was given, even an empty one."""
+
+    @cached_property
+    def declared(self) -> dict[str, Node]:
+        return dict(self.properties)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.declared, *self.required]))
+
+    @cached_property
+    def key_language(self) -> Dfa:
+        strings = [shape for shape in shapes_of(self.keys) if isinstance(shape, String)]
+        for string in strings:
+            if string.refusal:
+                raise SchemaError(string.refusal)
+        return union([string.text(string.most) for string in strings])
+
+    def value(self, name: str) -> Node:
+        if self.keys and not self.key_language.matches(name):
+            return NOTHING
+        if name in self.declared:
+            return self.declared[name]
+        return self.extra_value(lambda pattern: pattern.matches(name))
+
+    def extra_value(self, matches: Callable[[Dfa], bool]) -> Node:
+        nodes = []
+        for patterns, otherwise in self.extras:
+            nodes += [node for pattern, node in patterns if matches(pattern)] or [otherwise]
+        return both(*nodes)
+
+
+Shape = Constant | Number | String | Array | Object
+Shapes = tuple[Shape, ...]
+
+EVERYTHING: Shapes = (*map(Constant, ["null", "true", "false"]), Number(), String(), Array(), Object())
+NOTHING: Node = (Term("#", tuple),)
+
+
+def both(*nodes: Node) -> Node:
+    terms = tuple(dict.fromkeys(term for node in nodes for term in node))
+    return NOTHING if NOTHING[0] in terms else terms
+
+
+def either(shapes: Iterable[Shape]) -> Shapes:
+    found: dict[Shape, None] = {}
+    for shape in shapes:
+        found[shape] = None
+        check_size(len(found), MAX_ALTERNATIVES, "alternatives")
+    return tuple(found)
+
+
+def shapes_of(node: Node) -> Shapes:
+    if not node:
+        return EVERYTHING
+    if node not in node[0].meets:
+        node[0].meets[node] = reduce(meet, [term.shapes() for term in node])
+    return node[0].meets[node]
+
+
+def meet(first: Shapes, second: Shapes) -> Shapes:
+    if first is EVERYTHING or second is EVERYTHING:
+        return second if first is EVERYTHING else first
+    return either(shape for a in first for b in second if (shape := _meet(a, b)))
+
+
+def _meet(a: Any, b: Any) -> Shape | None:
+    """The intersection, or None if a glance shows it to be empty."""
+    if type(a) is not type(b) or isinstance(a, Constant):
+        return a if a == b else None
+    check_time()
+    if isinstance(a, Number):
+        low, high = max(a.low, b.low), min(a.high, b.high)
+        divisors = a.multiple_of | b.multiple_of, a.not_multiple_of | b.not_multiple_of
+        return Number(low, high, a.integer or b.integer, *divisors) if low <= high else None
+    sized = max(a.least, b.least), min(a.most, b.most), a.refusal or b.refusal
+    if sized[0] > sized[1]:
+        return None
+    if isinstance(a, String):
+        language = intersection(a.language, b.language)
+        return None if language.is_empty else String(*sized, language, a.formatted or b.formatted)
+    if isinstance(a, Array):
+        prefix = tuple(both(a.item(i), b.item(i)) for i in range(max(len(a.prefix), len(b.prefix))))
+        return Array(*sized, prefix, both(a.rest, b.rest))
+    properties = {name: both(a.value(name), b.value(name)) for name in a.declared | b.declared}
+    required = tuple(dict.fromkeys(a.required + b.required))
+    if any(properties.get(name) == NOTHING for name in required):
+        return None
+    extras, keys = tuple(dict.fromkeys(a.extras + b.extras)), both(a.keys, b.keys)
+    return Object(*sized, tuple(properties.items()), required, extras, keys, a.lists_keys or b.lists_keys)
+
+
+def subtract(shapes: Shapes, removed: Shapes, place: str) -> Shapes:
+    """What is in `shapes` and not in `removed`. A part that no shape describes is marked as refused."""
+    refusal = f"{place}: the values that it rules out cannot be told from the others"
+
+    def without(a: Shape, b: Shape) -> Iterable[Shape]:
+        if not (common := _meet(a, b)) or not is_possible(common):
+            return [a]
+        return [part for way in _violations(a, b, refusal) if (part := _meet(a, way)) and is_possible(part)]
+
+    for b in removed:
+        shapes = either([part for a in shapes for part in without(a, b)])
+    return shapes
+
+
+def _violations(a: Any, b: Any, refusal: str) -> Iterator[Shape]:
+    """Each way in which a value of `a` can fail to be in `b`, which has the same type."""
+    if isinstance(b, Constant):
+        return
+    if isinstance(b, Number):
+        if b.low[0] > -math.inf:
+            yield Number(high=(b.low[0], b.low[1] - 1))
+        if b.high[0] < math.inf:
+            yield Number(low=(b.high[0], b.high[1] + 1))
+        for divisor in sorted(b.multiple_of | ({Fraction(1)} if b.integer else set())):
+            yield Number(not_multiple_of=frozenset([divisor]))
+        yield from (Number(multiple_of=frozenset([divisor])) for divisor in sorted(b.not_multiple_of))
+        return
+    kind = type(b)
+    if b.least:
+        yield kind(most=b.least - 1)
+    if b.most < math.inf:
+        yield kind(least=b.most + 1)
+    if b.refusal:
+        yield kind(refusal=b.refusal)
+    if isinstance(b, String):
+        yield String(language=difference(a.language, b.language), refusal=refusal if b.formatted else "")
+    elif isinstance(b, Array):
+        known = max(len(a.prefix), len(b.prefix), a.most == 1)
+        for index in range(known):
+            for term in _unless(b.item(index), a.item(index)):
+                yield Array(least=index + 1, prefix=((),) * index + ((term.negation,),))
+        if b.rest == NOTHING:
+            yield Array(least=known + 1)
+        elif any(is_inhabited(both(a.rest, (term.negation,))) for term in _unless(b.rest, a.rest)):
+            yield Array(least=known + 1, refusal=refusal)
+    else:
+        yield from (Object(properties=((name, NOTHING),)) for name in b.required)
+        for name in dict.fromkeys(a.names + b.names):
+            for term in _unless(b.value(name), a.value(name)):
+                yield Object(properties=((name, (term.negation,)),), required=(name,))
+        closed = Extras((), NOTHING) in a.extras
+        if not closed and (set(b.extras) - {*a.extras, Extras((), ())} or _unless(b.keys, a.keys)):
+            yield Object(least=1, refusal=refusal)
+
+
+def _unless(node: Node, known: Node) -> list[Term]:
+    """The terms of `node` that `known` does not already promise."""
+    return [] if known == NOTHING else [term for term in node if term not in known]
+
+
+def is_inhabited(node: Node, path: dict[Node, bool] | None = None) -> bool:
+    """Whether some finite value may satisfy the node. `path` notes which enclosing nodes recurred."""
+    if not node:
+        return True
+    path = {} if path is None else path
+    if node in path:
+        path[node] = True
+        return False
+    if node in node[0].inhabited:
+        return node[0].inhabited[node]
+    check_time()
+    try:
+        shapes = shapes_of(node)
+    except LoopError:
+        return True
+    path[node] = False
+    found = any(is_possible(shape, path) for shape in shapes)
+    del path[node]
+    if found or not any(path.values()):
+        node[0].inhabited[node] = found
+    return found
+
+
+def is_possible(shape: Shape, path: dict[Node, bool] | None = None) -> bool:
+    """False only for a shape that has no value."""
+    match shape:
+        case Number():
+            return not spell_number(shape).is_empty
+        case String(language=language) if language is not ANY_TEXT:
+            text = shape.text()
+            return not text.is_empty and (shape.most == math.inf or distances(text)[0] <= shape.most)
+        case Array():
+            needed = range(min(shape.least, len(shape.prefix) + 1))
+            return all(is_inhabited(shape.item(index), path) for index in needed)
+        case Object():
+            values = map(shape.value, shape.required)
+            return len(shape.required) <= shape.most and all(is_inhabited(node, path) for node in values)
+    return True
+
+
+def restricted(shape: Shape) -> Shapes:
+    """Every value, except that those of this shape's type must have this shape."""
+    return tuple(shape if type(other) is type(shape) else other for other in EVERYTHING)

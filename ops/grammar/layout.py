@@ -1,0 +1,76 @@
+"""The table of a deterministic pushdown automaton over bytes: one row of integers for each node.
+
+A row starts with a move for each byte and for `END`; 0 is no move. A move with `POP` ends a rule: the
+frame on top of the stack plus the move's target is the row whose `RETURN` is the node to go on from, and
+that node reads the byte instead.
+"""
+
+import string
+from enum import IntEnum
+
+DEPTH = 32
+STATE_SIZE = 3 + DEPTH
+"""A state is a node, the characters counted in the current string, the stack's depth, and the stack."""
+UNLIMITED = 1 << 30
+
+END = 256
+SYMBOLS = 257
+
+TARGET = (1 << 20) - 1
+PUSH = 1 << 20
+POP = 1 << 21
+COUNT = 1 << 22
+"""The move completes a character of a string whose length is bounded."""
+VERBATIM = 1 << 23
+"""A control token may make the move."""
+HEADROOM_SHIFT = 24
+"""The top bits of a move. It is legal only on a stack shallower than they say."""
+
+
+class Column(IntEnum):
+    FRAME = SYMBOLS
+    """What a move with `PUSH` pushes."""
+    CEILING = SYMBOLS + 1
+    """The most characters that may be counted on entering the node."""
+    KINDS = SYMBOLS + 2
+    """A token of only these kinds is legal exactly if it leaves the count within `ROOM`..."""
+    ROOM = SYMBOLS + 3
+    HEADROOM = SYMBOLS + 4
+    """...provided that the stack is shallower than this..."""
+    SUSPECTS_START = SYMBOLS + 5
+    """...and that it is not in this run of the `SUSPECT` column."""
+    SUSPECTS_SIZE = SYMBOLS + 6
+    PROSE = SYMBOLS + 7
+    # These two are lists that other columns point into, and say nothing about their own row.
+    RETURN = SYMBOLS + 8
+    SUSPECT = SYMBOLS + 9
+
+
+COLUMNS = SYMBOLS + len(Column)
+
+
+class Kind(IntEnum):
+    """Bits for what a token holds."""
+
+    LOWER = 1
+    UPPER = 2
+    DIGIT = 4
+    SPACE = 8
+    PUNCTUATION = 16
+    WIDE = 32
+    """Characters beyond ASCII, of which the last may be unfinished."""
+    LONG = 64
+    """More than `SHORT` characters."""
+    SPECIAL = 128
+    """Anything else: quotes, backslashes, control characters and tokens, broken UTF-8, no bytes at all."""
+    ANY = 255
+
+
+SHORT = 16
+CHARACTER_KINDS = {
+    Kind.LOWER: string.ascii_lowercase.encode(),
+    Kind.UPPER: string.ascii_uppercase.encode(),
+    Kind.DIGIT: string.digits.encode(),
+    Kind.SPACE: b" ",
+    Kind.PUNCTUATION: string.punctuation.encode().translate(None, b'"\\') + b"\x7f",
+}

@@ -1,0 +1,139 @@
+"""Runs the automaton over the bytes of tokens, many at a time."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, Shaped, UInt8
+
+from jaxir.ops.grammar import layout
+from jaxir.ops.grammar.layout import Column
+
+State = Int[Array, "batch state"]
+Lanes = Int[Array, "..."]
+
+
+class Tokens(NamedTuple):
+    """A vocabulary. A group is a run of `order` whose tokens share their kinds and first two bytes."""
+
+    data: UInt8[Array, " bytes"]
+    start: Int[Array, " vocab"]
+    length: Int[Array, " vocab"]
+    characters: Int[Array, " vocab"]
+    kinds: UInt8[Array, " vocab"]
+    is_control: Bool[Array, " vocab"]
+    is_end: Bool[Array, " vocab"]
+    order: Int[Array, " spelled"]
+    group_first: Int[Array, " groups"]
+    group_second: Int[Array, " groups"]
+    """`END` for tokens of one byte."""
+    group_kinds: Int[Array, " groups"]
+    group_start: Int[Array, " groups"]
+    group_size: Int[Array, " groups"]
+
+
+class Tables(NamedTuple):
+    """The automata of a batch, one after another in `pool`."""
+
+    tokens: Tokens
+    pool: Int[Array, "nodes columns"]
+    base: Int[Array, " batch"]
+    """Where each row's automaton starts. Index it to give several states the same one."""
+
+    def at(self, base: Lanes, node: Lanes, column: Lanes | int) -> Lanes:
+        return take(self.pool.ravel(), (base + node) * layout.COLUMNS + column)
+
+
+class Cursor(NamedTuple):
+    """States taken apart, each with the base of its automaton."""
+
+    base: Lanes
+    node: Lanes
+    characters: Lanes
+    depth: Lanes
+    stack: Int[Array, "... depth"]
+
+    @classmethod
+    def of(cls, tables: Tables, state: State) -> "Cursor":
+        return cls(
+            jnp.broadcast_to(tables.base, len(state)), state[:, 0], state[:, 1], state[:, 2], state[:, 3:]
+        )
+
+    def top(self) -> Lanes:
+        return take(self.stack.ravel(), jnp.arange(len(self.stack)) * layout.DEPTH + self.depth - 1)
+
+
+def take(values: Shaped[Array, " size"], index: Lanes) -> Shaped[Array, "..."]:
+    """A gather that clamps, so that the indices of idle lanes do not matter."""
+    return values.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def initial_state(batch: int) -> State:
+    """Every automaton starts from zeros. A state holds nothing of the pool, so it outlives a restacking."""
+    return jnp.zeros((batch, layout.STATE_SIZE), jnp.int32)
+
+
+def advance(tables: Tables, state: State, tokens: Int[Array, " batch"]) -> State:
+    """The states after these tokens. An end token, a rejected one or one out of range changes nothing."""
+    known = (tokens >= 0) & (tokens < len(tables.tokens.length))
+    after, legal = walk(tables, Cursor.of(tables, state), tokens, known)
+    moved = jnp.concatenate([jnp.stack([after.node, after.characters, after.depth], 1), after.stack], 1)
+    return jnp.where(legal[:, None], moved, state)
+
+
+def is_complete(tables: Tables, state: State) -> Bool[Array, " batch"]:
+    """Whether the output may end here."""
+    cursor = Cursor.of(tables, state)
+    _, move, popped = find_move(tables, cursor.base, cursor.node, cursor.top(), layout.END)
+    return cursor.depth - popped < move >> layout.HEADROOM_SHIFT
+
+
+def is_free(tables: Tables, state: State) -> Bool[Array, " batch"]:
+    """Whether the row is in prose, or has no grammar."""
+    cursor = Cursor.of(tables, state)
+    return tables.at(cursor.base, cursor.node, Column.PROSE) != 0
+
+
+def find_move(
+    tables: Tables, base: Lanes, node: Lanes, top: Lanes, symbol: Lanes | int
+) -> tuple[Lanes, Lanes, Lanes]:
+    """The node that reads the symbol, its move, and 1 if a rule had to end first."""
+    move = tables.at(base, node, symbol)
+    popped = move & layout.POP != 0
+    node = jnp.where(popped, tables.at(base, top + (move & layout.TARGET), Column.RETURN), node)
+    return node, tables.at(base, node, symbol), popped.astype(jnp.int32)
+
+
+def walk(
+    tables: Tables, cursor: Cursor, tokens: Int[Array, " lanes"], wanted: Bool[Array, " lanes"]
+) -> tuple[Cursor, Bool[Array, " lanes"]]:
+    """Read one token in each wanted lane, and say whether it was legal. It stops once all are decided."""
+    vocabulary, base = tables.tokens, cursor.base
+    start, length = take(vocabulary.start, tokens), take(vocabulary.length, tokens)
+    needed = jnp.where(take(vocabulary.is_control, tokens), layout.VERBATIM, 0)
+    Carry = tuple[Array, Cursor, Array]  # noqa: N806
+
+    def step(carry: Carry) -> Carry:
+        index, before, legal = carry
+        byte = take(vocabulary.data, start + index).astype(jnp.int32)
+        reader, move, popped = find_move(tables, base, before.node, before.top(), byte)
+        reading = index < length
+        node, depth = move & layout.TARGET, before.depth - popped
+        characters = before.characters * (1 - popped) + (move & layout.COUNT != 0).astype(jnp.int32)
+        fits = (depth < move >> layout.HEADROOM_SHIFT) & (characters <= tables.at(base, node, Column.CEILING))
+        pushed = reading & (move & layout.PUSH != 0)
+        slot = jnp.where(pushed, depth, -1)[:, None] == jnp.arange(layout.DEPTH)[None]
+        after = Cursor(
+            base,
+            jnp.where(reading, node, before.node),
+            jnp.where(reading, characters, before.characters),
+            jnp.where(reading, depth + pushed.astype(jnp.int32), before.depth),
+            jnp.where(slot, tables.at(base, reader, Column.FRAME)[:, None], before.stack),
+        )
+        return index + 1, after, legal & (~reading | (fits & (move & needed == needed)))
+
+    def undecided(carry: Carry) -> Bool[Array, ""]:
+        return (carry[2] & (carry[0] < length)).any()
+
+    _, after, legal = jax.lax.while_loop(undecided, step, (jnp.int32(0), cursor, wanted))
+    return after, legal
