@@ -1,5 +1,6 @@
 """Turns what a caller gives, text or ids, into requests for the scheduler."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from jaxir.engine.context import Context
 from jaxir.engine.options import Options
 from jaxir.engine.request import Request
 from jaxir.engine.runner import Runner
-from jaxir.errors import JaxirError
+from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.text import ChatTemplate, StateTokens, TextStream, Tokenizer
 
 Ids = Sequence[int] | Int[ArrayLike, " length"]
@@ -39,7 +40,9 @@ class Prompts:
     def _usable_tokenizer(self) -> Tokenizer | None:
         try:
             return self.tokenizer
-        except JaxirError:
+        except JaxirError as error:
+            if "tokenizer.ggml.model" in self._metadata:
+                warnings.warn(f"results have no text and no end token: {error}", JaxirWarning, stacklevel=1)
             return None
 
     def ids(self, ids: Any, what: str) -> list[int]:

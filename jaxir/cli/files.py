@@ -107,8 +107,9 @@ def _print(report: Json) -> None:
     if "metadata" in report:
         _table("Metadata", [(key, json.dumps(value)) for key, value in report["metadata"].items()])
         tensors = report["tensors"]
+        parameters = sum(math.prod(each["shape"]) for each in tensors)
         _table(
-            f"Tensors ({len(tensors)}, with {sum(math.prod(each['shape']) for each in tensors):,} parameters)",
+            f"Tensors ({len(tensors)}, with {parameters:,} parameters)",
             [
                 (t["name"], t["type"], " x ".join(map(str, t["shape"])), describe_bytes(t["bytes"]))
                 for t in tensors

@@ -79,7 +79,7 @@ def _scan(
     def body(carry: tuple[Array, State, Array], _: None) -> tuple[tuple[Array, State, Array], Array]:
         tokens, state, going = carry
         rows, state = admit(model, state, tokens[:, None], going.astype(jnp.int32))
-        tokens, _, state = _step(model, state, rows, sampler)
+        tokens, _logits, state = _step(model, state, rows, sampler)
         return (tokens, state, tokens >= 0), tokens
 
     (_, state, _), generated = jax.lax.scan(body, (tokens, state, jnp.ones(batch, bool)), length=steps)

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
@@ -67,7 +66,7 @@ class Runner:
         start, stop = context.held, min(stop, context.held + ROW_BUCKETS[-1])
         tokens, positions = np.full((2, 1, bucket(stop - start, ROW_BUCKETS)), -1, np.int32)
         tokens[0, : stop - start], positions[0, : stop - start] = context.ids[start:stop], range(start, stop)
-        rows = Rows(tokens, positions, np.zeros(1, np.int32), np.full(1, context.length, np.int32))
+        rows = Rows._make([tokens, positions, np.zeros(1, np.int32), np.full(1, context.length, np.int32)])
         self.pages.reserve({context: stop})
         with self._donating() as pools:
             self._pools, (private,), hidden = programs.prefill(
@@ -125,12 +124,10 @@ class Runner:
     def _batch(self, contexts: list[Context], size: int) -> programs.Batch:
         """Spare lanes repeat the first sequence. They have no rows, and so change nothing."""
         lanes = contexts + contexts[:1] * (size - len(contexts))
-        arrays: list[Any] = [
-            np.array([context.held for context in lanes], np.int32),
-            np.stack([context.buffer for context in lanes]),
-            np.stack([context.table.ravel() for context in lanes]),
-        ]
-        return programs.Batch(*arrays, private=[context.private for context in lanes])
+        held, ids, tables, private = zip(
+            *((each.held, each.buffer, each.table.ravel(), each.private) for each in lanes), strict=True
+        )
+        return programs.Batch._make([np.array(held, np.int32), np.stack(ids), np.stack(tables), private])
 
     @contextmanager
     def _donating(self) -> Iterator[programs.Pools]:

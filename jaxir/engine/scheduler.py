@@ -83,9 +83,7 @@ class Scheduler:
                 self._started[request] = self._context_for(request)
         running, pages = {}, 0
         for request, context in self._started.items():
-            pages += np.count_nonzero(
-                context.pages_needed(context.length - 1 + self._steps(request, context))
-            )
+            pages += int(context.pages_needed(context.length - 1 + self._steps(request, context)).sum())
             if pages > self.runner.pages.capacity:
                 break
             running[request] = context
@@ -114,7 +112,7 @@ class Scheduler:
             end_ids[lane, : len(ends)] = ends
         scored = any(request.options.logprobs is not None for request in running)
 
-        limits = Limits(counts, end_ids, np.bool_(scored))
+        limits = Limits._make([counts, end_ids, np.bool_(scored)])
         generated, scores = self.runner.decode(steps, self._sampler_for(list(running), lanes), limits)
         scores = jax.device_get(scores) if scored else scores
         for lane, ((request, context), tokens) in enumerate(zip(running.items(), generated, strict=True)):

@@ -102,8 +102,9 @@ def _read_cache(arrays: Arrays, runner: Runner) -> Cache:
     if [(a.shape, a.dtype) for a in leaves] != [(a.shape, a.dtype) for a in expected]:
         raise ValueError("the cache has other shapes")
     recurrent, depths, pages = jax.tree.unflatten(structure, leaves)
-    private = Private(recurrent, None if depths is None else np.pad(depths, ((0, 0), (0, runner.ctx - held))))
-    return Cache(held, int(arrays["oldest_text"][0]), jax.device_put(private), entries, pages)
+    padded = None if depths is None else np.pad(depths, ((0, 0), (0, runner.ctx - held)))
+    private = Private(*jax.device_put((recurrent, padded)))
+    return Cache(held, int(arrays["oldest_text"][0]), private, entries, pages)
 
 
 def _cache_kind(model: Model) -> str:

@@ -34,7 +34,7 @@ def run(node: Json, inputs: Json, weights: Json, state: Json | None, mode: Mode)
     initial = {
         slot: {t: a[None, None] for t, a in given["tensors"].items()} for slot, given in (state or {}).items()
     }
-    values, recurrent = jax.jit(_run, static_argnums=3)(model, rows, initial, _ctx(rows))
+    values, recurrent = jax.jit(_run)(model, rows, initial)
     outputs = {
         name: list(np.asarray(value.entries).swapaxes(0, 1)[: int(value.filled[0])])
         if isinstance(value, Bank)
@@ -50,14 +50,15 @@ def gradients(node: Json, inputs: Json, weights: Json, out_grad: Float[np.ndarra
     model, rows = _wrap(node, inputs, weights, Mode())
 
     def objective(model: Model) -> Float[Array, ""]:
-        values, _ = _run(model, rows, {}, _ctx(rows))
+        values, _ = _run(model, rows, {})
         return (values[node["out"]] * out_grad).sum()
 
     tangent = jax.jit(jax.grad(objective))(model)
     shapes = {name: array.shape for name, array in (weights | _tables(inputs)).items()}
     grads = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     for name, spec in model.plan.stacks.items():
-        (tensor,) = spec.tensors
+        if (tensor := spec.tensors[0]) == _OWN:
+            continue
         if spec.matrix:
             (part,) = tangent.matrices[name].parts
             assert isinstance(part, Planar)
@@ -67,14 +68,10 @@ def gradients(node: Json, inputs: Json, weights: Json, out_grad: Float[np.ndarra
     return {name.removeprefix(_OWN): grad for name, grad in grads.items()}
 
 
-def _run(model: Model, rows: Rows, initial: Recurrent, ctx: int) -> tuple[Values, Recurrent]:
-    state = init_state(model, 1, ctx)
+def _run(model: Model, rows: Rows, initial: Recurrent) -> tuple[Values, Recurrent]:
+    state = init_state(model)
     hidden, state = run_trunk(model, replace(state, recurrent=state.recurrent | initial), rows)
     return hidden.values, state.recurrent
-
-
-def _ctx(rows: Rows) -> int:
-    return int(np.max(rows.positions)) + 1
 
 
 def _tables(inputs: Json) -> dict[str, np.ndarray]:

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+# JAX 0.11 needs Python 3.12. Under pyenv, the variable makes its shim find that version.
+PYTHON_NEXT ?= PYENV_VERSION=3.12 python3.12
+PROMPT ?= Explain in two sentences why the sky is blue.
+
+BIN := .venv/bin
+KERNELS := $(wildcard ops/native/*.cc ops/native/*.h) ops/native/CMakeLists.txt
+
+.PHONY: run test test-full lint references clean
+
+run: .venv/.installed
+	$(BIN)/jaxir run "$$PROMPT"
+export PROMPT
+
+# REFERENCES=1 adds the comparisons with transformers, which download three small models.
+test: .venv/.dev $(if $(REFERENCES),references)
+	JAXIR_TEST_REFERENCES=$(REFERENCES) $(BIN)/pytest
+
+# LLAMA_CPP=FOLDER, a checkout built in FOLDER/build, adds the comparisons with llama.cpp.
+test-full: .venv/.dev references .venv-next/.installed
+	JAXIR_TEST_REFERENCES=1 $(BIN)/pytest -m ""
+	.venv-next/bin/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+references: .venv/.references
+
+clean:
+	rm -rf .venv .venv-next build dist
+
+.venv/.installed: pyproject.toml $(KERNELS)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml $(KERNELS)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ .venv/.installed
+
+# pip takes torch's CPU build wherever one of its indexes offers it.
+.venv/.references: | .venv/.dev
+	$(BIN)/pip install --quiet torch==2.13.0 "transformers>=5,<6" protobuf sentencepiece
+	touch $@
+
+.venv-next/.installed: pyproject.toml $(KERNELS)
+	test -x .venv-next/bin/python || $(PYTHON_NEXT) -m venv .venv-next
+	.venv-next/bin/pip install --quiet --editable ".[dev]" "jax>=0.11"
+	touch $@

@@ -1,0 +1,68 @@
+"""Hub names, against a stand-in for the hub's library."""
+
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+import jaxir
+from jaxir.convert.hub import choose_gguf
+from tests.support import models
+
+FILES = [
+    "README.md",
+    "m-IQ4_0.gguf",
+    "m-BF16.gguf",
+    "m-f16.gguf",
+    "m.Q4_K_M.gguf",
+    "mmproj-Q8_0.gguf",
+    "big/m-Q8_0-00002-of-00002.gguf",
+    "big/m-Q8_0-00001-of-00002.gguf",
+]
+
+
+@pytest.mark.parametrize(
+    ("tag", "chosen"),
+    [
+        (None, [4]),
+        ("q4_k_m", [4]),
+        ("F16", [3]),
+        ("Q8_0", [7, 6]),
+        ("m-BF16.gguf", [2]),
+        ("Q4_0", []),
+        ("Q4_K", []),
+    ],
+)
+def test_a_tag_chooses_a_file(tag, chosen):
+    assert choose_gguf(FILES, tag) == [FILES[index] for index in chosen]
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """A repository `org/name` with one GGUF file, already in the hub's cache."""
+    folder = tmp_path / "models--org--name" / "snapshots" / "abc"
+    folder.mkdir(parents=True)
+    models.write_llama(folder / "name-Q8_0.gguf")
+    (folder.parents[1] / "refs").mkdir()
+    (folder.parents[1] / "refs" / "main").write_text("abc")
+    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename="name-Q8_0.gguf")])
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda _: listing)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: folder / name)
+
+
+def test_names_load_and_a_missing_type_lists_the_others(snapshot):
+    assert jaxir.load("org/name").ctx == jaxir.load("org/name:Q8_0").ctx == models.CTX
+    with pytest.raises(jaxir.JaxirError, match=r"no Q2_K file.*name-Q8_0"):
+        jaxir.load("org/name:Q2_K")
+
+
+def test_offline_only_what_was_downloaded_loads(snapshot, monkeypatch):
+    def offline(_):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(huggingface_hub, "model_info", offline)
+    assert jaxir.load("org/name").ctx == models.CTX
+    with pytest.raises(jaxir.JaxirError, match=r"org/other is not a file or folder.*no route"):
+        jaxir.load("org/other")

@@ -1,0 +1,111 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxir.ops.attention import Cells, attention
+from jaxir.ops.cache import CACHE_FORMATS, PAGE, Pool
+from jaxir.ops.mode import Mode
+from tests.support.models import assert_close
+
+NATIVE, PLAIN = Mode(native=True), Mode()
+SHAPES = {  # heads, kv_heads, key_dim, value_dim, window, sinks, softcap
+    "grouped": (6, 2, 64, 64, 0, 0, None),
+    "odd": (3, 3, 13, 13, 0, 0, None),
+    "window": (2, 1, 40, 40, 37, 3, 2.0),
+    "latent": (50, 1, 44, 36, 0, 0, None),
+}
+LENGTH, WIDTH = 150, 5
+
+
+@functools.cache
+def case(name):
+    heads, kv_heads, key_dim, value_dim, *_ = SHAPES[name]
+    rng = np.random.default_rng(0)
+    q, k, v = (
+        rng.normal(size=(2, LENGTH, n, key_dim)).astype(np.float32) for n in (heads, kv_heads, kv_heads)
+    )
+    return q, k, (k if name == "latent" else v)[..., :value_dim]
+
+
+def run(name, format, mode, spans, stale=0):
+    """Feed two sequences, on shuffled pages, by calls that each take these positions of both."""
+    _, kv_heads, key_dim, value_dim, window, sinks, softcap = SHAPES[name]
+    pool = Pool.empty(2, kv_heads, key_dim, 0 if name == "latent" else value_dim, 2 * WIDTH, format)
+    if stale:
+        pool = Pool(pool.keys, pool.key_scales, pool.values + stale, pool.value_scales, format)
+    table = jnp.asarray(np.random.default_rng(1).permutation(2 * WIDTH).reshape(2, WIDTH), jnp.int32)
+    attend = attention if mode.native else jax.jit(attention, static_argnums=10)
+    outputs = []
+    for span in spans:
+        own = np.tile([*span, -1], (2, 1))  # with a row of padding
+        first = np.maximum(own - window + 1, 0) * bool(window)
+        arrays = np.arange(2)[:, None] + 0 * own, own, first, np.minimum(first, sinks), 0 * own - 1
+        q, k, v = (jnp.asarray(x[:, own[0]].reshape(own.size, *x.shape[2:])) for x in case(name))
+        cells = Cells(*(jnp.asarray(a, jnp.int32) for a in arrays))
+        out, pool = attend(q, k, v, pool, 1, table, cells, 0.3, softcap, None, mode)
+        out = np.asarray(out).reshape(*own.shape, *out.shape[1:])
+        assert not out[:, -1].any()
+        outputs.append(out[:, :-1])
+    return np.concatenate(outputs, 1), pool
+
+
+def textbook(name):
+    heads, _, _, _, window, sinks, softcap = SHAPES[name]
+    q, k, v = (np.float64(x).repeat(heads // x.shape[2], 2) for x in case(name))
+    scores = np.einsum("bphd,bjhd->bhpj", q, k) * 0.3
+    scores = softcap * np.tanh(scores / softcap) if softcap else scores
+    p, j = np.ogrid[:LENGTH, :LENGTH]
+    weights = np.exp(scores) * ((j <= p) & ((j < sinks) | (j > p - (window or LENGTH))))
+    return np.einsum("bhpj,bjhd->bphd", weights / weights.sum(-1, keepdims=True), v)
+
+
+CHUNKS = (range(75), range(75, LENGTH))
+plain_run = functools.cache(lambda name, format: run(name, format, PLAIN, CHUNKS))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_plain_definition_is_the_textbooks(name):
+    assert_close(plain_run(name, "f32")[0], textbook(name))
+
+
+@pytest.mark.parametrize(
+    ("format", "bits", "tolerance"),
+    [("f16", 16, 2e-3), ("bf16", 16, 2e-2), ("q8", 8.5, 3e-2), ("q4", 4.5, 0.4)],
+)
+def test_cache_formats_are_really_stored(format, bits, tolerance):
+    out, pool = plain_run("grouped", format)
+    assert_close(out, textbook("grouped"), tolerance)
+    assert sum(a.nbytes for a in jax.tree.leaves(pool)) == 2 * (2 * WIDTH * PAGE) * 2 * (2 * 64) * bits / 8
+
+
+@pytest.mark.parametrize("format", CACHE_FORMATS)
+@pytest.mark.parametrize("name", SHAPES)
+def test_kernel_stores_and_attends_as_the_definition_does(kernels, name, format):
+    (out, pool), (expected, expected_pool) = run(name, format, NATIVE, CHUNKS), plain_run(name, format)
+    assert_close(out, expected)
+    for ours, theirs in zip(jax.tree.leaves(pool), jax.tree.leaves(expected_pool), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["grouped", "window"])
+def test_kernel_gives_the_same_bits_in_any_chunking(kernels, name):
+    spans = [range(1), range(1, 31), range(31, 33), range(33, 149), range(149, LENGTH)]
+    np.testing.assert_array_equal(
+        run(name, "f16", NATIVE, spans)[0], run(name, "f16", NATIVE, [range(LENGTH)])[0]
+    )
+
+
+@pytest.mark.parametrize("mode", [NATIVE, PLAIN], ids=["native", "plain"])
+def test_what_an_earlier_sequence_left_in_a_page_is_never_read(mode):
+    assert_close(run("odd", "f32", mode, CHUNKS, stale=np.nan)[0], textbook("odd"))
+
+
+def test_kernel_skips_indices_that_are_out_of_range(kernels):
+    x, pool = jnp.ones((4, 1, 8)), Pool.empty(1, 1, 8, 8, 1, "f32")
+    rows = [[9, 0, 0, 0], [0, 9999, 40, 0], [0, 0, -5, 0], [0, 0, 9999, 0], [-1, -1, 9999, -1]]
+    cells, table = Cells(*jnp.array(rows)[:, :, None]), jnp.array([[0, 77]])
+    out, _ = attention(x, x, x, pool, 5, table, cells, 1.0, None, None, NATIVE)
+    np.testing.assert_array_equal(out[np.array([0, 1, 3]), 0, 0], [0, 0, 1])

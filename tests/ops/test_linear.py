@@ -1,0 +1,142 @@
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Storage
+
+from jaxir.convert.checkpoint import Tensor
+from jaxir.convert.packing import pack_stack
+from jaxir.ops.formats import FORMATS
+from jaxir.ops.linear import linear
+from jaxir.ops.mode import Mode
+from tests.support.models import assert_close, random_blocks
+
+EXACT, INT8 = Mode(native=True), Mode(native=True, activations="int8")
+QUANTISED = [name for name, format in FORMATS.items() if format.low_bits]
+
+
+def stack(names, rows, columns, tiled, choices=1, seed=0):
+    """A stack with one member in each named format, and gguf-py's values for it."""
+    rng = np.random.default_rng(seed)
+    stored = [(Storage[name], random_blocks(rng, Storage[name], choices * rows, columns)) for name in names]
+    tensors = [Tensor((choices, rows, columns), storage, lambda data=data: data) for storage, data in stored]
+    values = np.stack(
+        [gguf.dequantize(data, storage).reshape(choices, rows, columns) for storage, data in stored]
+    )
+    return pack_stack(tensors, (choices, rows, columns), tiled), values
+
+
+def odd_columns(name):
+    return 3 * FORMATS[name].block if name in QUANTISED else 45
+
+
+def inputs(rows, columns):
+    return jnp.asarray(np.random.default_rng(1).normal(size=(rows, columns)), jnp.float32)
+
+
+def first(rows):
+    return jnp.zeros(rows, jnp.int32)
+
+
+def as_int8(x):
+    runs = np.asarray(x).reshape(len(x), -1, 32)
+    peak = np.abs(runs).max(-1, keepdims=True)
+    return (np.rint(runs * (np.float32(127) / peak)) * (peak / 127)).reshape(x.shape)
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize("name", FORMATS)
+def test_values_are_gguf_pys_bit_for_bit_and_stay_packed(name, tiled):
+    packed, values = stack([name], 70, odd_columns(name), tiled)
+    ids = jnp.array([69, 0, 33, 33])
+    matrix, rows = jax.jit(lambda s: (s.matrix(0), s.rows(0, ids)))(packed)
+    np.testing.assert_array_equal(matrix.view(jnp.uint32), values[0, 0].view(np.uint32))
+    np.testing.assert_array_equal(rows.view(jnp.uint32), values[0, 0][ids].view(np.uint32))
+    block, size = gguf.GGML_QUANT_SIZES[Storage[name]]
+    assert FORMATS[name].block_bytes / FORMATS[name].block <= 1.03 * size / block
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_plain_product(name):
+    packed, values = stack([name], 37, odd_columns(name), tiled=False)
+    x = inputs(5, odd_columns(name))
+    (y,) = jax.jit(lambda *operands: linear(*operands, Mode()))(x, (packed,), 0, first(5))
+    assert_close(y, np.float64(x) @ values[0, 0].T)
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 1), (3, 37), (131, 70)])
+@pytest.mark.parametrize("name", FORMATS)
+def test_kernel_product(kernels, name, rows, outputs):
+    packed, values = stack([name], outputs, odd_columns(name), tiled=True)
+    x, matrix = inputs(rows, odd_columns(name)), np.float64(values[0, 0])
+    assert_close(linear(x, (packed,), 0, first(rows), EXACT)[0], np.float64(x) @ matrix.T)
+    rounded = as_int8(x) if name in QUANTISED else np.asarray(x)
+    assert_close(linear(x, (packed,), 0, first(rows), INT8)[0], rounded @ matrix.T)
+
+
+def test_kernel_survives_the_extremes_of_int8(kernels):
+    blocks = np.full((32, 34), 0x80, np.uint8)  # every code is -128
+    blocks[:, :2] = np.ones(1, np.float16).view(np.uint8)
+    packed = pack_stack([Tensor((32, 32), Storage.Q8_0, lambda: blocks)], (1, 32, 32), tiled=True)
+    x = jnp.array([[-127.0] * 32, [127.0] * 32, [0.0] * 32, [np.nan] + [1.0] * 31])
+    (y,) = linear(x, (packed,), 0, first(4), INT8)
+    np.testing.assert_array_equal(y[:3, 0], [128 * 127 * 32, -128 * 127 * 32, 0])
+    assert not np.isfinite(y[3]).any()
+
+
+def mixed_case(tiled):
+    """Two stacks whose formats change from member to member, with experts and padding."""
+    pairs = [
+        stack(names, rows, 256, tiled, choices=5, seed=rows)
+        for names, rows in ((["Q4_K", "Q6_K", "Q4_K"], 40), (["F16", "Q5_0", "Q8_0"], 9))
+    ]
+    choice = jnp.asarray(np.random.default_rng(2).choice([-1, 0, 1, 4], 23), jnp.int32)
+    return *zip(*pairs, strict=True), inputs(23, 256), choice
+
+
+def assert_chosen_products(products, values, member, x, choice):
+    for y, matrices in zip(products, values, strict=True):
+        expected = np.einsum("ri,roi->ro", np.float64(x), matrices[member][np.asarray(choice)])
+        assert_close(y, expected * (np.asarray(choice) >= 0)[:, None])
+
+
+def test_kernel_takes_each_rows_choice_from_mixed_formats(kernels):
+    stacks, values, x, choice = mixed_case(tiled=True)
+    for member in range(3):
+        assert_chosen_products(linear(x, stacks, member, choice, EXACT), values, member, x, choice)
+
+
+def test_plain_takes_each_rows_choice_from_mixed_formats():
+    stacks, values, x, choice = mixed_case(tiled=False)
+    multiply = jax.jit(lambda *operands: linear(*operands, Mode()))
+    for member in range(3):
+        assert_chosen_products(multiply(x, stacks, member, choice), values, member, x, choice)
+
+
+@pytest.mark.parametrize("mode", [EXACT, INT8], ids=["exact", "int8"])
+def test_a_row_does_not_depend_on_its_neighbours(kernels, mode):
+    packed, _ = stack(["Q4_K"], 100, 512, tiled=True)
+    x = inputs(140, 512)
+    (together,) = linear(x, (packed,), 0, first(140), mode)
+    for row in (0, 77, 139):
+        np.testing.assert_array_equal(
+            linear(x[row : row + 1], (packed,), 0, first(1), mode)[0][0], together[row]
+        )
+
+
+def test_kernel_maps_and_differentiates():
+    packed, values = stack(["Q8_0"], 37, 64, tiled=True)
+    x = inputs(6, 64).reshape(2, 3, 64)
+
+    def multiply(rows):
+        return linear(rows, (packed,), 0, first(3), EXACT)[0]
+
+    assert_close(jax.vmap(multiply)(x), np.asarray(x) @ values[0, 0].T)
+    assert_close(jax.grad(lambda rows: multiply(rows).sum())(x[0]), np.tile(values[0, 0].sum(0), (3, 1)))
+
+
+def test_rows_of_the_wrong_width_never_reach_the_kernel():
+    packed, _ = stack(["Q8_0"], 32, 64, tiled=True)
+    with pytest.raises(ValueError, match="do not fit"):
+        linear(inputs(2, 96), (packed,), 0, first(2), EXACT)

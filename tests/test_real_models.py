@@ -1,0 +1,139 @@
+"""Published weights against transformers and, in the slow tests, against llama.cpp."""
+
+import functools
+import json
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+import jaxir
+from jaxir.convert import to_gguf
+from jaxir.evaluate.perplexity import perplexity
+from tests.support import models
+from tests.support.data import hub_folder, reference, shared
+from tests.support.transformers_models import llama_cpp_checkout, llama_cpp_convert
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAMES = [SMOL, "openai-community/gpt2", "EleutherAI/pythia-70m"]
+PROMPT = "The lighthouse keeper climbed the 214 steps each night, and each night he wrote in his log:"
+
+
+@functools.cache
+def expected(name):
+    """The prompt's ids, 64 greedy tokens, and the logits of both, from transformers in f32."""
+    torch, transformers = reference("torch"), reference("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(hub_folder(name), dtype=torch.float32)
+    ids = (
+        reference("tokenizers")
+        .Tokenizer.from_file(str(hub_folder(name) / "tokenizer.json"))
+        .encode(PROMPT)
+        .ids
+    )
+    model.generation_config.eos_token_id = None
+    with torch.no_grad():
+        whole = model.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False)
+        return ids, whole[0, len(ids) :].tolist(), model(whole).logits[0].numpy()
+
+
+def assert_agrees(llm, name):
+    ids, greedy, logits = expected(name)
+    assert llm.tokenizer.encode(PROMPT) == ids
+    error = np.abs(llm.logits(ids + greedy) - logits).max() / np.abs(logits).max()
+    print(f"{name}: logits within {error:.1e} of the largest")
+    assert error < 1e-3
+    assert len(greedy) == 64
+    assert llm.generate(PROMPT, max_tokens=64, ignore_eos=True).tokens == greedy
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_safetensors_agree_with_transformers(name):
+    assert_agrees(jaxir.load(hub_folder(name), precision="exact", ctx=128), name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_plain_xla_agrees_with_transformers(name):
+    assert_agrees(models.load(hub_folder(name), "plain", precision="exact", ctx=128), name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_llama_cpps_conversion_agrees_with_transformers(tmp_path, name):
+    path = llama_cpp_convert(hub_folder(name), tmp_path / "model.gguf")
+    assert_agrees(jaxir.load(path, precision="exact", ctx=128), name)
+
+
+def test_a_hub_name_is_converted_once_and_answers_alike_in_a_batch():
+    reference("transformers")
+    llm = jaxir.load(f"{SMOL}:Q8_0", ctx=256)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    assert "Paris" in llm.chat(question, max_tokens=20).text
+    (converted,) = jaxir.host.cache_folder().glob("models/*135M*.gguf")
+    written = converted.stat().st_mtime_ns
+    assert jaxir.load_tokenizer(f"{SMOL}:q8_0").encode(PROMPT) == llm.tokenizer.encode(PROMPT)
+    assert converted.stat().st_mtime_ns == written
+
+    prompts = [PROMPT[: 11 * n] for n in range(1, 9)]
+    for settings in ({}, {"temperature": 0.9, "top_p": 0.95, "seed": 7}):
+        settings |= {"max_tokens": 16, "logprobs": 2}
+        assert llm.generate_batch(prompts, **settings) == [llm.generate(each, **settings) for each in prompts]
+
+
+def llama_cpp(tool, *arguments):
+    done = subprocess.run(
+        [llama_cpp_checkout() / "build" / "bin" / tool, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def articles(tmp_path_factory):
+    """About 8,000 tokens of news."""
+    rows = map(json.loads, shared("prompts/spec_bench.jsonl").read_text().splitlines())
+    text = "\n\n".join(row["turns"][0] for row in rows if row["category"] == "summarization")
+    path = tmp_path_factory.mktemp("text") / "articles.txt"
+    path.write_text(text[:36_000])
+    return path
+
+
+def assert_same_perplexity(model, text):
+    output = llama_cpp("llama-perplexity", "-m", model, "-f", text, "-c", 512)
+    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", output)[1])
+    ours = perplexity(jaxir.load(model), text.read_text(), 512, "llama.cpp")
+    print(f"{model.name}: {ours.value:.4f} here, {theirs:.4f} in llama.cpp, over {ours.tokens} tokens")
+    assert ours.value == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.fixture(scope="module")
+def unquantised(tmp_path_factory):
+    folder = hub_folder("HuggingFaceTB/SmolLM2-360M-Instruct")
+    return llama_cpp_convert(folder, tmp_path_factory.mktemp("360M") / "bf16.gguf", "bf16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("type", ["Q8_0", "Q4_0", "Q4_K_M"])
+def test_perplexity_is_llama_cpps(articles, unquantised, tmp_path, type):
+    llama_cpp("llama-quantize", unquantised, tmp_path / f"{type}.gguf", type)
+    assert_same_perplexity(tmp_path / f"{type}.gguf", articles)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "type"),
+    [
+        *((SMOL, type) for type in ("f32", "f16", "bf16", "q8_0", "q4_0")),
+        (NAMES[1], "q8_0"),
+        (NAMES[2], "f32"),
+    ],
+)
+def test_llama_cpp_runs_what_convert_writes(articles, tmp_path, name, type):
+    llama_cpp_checkout()
+    (tmp_path / "short.txt").write_text(articles.read_text()[:10_000])
+    path = to_gguf(hub_folder(name), tmp_path / f"{type}.gguf", type=type, embed_ir=True)
+    assert_same_perplexity(path, tmp_path / "short.txt")
