@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import jax
@@ -19,6 +20,11 @@ SMALLEST_BUCKET = 4096
 _BYTE_KINDS = np.array([Kind.SPECIAL] * 0x80 + [Kind.WIDE] * 0x80, np.uint8)
 for _kind, _members in layout.CHARACTER_KINDS.items():
     _BYTE_KINDS[list(_members)] = _kind
+
+
+class Bound(NamedTuple):
+    table: Table
+    suspects: list[int]
 
 
 class Vocabulary:
@@ -53,50 +59,50 @@ class Vocabulary:
             Tokens(*by_token, *(a.astype(np.int32) for a in [order, *columns]))
         )
         self._free = Grammar(until(None, may_end=True))
-        self._bound: WeakKeyDictionary[Grammar, Table] = WeakKeyDictionary()
+        self._bound: WeakKeyDictionary[Grammar, Bound] = WeakKeyDictionary()
+
+    def bind(self, grammar: Grammar) -> Bound:
+        """Find the tokens that may overrun the grammar's markers. The result lasts as long as the grammar."""
+        if grammar not in self._bound:
+            self._bound[grammar] = self._bind(grammar._table)
+        return self._bound[grammar]
 
     def stack(self, grammars: Sequence[Grammar | None]) -> Tables:
-        """The device tables for a batch, with None for a free row. Rows that share a grammar share its table.
+        """The device tables for a batch, with None for a free row. It binds what is not bound yet.
 
-        Their size is `SMALLEST_BUCKET` times a power of four.
+        Rows with the same grammar share its table. The size is `SMALLEST_BUCKET` times a power of four.
         """
         rows = [grammar or self._free for grammar in grammars]
         bases, size = {}, 0
         for grammar in dict.fromkeys(rows):
             bases[grammar] = size
-            size += len(self.bind(grammar))
+            size += max(map(len, self.bind(grammar)))
         bucket = SMALLEST_BUCKET
         while bucket < size:
             bucket *= 4
-        pool = np.zeros((bucket, layout.COLUMNS), np.int32)
-        np.concatenate([self.bind(grammar) for grammar in bases], out=pool[:size])
-        return jax.device_put(Tables(self.tokens, pool, np.array([bases[row] for row in rows], np.int32)))
+        pool, suspects = np.zeros((bucket, layout.COLUMNS), np.int32), np.zeros(bucket, np.int32)
+        for grammar, base in bases.items():
+            for whole, part in zip((pool, suspects), self.bind(grammar), strict=True):
+                whole[base : base + len(part)] = part
+        row_bases = np.array([bases[row] for row in rows], np.int32)
+        return Tables(self.tokens, *jax.device_put((pool, suspects, row_bases)))
 
-    def bind(self, grammar: Grammar) -> Table:
-        """The grammar's table, with the tokens that may overrun each marker. It is kept for `stack`."""
-        if grammar not in self._bound:
-            self._bound[grammar] = self._with_suspects(grammar._table)
-        return self._bound[grammar]
-
-    def _with_suspects(self, table: Table) -> Table:
+    def _bind(self, table: Table) -> Bound:
         is_free = table[:, Column.KINDS] == Kind.ANY
         free = np.flatnonzero(is_free)
-        moves = table[free, :256]
-        exits = (~is_free[moves & layout.TARGET]).any(0)
+        exits = (~is_free[table[free, :256] & layout.TARGET]).any(0)
         if not exits.any():
-            return table
+            return Bound(table, [])
         tokens = np.unique(self._owners[exits[self._data[:-2]]])
-        suspects = [tuple(self._leaving(table, state, tokens)) for state in free]
-        starts: dict[tuple[int, ...], int] = {}
-        pool: list[int] = []
-        for listed in dict.fromkeys(suspects):
-            starts[listed] = len(pool)
-            pool += listed
-        table = np.pad(table, ((0, max(len(pool) - len(table), 0)), (0, 0)))
-        table[: len(pool), Column.SUSPECT] = pool
-        table[free, Column.SUSPECTS_START] = [starts[listed] for listed in suspects]
-        table[free, Column.SUSPECTS_SIZE] = [len(listed) for listed in suspects]
-        return table
+        lists = [tuple(self._leaving(table, state, tokens)) for state in free]
+        starts, suspects = {}, list[int]()
+        for listed in dict.fromkeys(lists):
+            starts[listed] = len(suspects)
+            suspects += listed
+        table = table.copy()
+        table[free, Column.SUSPECTS_START] = [starts[listed] for listed in lists]
+        table[free, Column.SUSPECTS_SIZE] = [len(listed) for listed in lists]
+        return Bound(table, suspects)
 
     def _leaving(self, table: Table, state: int, tokens: Int[np.ndarray, " tokens"]) -> list[int]:
         """Those of the tokens that leave free text from this state, with bytes to spare."""

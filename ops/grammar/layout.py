@@ -38,12 +38,11 @@ class Column(IntEnum):
     HEADROOM = SYMBOLS + 4
     """...provided that the stack is shallower than this..."""
     SUSPECTS_START = SYMBOLS + 5
-    """...and that it is not in this run of the `SUSPECT` column."""
+    """...and that it is not in this run of the automaton's suspects."""
     SUSPECTS_SIZE = SYMBOLS + 6
     PROSE = SYMBOLS + 7
-    # These two are lists that other columns point into, and say nothing about their own row.
     RETURN = SYMBOLS + 8
-    SUSPECT = SYMBOLS + 9
+    """A list that frames point into. It says nothing about its own row."""
 
 
 COLUMNS = SYMBOLS + len(Column)

@@ -4,66 +4,92 @@ A node settles most of the vocabulary by the kinds of character in each token. O
 bytes rule out nearly all. What remains, of all rows together, is walked a few lanes at a time.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.layout import Column, Kind
-from jaxir.ops.grammar.walk import Cursor, State, Tables, find_move, is_complete, take, walk
+from jaxir.ops.grammar.walk import Cursor, State, Tables, Tokens, find_move, is_complete, take, walk
 
 LANES = 256
 
 Mask = Bool[Array, "batch vocab"]
 
 
+class _Rows(NamedTuple):
+    """What each row's node says."""
+
+    kinds: Int[Array, " batch"]
+    room: Int[Array, " batch"]
+    suspects_start: Int[Array, " batch"]
+    suspects_size: Int[Array, " batch"]
+    complete: Bool[Array, " batch"]
+
+
+@jax.jit
 def mask(tables: Tables, state: State) -> Mask:
     """The legal tokens of each row. End tokens are legal exactly where the output is complete."""
-    tokens, cursor = tables.tokens, Cursor.of(tables, state)
-
-    def column(name: Column) -> Int[Array, " batch"]:
-        return tables.at(cursor.base, cursor.node, name)
-
-    kinds = jnp.where(cursor.depth < column(Column.HEADROOM), column(Column.KINDS), 0)
-    room = column(Column.ROOM) - cursor.characters
-    settled = tokens.kinds[None] & (~kinds).astype(jnp.uint8)[:, None] == 0
-    settled &= tokens.characters[None] <= room[:, None]
-    settled = jnp.where(tokens.is_end[None], is_complete(tables, state)[:, None], settled)
-    all_free = ((kinds == Kind.ANY) & (column(Column.SUSPECTS_SIZE) == 0)).all()
-    return jax.lax.cond(all_free, lambda: settled, lambda: _walk_rest(tables, cursor, kinds, settled))
-
-
-def _open_groups(tables: Tables, cursor: Cursor, kinds: Int[Array, " batch"]) -> Bool[Array, "batch groups"]:
-    """The groups that `kinds` does not settle, and whose first two bytes may be legal."""
-    tokens, base = tables.tokens, cursor.base[:, None]
-    _, first, _ = find_move(tables, base, cursor.node[:, None], cursor.top()[:, None], jnp.arange(256)[None])
-    first = first.at[:, tokens.group_first].get(mode="clip", wrap_negative_indices=False)
-    second = tables.at(base, first & layout.TARGET, tokens.group_second[None])
-    unsettled = tokens.group_kinds[None] & ~kinds[:, None] != 0
-    return unsettled & (first != 0) & ((second != 0) | (tokens.group_second[None] == layout.END))
-
-
-def _walk_rest(tables: Tables, cursor: Cursor, kinds: Int[Array, " batch"], settled: Mask) -> Mask:
-    tokens, groups = tables.tokens, len(tables.tokens.group_size)
-    suspects_start = tables.at(cursor.base, cursor.node, Column.SUSPECTS_START)
-    suspects_size = tables.at(cursor.base, cursor.node, Column.SUSPECTS_SIZE)
-    sizes = jnp.where(_open_groups(tables, cursor, kinds), tokens.group_size[None], 0)
-    # A row's suspects are one more group.
-    sizes = jnp.concatenate([sizes, suspects_size[:, None]], 1).ravel()
-    ends = jnp.cumsum(sizes)
+    tokens, rows = tables.tokens, _read_rows(tables, state)
+    listed, ends = jnp.concatenate([tokens.order, tables.suspects]), _queue(tables, state, rows)
 
     def body(carry: tuple[Array, Mask]) -> tuple[Array, Mask]:
         done, allowed = carry
-        lane = done + jnp.arange(LANES, dtype=jnp.int32)
-        run = jnp.searchsorted(ends, lane, side="right", method="scan_unrolled")
-        offset = lane - take(ends, run) + take(sizes, run)
-        row, group = jnp.divmod(run, groups + 1)
-        lanes = Cursor(*(part.at[row].get(mode="clip") for part in cursor))
-        suspect = tables.at(lanes.base, take(suspects_start, row) + offset, Column.SUSPECT)
-        token = jnp.where(
-            group == groups, suspect, take(tokens.order, take(tokens.group_start, group) + offset)
-        )
-        _, legal = walk(tables, lanes, token, lane < ends[-1])
-        return done + LANES, allowed.at[row, token].set(legal, mode="drop")
+        row, token, legal = _decide(tables, state, rows, listed, ends, done)
+        return done + LANES, allowed.at[row, token].set(legal, mode="drop", wrap_negative_indices=False)
 
+    settled = _settle(tokens, rows)
     return jax.lax.while_loop(lambda carry: carry[0] < ends[-1], body, (jnp.int32(0), settled))[1]
+
+
+def _read_rows(tables: Tables, state: State) -> _Rows:
+    cursor = Cursor.of(tables, state)
+    names = [Column.KINDS, Column.HEADROOM, Column.ROOM, Column.SUSPECTS_START, Column.SUSPECTS_SIZE]
+    columns = jnp.array(names, jnp.int32)[:, None]
+    kinds, headroom, room, start, size = tables.at(cursor.base[None], cursor.node[None], columns)
+    kinds = jnp.where(cursor.depth < headroom, kinds, 0)
+    return _Rows(kinds, room - cursor.characters, start, size, is_complete(tables, state))
+
+
+def _settle(tokens: Tokens, rows: _Rows) -> Mask:
+    known = tokens.kinds[None] & (~rows.kinds).astype(jnp.uint8)[:, None] == 0
+    fits = tokens.characters[None] <= rows.room[:, None]
+    return jnp.where(tokens.is_end[None], rows.complete[:, None], known & fits)
+
+
+def _queue(tables: Tables, state: State, rows: _Rows) -> Int[Array, " runs"]:
+    """Where each row's each group ends in the queue of tokens to walk. Its suspects are one more group."""
+    tokens, cursor = tables.tokens, Cursor.of(tables, state)
+
+    def sizes() -> Int[Array, "batch groups"]:
+        base, node, top = cursor.base[:, None], cursor.node[:, None], cursor.top()[:, None]
+        _, moves, _ = find_move(tables, base, node, top, jnp.arange(256)[None])
+        first = take(moves.ravel(), 256 * jnp.arange(len(state))[:, None] + tokens.group_first[None])
+        second = tables.at(base, first & layout.TARGET, tokens.group_second[None])
+        possible = (first != 0) & ((second != 0) | (tokens.group_second[None] == layout.END))
+        unsettled = tokens.group_kinds[None] & ~rows.kinds[:, None] != 0
+        return jnp.where(possible & unsettled, tokens.group_size[None], 0)
+
+    def ends() -> Int[Array, " runs"]:
+        return jnp.cumsum(jnp.concatenate([sizes(), rows.suspects_size[:, None]], 1).ravel())
+
+    idle = ((rows.kinds == Kind.ANY) & (rows.suspects_size == 0)).all()
+    return jax.lax.cond(idle, lambda: jnp.zeros(len(state) * (len(tokens.group_size) + 1), jnp.int32), ends)
+
+
+def _decide(
+    tables: Tables, state: State, rows: _Rows, listed: Int[Array, " ids"], ends: Int[Array, " runs"], done: Int[Array, ""]
+) -> tuple[Int[Array, " lanes"], Int[Array, " lanes"], Bool[Array, " lanes"]]:
+    """The next tokens of the queue: their rows, their ids, and whether they are legal."""
+    tokens, groups = tables.tokens, len(tables.tokens.group_size)
+    lane = done + jnp.arange(LANES, dtype=jnp.int32)
+    run = jnp.searchsorted(ends, lane, side="right")
+    offset = lane - jnp.where(run > 0, take(ends, run - 1), 0)
+    row, group = jnp.divmod(run, groups + 1)
+    lanes = Cursor(*(take(part, row) for part in Cursor.of(tables, state)))
+    suspects_start = len(tokens.order) + lanes.base + take(rows.suspects_start, row)
+    start = jnp.where(group == groups, suspects_start, take(tokens.group_start, group))
+    token = take(listed, start + offset)
+    return row, token, walk(tables, lanes, token, lane < ends[-1])[1]

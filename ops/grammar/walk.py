@@ -12,6 +12,8 @@ from jaxir.ops.grammar.layout import Column
 State = Int[Array, "batch state"]
 Lanes = Int[Array, "..."]
 
+_LARGE_TABLE = 1 << 14
+
 
 class Tokens(NamedTuple):
     """A vocabulary. A group is a run of `order` whose tokens share their kinds and first two bytes."""
@@ -37,6 +39,8 @@ class Tables(NamedTuple):
 
     tokens: Tokens
     pool: Int[Array, "nodes columns"]
+    suspects: Int[Array, " nodes"]
+    """Lists of tokens, which an automaton points into from its base."""
     base: Int[Array, " batch"]
     """Where each row's automaton starts. Index it to give several states the same one."""
 
@@ -63,9 +67,21 @@ class Cursor(NamedTuple):
         return take(self.stack.ravel(), jnp.arange(len(self.stack)) * layout.DEPTH + self.depth - 1)
 
 
-def take(values: Shaped[Array, " size"], index: Lanes) -> Shaped[Array, "..."]:
-    """A gather that clamps, so that the indices of idle lanes do not matter."""
-    return values.at[index].get(mode="clip", wrap_negative_indices=False)
+_Carry = tuple[Array, Cursor, Array]
+
+
+def take(values: Shaped[Array, "size ..."], index: Lanes) -> Shaped[Array, "..."]:
+    """A gather that clamps, so that the indices of idle lanes do not matter.
+
+    XLA's CPU back end prices a gather by the size of its table, and hands even a tiny one to its thread
+    pool, which costs several times the work. It never does that to an update in place, and it keeps such
+    an update whenever the result has several uses.
+    """
+    found = values.at[index].get(mode="clip", wrap_negative_indices=False)
+    if values.size < _LARGE_TABLE:
+        return found
+    buffer = jax.lax.optimization_barrier(jnp.zeros(found.size + 1, found.dtype))
+    return jax.lax.dynamic_update_slice(buffer, found.ravel(), [0])[:-1].reshape(found.shape)
 
 
 def initial_state(batch: int) -> State:
@@ -73,6 +89,7 @@ def initial_state(batch: int) -> State:
     return jnp.zeros((batch, layout.STATE_SIZE), jnp.int32)
 
 
+@jax.jit
 def advance(tables: Tables, state: State, tokens: Int[Array, " batch"]) -> State:
     """The states after these tokens. An end token, a rejected one or one out of range changes nothing."""
     known = (tokens >= 0) & (tokens < len(tables.tokens.length))
@@ -111,16 +128,17 @@ def walk(
     vocabulary, base = tables.tokens, cursor.base
     start, length = take(vocabulary.start, tokens), take(vocabulary.length, tokens)
     needed = jnp.where(take(vocabulary.is_control, tokens), layout.VERBATIM, 0)
-    Carry = tuple[Array, Cursor, Array]  # noqa: N806
 
-    def step(carry: Carry) -> Carry:
+    def step(carry: _Carry) -> _Carry:
         index, before, legal = carry
         byte = take(vocabulary.data, start + index).astype(jnp.int32)
         reader, move, popped = find_move(tables, base, before.node, before.top(), byte)
         reading = index < length
         node, depth = move & layout.TARGET, before.depth - popped
         characters = before.characters * (1 - popped) + (move & layout.COUNT != 0).astype(jnp.int32)
-        fits = (depth < move >> layout.HEADROOM_SHIFT) & (characters <= tables.at(base, node, Column.CEILING))
+        columns = jnp.array([[Column.CEILING], [Column.FRAME]], jnp.int32)
+        ceiling, frame = tables.at(base[None], jnp.stack([node, reader]), columns)
+        fits = (depth < move >> layout.HEADROOM_SHIFT) & (characters <= ceiling)
         pushed = reading & (move & layout.PUSH != 0)
         slot = jnp.where(pushed, depth, -1)[:, None] == jnp.arange(layout.DEPTH)[None]
         after = Cursor(
@@ -128,11 +146,11 @@ def walk(
             jnp.where(reading, node, before.node),
             jnp.where(reading, characters, before.characters),
             jnp.where(reading, depth + pushed.astype(jnp.int32), before.depth),
-            jnp.where(slot, tables.at(base, reader, Column.FRAME)[:, None], before.stack),
+            jnp.where(slot, frame[:, None], before.stack),
         )
         return index + 1, after, legal & (~reading | (fits & (move & needed == needed)))
 
-    def undecided(carry: Carry) -> Bool[Array, ""]:
+    def undecided(carry: _Carry) -> Bool[Array, ""]:
         return (carry[2] & (carry[0] < length)).any()
 
     _, after, legal = jax.lax.while_loop(undecided, step, (jnp.int32(0), cursor, wanted))
