@@ -43,17 +43,18 @@ class Vocabulary:
         is_control, is_end = np.isin(np.arange(size), [*control_ids]), np.isin(np.arange(size), [*ends])
 
         characters = np.bincount(owners[data[:-2] & 0xC0 != 0x80], minlength=size).astype(np.int32)
-        kinds = np.where(characters > layout.SHORT, Kind.LONG, 0).astype(np.uint8)
+        kinds = np.zeros(size, np.uint8)
         np.bitwise_or.at(kinds, owners, _BYTE_KINDS[data[:-2]])
-        broken = [i for i in np.flatnonzero(kinds & Kind.WIDE) if not _starts_text(texts[i])]
-        kinds[broken] |= Kind.SPECIAL.value
+        odd = [i for i in np.flatnonzero(kinds & Kind.WIDE) if not _is_plain(texts[i])]
+        kinds[odd] |= Kind.SPECIAL.value
         kinds[is_control | (lengths == 0)] |= Kind.SPECIAL.value
 
         second = np.where(lengths > 1, data[starts + 1].astype(np.int32), layout.END)
         keys = data[starts].astype(np.int32) << 17 | second << 8 | kinds
         order = np.flatnonzero(lengths)[np.argsort(keys[lengths > 0], kind="stable")]
         groups, group_starts, group_sizes = np.unique(keys[order], return_index=True, return_counts=True)
-        columns = [groups >> 17, groups >> 8 & 0x1FF, groups & 0xFF, group_starts, group_sizes]
+        longest = np.maximum.reduceat(characters[order], group_starts)
+        columns = [groups >> 17, groups >> 8 & 0x1FF, groups & 0xFF, longest, group_starts, group_sizes]
         by_token = data, starts, lengths, characters, kinds, is_control, is_end
         self.tokens: Tokens = jax.device_put(
             Tokens(*by_token, *(a.astype(np.int32) for a in [order, *columns]))
@@ -116,10 +117,11 @@ class Vocabulary:
         return leaving
 
 
-def _starts_text(data: bytes) -> bool:
-    """Whether some valid UTF-8 starts with these bytes."""
+def _is_plain(data: bytes) -> bool:
+    """Whether these bytes are the start of valid UTF-8, and hold none of the wide spaces."""
     try:
-        _, used = codecs.utf_8_decode(data, "strict", False)
+        text, used = codecs.utf_8_decode(data, "strict", False)
     except UnicodeDecodeError:
         return False
-    return data[used:] < b"\xed\xa0" or data[used] != 0xED  # the decoder waits to refuse a surrogate
+    surrogate = b"\xed\xa0" <= data[used:] < b"\xee"  # the decoder would refuse it only at its last byte
+    return not surrogate and set(text).isdisjoint(layout.WIDE_SPACES)

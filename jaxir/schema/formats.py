@@ -64,5 +64,5 @@ FORMATS = {
     "json-pointer": _POINTER,
     "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
 }
-LONGEST = {"hostname": 253, "idn-hostname": 253}
+LONGEST = {"hostname": 253, "idn-hostname": 253, "ipv4": 15, "ipv6": 45}
 NOT_REGULAR = {"regex"}

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxir.errors import SchemaError
 from jaxir.ops.grammar.layout import END
-from jaxir.schema.limits import blame, time_limit
+from jaxir.schema.limits import blame, compiling
 from jaxir.schema.matcher import Position, read, step
 from jaxir.schema.syntax import Syntax, choice, compile_syntax, json_value, regex
 
@@ -17,7 +17,7 @@ class Grammar:
     """
 
     def __init__(self, syntax: Syntax | str, *, whitespace: bool = True) -> None:
-        with time_limit(), blame("the schema at #"):
+        with compiling(), blame("the schema at #"):
             self._table = compile_syntax(syntax, whitespace)
 
     @classmethod

@@ -25,6 +25,7 @@ from jaxir.schema.shapes import (
     String,
     Term,
     either,
+    is_inhabited,
     is_possible,
     meet,
     restricted,
@@ -50,10 +51,10 @@ _CONSTRAINTS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(["minimum", "maximum", "multipleOf"], _NUMBER),
     **dict.fromkeys(["exclusiveMinimum", "exclusiveMaximum"], (*_NUMBER, bool)),
     **dict.fromkeys(["pattern", "format"], (str,)),
-    **{"prefixItems": (list,), "items": (*_SCHEMA, list), "uniqueItems": (bool,), "contains": _SCHEMA},
-    **{"properties": (dict,), "patternProperties": (dict,), "additionalProperties": _SCHEMA},
-    **{"propertyNames": _SCHEMA, "required": (list,), "enum": (list,), "const": ()},
-    **{"$ref": (str,), "allOf": (list,), "anyOf": (list,), "oneOf": (list,), "if": _SCHEMA, "not": _SCHEMA},
+    "prefixItems": (list,), "items": (*_SCHEMA, list), "uniqueItems": (bool,), "contains": _SCHEMA,
+    "properties": (dict,), "patternProperties": (dict,), "additionalProperties": _SCHEMA,
+    "propertyNames": _SCHEMA, "required": (list,), "enum": (list,), "const": (),
+    "$ref": (str,), "allOf": (list,), "anyOf": (list,), "oneOf": (list,), "if": _SCHEMA, "not": _SCHEMA,
     **dict.fromkeys(["dependencies", "dependentRequired", "dependentSchemas"], (dict,)),
     **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], _SCHEMA),
     **dict.fromkeys(["$dynamicRef", "$recursiveRef"], (str,)),
@@ -65,7 +66,10 @@ def read_schema(schema: Any) -> Node:
         document = Document(schema)
         if document.draft == 3:
             raise SchemaError("$schema at #: draft 3 is not supported")
-        return _Reader(document).node(())
+        reader = _Reader(document)
+        if not is_inhabited(root := reader.node(())):
+            raise SchemaError(f"{reader.contradiction(())}: the schema is unsatisfiable")
+        return root
 
 
 class _Reader:
@@ -82,12 +86,31 @@ class _Reader:
                 )
             if isinstance(schema, bool):
                 return () if schema else NOTHING
-            keywords = [keyword for keyword in _CONSTRAINTS if keyword in schema]
-            if "$ref" in schema and self.document.draft <= 7:
-                keywords = ["$ref"]
+            keywords = self._keywords(schema)
             term = Term(pointer(path), lambda: self._shapes(schema, keywords, path))
             self.nodes[path] = (term,) if keywords else ()
         return self.nodes[path]
+
+    def contradiction(self, path: Path) -> str:
+        """The keyword that leaves an unsatisfiable subschema without a value."""
+        schema = self.document.at(path)
+        keywords = self._keywords(schema) if schema else []
+        for count, keyword in enumerate(keywords, 1):
+            if any(map(is_possible, self._shapes(schema, keywords[:count], path))):
+                continue
+            place = f"{keyword} at {pointer(path)}"
+            for name in schema["required"] if keyword == "required" else ():
+                if name in schema.get("properties", ()):
+                    child = (*path, "properties", name)
+                    if not is_inhabited(self.node(child)):
+                        return f"{place}, because of {self.contradiction(child)}"
+            return place
+        return f"the schema at {pointer(path)}"
+
+    def _keywords(self, schema: dict[str, Any]) -> list[str]:
+        if "$ref" in schema and self.document.draft <= 7:
+            return ["$ref"]
+        return [keyword for keyword in _CONSTRAINTS if keyword in schema]
 
     def _shapes(self, schema: dict[str, Any], keywords: list[str], path: Path) -> Shapes:
         shapes = EVERYTHING
@@ -159,7 +182,8 @@ class _Reader:
                 prefix = tuple(node(keyword, index) for index in range(len(value)))
                 return Array(prefix=prefix, rest=node("additionalItems") if keyword == "items" else ())
             case "items":
-                return Array(prefix=((),) * len(schema.get("prefixItems", ())), rest=node("items"))
+                skipped = len(schema.get("prefixItems", ())) if self.document.draft > 7 else 0
+                return Array(prefix=((),) * skipped, rest=node("items"))
             case "uniqueItems" if value and schema.get("maxItems", 2) > 1:
                 return Array(refusal=refusal)
             case "contains":

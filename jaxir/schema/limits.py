@@ -1,5 +1,6 @@
 """What bounds the compilation of a grammar, and how a refusal finds the keyword to blame."""
 
+import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from contextvars import ContextVar
 
 from jaxir.errors import SchemaError
 
-MAX_SECONDS = 7
+MAX_SECONDS = 6
 MAX_STATES = 1 << 17
 MAX_LEXEME_STATES = 20_000
 MAX_ALTERNATIVES = 2048
@@ -33,12 +34,17 @@ def blame(place: str) -> Iterator[None]:
 
 
 @contextmanager
-def time_limit() -> Iterator[None]:
+def compiling() -> Iterator[None]:
+    """Start the clock, and pause the collector: it would spend more time on the states than we do."""
+    if collecting := gc.isenabled():
+        gc.disable()
     token = _deadline.set(time.monotonic() + MAX_SECONDS)
     try:
         yield
     finally:
         _deadline.reset(token)
+        if collecting:
+            gc.enable()
 
 
 def check_time() -> None:

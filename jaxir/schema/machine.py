@@ -10,8 +10,11 @@ from jaxtyping import Int32
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.layout import DEPTH, Column
 from jaxir.schema.limits import MAX_STATES, UnenforceableError, check_size
+from jaxir.schema.shortcuts import Shortcut
 
 Table = Int32[np.ndarray, "states columns"]
+
+_NO_SHORTCUT = Shortcut()
 
 
 @dataclass(slots=True)
@@ -25,7 +28,7 @@ class State:
     """The outcome with which the rule may end here."""
     may_end: bool = False
     prose: bool = False
-    kinds: int = 0
+    shortcut: Shortcut = _NO_SHORTCUT
     room: int = layout.UNLIMITED
     ceiling: int = layout.UNLIMITED
 
@@ -135,10 +138,10 @@ def _tabulate(states: list[State], needs: list[int]) -> Table:
     rows[:, Column.FRAME] = np.cumsum([0] + [len(state.returns) for state in states])[:-1]
     table[: len(returns), Column.RETURN] = returns
     rows[:, Column.CEILING] = [state.ceiling for state in states]
-    rows[:, Column.KINDS] = [state.kinds for state in states]
+    rows[:, [Column.KINDS, Column.RUN, Column.SLACK]] = [state.shortcut for state in states]
     rows[:, Column.ROOM] = [state.room for state in states]
     rows[:, Column.PROSE] = [state.prose for state in states]
     rows[:, Column.HEADROOM] = min(
-        headroom[number] for number, state in enumerate(states) if number == 0 or state.kinds
+        headroom[number] for number, state in enumerate(states) if number == 0 or state.shortcut.kinds
     )
     return table

@@ -27,6 +27,12 @@ class Number:
     multiple_of: frozenset[Fraction] = frozenset()
     not_multiple_of: frozenset[Fraction] = frozenset()
 
+    @property
+    def is_extreme(self) -> bool:
+        """Whether it may hold numbers only where they take too many digits to be written here."""
+        bounds = [abs(bound) for bound, _ in (self.low, self.high) if 0 < abs(bound) < math.inf]
+        return any(not 1e-3 <= bound < 10**_EXACT_DIGITS for bound in bounds)
+
 
 class _Read(NamedTuple):
     """What matters about the digits so far."""

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
@@ -132,21 +132,21 @@ class _Nfa:
 def _characters(name: str, argument: Any, flags: int) -> Ranges:
     if name == "ANY":
         return _others([] if flags & re.DOTALL else _LINE_ENDS)
-    if name == "IN":
-        negated = argument[0][0].name == "NEGATE"
-        ranges = [span for kind, value in argument[negated:] for span in _member(kind.name, value, negated)]
-    else:
-        negated, ranges = name == "NOT_LITERAL", [(argument, argument)]
-    return _others(ranges if negated else _others(ranges))
+    if name != "IN":
+        return _others([(argument, argument)] if name == "NOT_LITERAL" else _others([(argument, argument)]))
+    # ECMAScript and Python differ on digits, words and spaces. A class keeps what both put in it.
+    negated, excluded = argument[0][0].name == "NEGATE", []
+    for category in _CLASSES.__getitem__, _widest:
+        ranges = [span for kind, value in argument[negated:] for span in _member(kind.name, value, category)]
+        excluded += ranges if negated else _others(ranges)
+    return _others(excluded)
 
 
-def _member(name: str, value: Any, negated: bool) -> Ranges:
-    """One member of a class. Where ECMAScript and Python differ, the class as a whole matches less."""
+def _member(name: str, value: Any, category: Callable[[str], Ranges]) -> Ranges:
     if name != "CATEGORY":
         return [(value, value) if name == "LITERAL" else value]
-    category, inverted = value.name.rpartition("_")[2], "NOT" in value.name
-    ranges = _CLASSES[category] if inverted == negated else _widest(category)
-    return _others(ranges) if inverted else ranges
+    ranges = category(value.name.rpartition("_")[2])
+    return _others(ranges) if "NOT" in value.name else ranges
 
 
 @cache

@@ -28,7 +28,8 @@ class Term:
 
     @cached_property
     def negation(self) -> "Term":
-        negation = Term(self.place, lambda: subtract(EVERYTHING, self.shapes(), self.place))
+        place = f"the oneOf, not or if around {self.place}"
+        negation = Term(self.place, lambda: subtract(EVERYTHING, self.shapes(), place))
         negation.negation = self
         return negation
 
@@ -133,6 +134,7 @@ Shapes = tuple[Shape, ...]
 
 EVERYTHING: Shapes = (*map(Constant, ["null", "true", "false"]), Number(), String(), Array(), Object())
 NOTHING: Node = (Term("#", tuple),)
+NOTHING[0].shapes()  # every thread shares it, so none may find it busy
 
 
 def both(*nodes: Node) -> Node:
@@ -227,25 +229,27 @@ def _violations(a: Any, b: Any, refusal: str) -> Iterator[Shape]:
     elif isinstance(b, Array):
         known = max(len(a.prefix), len(b.prefix), a.most == 1)
         for index in range(known):
-            for term in _unless(b.item(index), a.item(index)):
-                yield Array(least=index + 1, prefix=((),) * index + ((term.negation,),))
+            for node in _breaches(b.item(index), a.item(index)):
+                yield Array(least=index + 1, prefix=((),) * index + (node,))
         if b.rest == NOTHING:
             yield Array(least=known + 1)
-        elif any(is_inhabited(both(a.rest, (term.negation,))) for term in _unless(b.rest, a.rest)):
+        elif any(is_inhabited(both(a.rest, node)) for node in _breaches(b.rest, a.rest)):
             yield Array(least=known + 1, refusal=refusal)
     else:
         yield from (Object(properties=((name, NOTHING),)) for name in b.required)
         for name in dict.fromkeys(a.names + b.names):
-            for term in _unless(b.value(name), a.value(name)):
-                yield Object(properties=((name, (term.negation,)),), required=(name,))
+            for node in _breaches(b.value(name), a.value(name)):
+                yield Object(properties=((name, node),), required=(name,))
         closed = Extras((), NOTHING) in a.extras
-        if not closed and (set(b.extras) - {*a.extras, Extras((), ())} or _unless(b.keys, a.keys)):
+        if not closed and (set(b.extras) - {*a.extras, Extras((), ())} or _breaches(b.keys, a.keys)):
             yield Object(least=1, refusal=refusal)
 
 
-def _unless(node: Node, known: Node) -> list[Term]:
-    """The terms of `node` that `known` does not already promise."""
-    return [] if known == NOTHING else [term for term in node if term not in known]
+def _breaches(node: Node, known: Node) -> list[Node]:
+    """The ways in which a value of `known` can fail `node`."""
+    if known == NOTHING:
+        return []
+    return [()] if node == NOTHING else [(term.negation,) for term in node if term not in known]
 
 
 def is_inhabited(node: Node, path: dict[Node, bool] | None = None) -> bool:
@@ -275,7 +279,7 @@ def is_possible(shape: Shape, path: dict[Node, bool] | None = None) -> bool:
     """False only for a shape that has no value."""
     match shape:
         case Number():
-            return not spell_number(shape).is_empty
+            return shape.is_extreme or not spell_number(shape).is_empty
         case String(language=language) if language is not ANY_TEXT:
             text = shape.text()
             return not text.is_empty and (shape.most == math.inf or distances(text)[0] <= shape.most)

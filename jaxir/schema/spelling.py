@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from jaxir.ops.grammar.layout import CHARACTER_KINDS, SHORT, UNLIMITED, Kind
+from jaxir.ops.grammar.layout import UNLIMITED
 from jaxir.schema.automata import Dfa, Edge, distances, explore, reachable_labels
 from jaxir.schema.limits import MAX_STATES, check_size
+from jaxir.schema.shortcuts import Shortcut, find_shortcuts
 
 Spans = tuple[Edge[int], ...]
 
@@ -17,17 +18,14 @@ _BARE = [(0x20, _QUOTE - 1), (_QUOTE + 1, _BACKSLASH - 1), (_BACKSLASH + 1, 0x7F
 _ESCAPED = [(0, 0x1F), (_QUOTE, _QUOTE), (_BACKSLASH, _BACKSLASH), (0x80, 0x10FFFF)]
 # The first lead byte, the bytes that follow it, and the code points that take this form.
 _UTF8 = [(0xC0, 1, 0x80, 0x7FF), (0xE0, 2, 0x800, 0xFFFF), (0xF0, 3, 0x10000, 0x10FFFF)]
-_KIND_BITS = {kind: sum(1 << byte for byte in members) for kind, members in CHARACTER_KINDS.items()}
-_WIDE_BIT = 1 << 0x80
-_WIDE_COUNT = 0x110000 - 0x800 - 0x80
 
 
 class Spelled(NamedTuple):
     """An automaton over bytes. Its first states are those of the original, between characters."""
 
     dfa: Dfa
-    kinds: list[int]
-    """For each of those first states, the kinds of token that are legal without a walk."""
+    shortcuts: list[Shortcut]
+    """For each of those first states, the tokens that need no walk."""
     ceilings: list[int]
     """The most characters that may be complete on entering each state."""
 
@@ -39,11 +37,11 @@ def spell(text: Dfa, *, quoted: bool, most: float = math.inf, only_counted: bool
     """
     edges: list[list[Edge[int]]] = [[] for _ in text.edges]
     labels = [None] * len(edges) if quoted else list(text.labels)
-    ceilings, landings = [UNLIMITED] * len(edges), None
+    ceilings, owed = [UNLIMITED] * len(edges), [0] * len(edges)
     if most < UNLIMITED:
         left = distances(text)
         ceilings = [int(most) - left[state] for state in range(len(edges))]
-        landings = None if only_counted else {state for state in left if not left[state]}
+        owed = owed if only_counted else [left[state] for state in range(len(edges))]
     tails: dict[Spans, list[Edge[int]]] = {}
     closed: dict[Any, int] = {}
 
@@ -81,7 +79,7 @@ def spell(text: Dfa, *, quoted: bool, most: float = math.inf, only_counted: bool
             if label not in closed:
                 closed[label] = add([], label, UNLIMITED)
             edges[state].append((_QUOTE, _QUOTE, closed[label]))
-    return Spelled(Dfa(edges, labels), _sure_kinds(text, landings), ceilings)
+    return Spelled(Dfa(edges, labels), find_shortcuts(text, owed), ceilings)
 
 
 def _within(spans: Iterable[Edge[int]], windows: list[tuple[int, int]]) -> list[Edge[int]]:
@@ -152,31 +150,3 @@ def _code_units(spans: Spans) -> tuple[Edge[Any], ...]:
         joins = pairs and pairs[-1][1:] == (unit - 1, then)
         pairs.append((pairs.pop()[0] if joins else unit, unit, then))
     return tuple(sorted(units + pairs, key=lambda span: span[0]))
-
-
-def _sure_kinds(text: Dfa, landings: set[int] | None) -> list[int]:
-    """For each state, kinds of character of which every short text is legal: any text, with `Kind.LONG`.
-
-    If there are `landings`, the text must also stay within those states.
-    """
-    kinds, followers = [0] * len(text.edges), {}
-    for state, row in enumerate(text.edges):
-        if len(row) == 1 and row[0][0] == row[0][1]:
-            continue
-        usable = [edge for edge in row if landings is None or edge[2] in landings]
-        bits = [(2 << min(high, 0x80)) - (1 << min(low, 0x80)) for low, high, _ in usable]
-        narrow = sum(mask & ~_WIDE_BIT for mask in bits)
-        whole = {kind: mask for kind, mask in _KIND_BITS.items() if narrow & mask == mask}
-        if sum(high + 1 - max(low, 0x80) for low, high, _ in usable if high >= 0x80) == _WIDE_COUNT:
-            whole[Kind.WIDE] = _WIDE_BIT
-        if whole:
-            kinds[state], taken = sum(whole), sum(whole.values())
-            followers[state] = {edge[2] for edge, mask in zip(usable, bits, strict=True) if mask & taken}
-    for _ in range(SHORT):
-        before = kinds.copy()
-        for state, targets in followers.items():
-            for target in targets:
-                kinds[state] &= before[target]
-        if kinds == before:
-            return [kind and kind | Kind.LONG.value for kind in kinds]
-    return kinds

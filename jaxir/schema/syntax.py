@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxir.errors import SchemaError
-from jaxir.ops.grammar.layout import VERBATIM, Kind
+from jaxir.ops.grammar.layout import UNLIMITED, VERBATIM, Kind
 from jaxir.schema.automata import Edge, split
 from jaxir.schema.keywords import read_schema
 from jaxir.schema.limits import MAX_STATES, blame, check_size
 from jaxir.schema.machine import Machine, State, Table
 from jaxir.schema.regex import compile_regex
-from jaxir.schema.shapes import is_inhabited
+from jaxir.schema.shortcuts import Shortcut
 from jaxir.schema.spelling import spell
 from jaxir.schema.values import Option, Values
 
@@ -27,7 +27,7 @@ class _Point:
     value: Option | None = None
     verbatim: bool = False
     """Whether a control token may spell these edges."""
-    kinds: int = 0
+    shortcut: Shortcut = field(default_factory=Shortcut)
     may_end: bool = False
     prose: bool = False
 
@@ -71,6 +71,8 @@ def sequence(*parts: Syntax | str) -> Syntax:
 
 
 def choice(*parts: Syntax | str) -> Syntax:
+    if not parts:
+        raise SchemaError("there is nothing to choose from")
     return Syntax(lambda after: _Point(jumps=[_start(part, after) for part in parts]))
 
 
@@ -97,12 +99,16 @@ def regex(pattern: str | re.Pattern[str]) -> Syntax:
 
     def before(after: _Point) -> _Point:
         with blame("the regular expression"):
-            dfa, kinds, _ = spell(compile_regex(source, flags), quoted=False)
+            dfa, shortcuts, _ = spell(compile_regex(source, flags), quoted=False)
+        if dfa.is_empty:
+            raise SchemaError(f"the regular expression {source!r} matches nothing")
         points = [_Point(jumps=[after] if label else []) for label in dfa.labels]
         for point, row in zip(points, dfa.edges, strict=True):
             point.edges = [(low, high, points[target]) for low, high, target in row]
-        for point, sure in zip(points, kinds, strict=False):
-            point.kinds = sure
+        for point, shortcut in zip(points, shortcuts, strict=False):
+            # A token that outlasts a limited run is illegal only if nothing follows the expression.
+            if shortcut.run == UNLIMITED or not (after.edges or after.jumps or after.value):
+                point.shortcut = shortcut
         return points[0]
 
     return Syntax(before)
@@ -114,13 +120,7 @@ def json_value(schema: Mapping[str, Any] | bool | str, *, closed: bool = False) 
     With `closed`, an object that lists `properties` has no other keys unless it says that it may.
     """
 
-    def before(after: _Point) -> _Point:
-        node = read_schema(_parsed(schema))
-        if not is_inhabited(node):
-            raise SchemaError("the schema at #: it is unsatisfiable")
-        return _Point(value=Option(node, closed, after))
-
-    return Syntax(before)
+    return Syntax(lambda after: _Point(value=Option(read_schema(_parsed(schema)), closed, after)))
 
 
 def _parsed(schema: Any) -> Any:
@@ -154,7 +154,10 @@ def until(
 
     def before(after: _Point) -> _Point:
         text = _encoded(marker or "")
-        points = [_Point(verbatim=True, kinds=Kind.ANY, may_end=may_end, prose=prose) for _ in text or " "]
+        points = [
+            _Point(verbatim=True, shortcut=Shortcut(Kind.ANY), may_end=may_end, prose=prose)
+            for _ in text or " "
+        ]
         targets = [*points, _start(then, after)]
         # Knuth, Morris and Pratt: a mismatch behaves as it would after the longest border.
         rows: list[dict[int, int]] = []
@@ -195,7 +198,9 @@ def compile_syntax(syntax: Syntax | str, whitespace: bool) -> Table:
         values.expect(state, [point.value for point in points if point.value], state_of)
         state.may_end = any(point.may_end for point in points)
         state.prose = any(point.prose for point in points)
-        state.kinds = max((point.kinds for point in points), default=0)
+        alone = sum(bool(point.edges or point.value) for point in points) == 1
+        shortcuts = [point.shortcut for point in points if alone or point.shortcut.run == UNLIMITED]
+        state.shortcut = max(shortcuts, default=Shortcut())
 
     state_of(frozenset([_start(syntax, _Point(may_end=True))]))
     return machine.table()

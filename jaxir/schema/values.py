@@ -122,11 +122,13 @@ class _Value:
             self.finished(state, dfa.labels[at])
 
     def string(self, state: State, at: int) -> None:
-        dfa, kinds, ceilings = self.spelled
+        dfa, shortcuts, ceilings = self.spelled
         for low, high, to in dfa.edges[at]:
-            counts = self.room < UNLIMITED and to < len(kinds)
+            counts = self.room < UNLIMITED and to < len(shortcuts)
             state.edges.append((low, high, self.state(self.string, to), COUNT * counts))
-        state.kinds, state.room, state.ceiling = kinds[at] if at < len(kinds) else 0, self.room, ceilings[at]
+        state.room, state.ceiling = self.room, ceilings[at]
+        if at < len(shortcuts):
+            state.shortcut = shortcuts[at]
         if dfa.labels[at]:
             self.finished(state, dfa.labels[at])
 
@@ -167,15 +169,17 @@ class _Value:
 
     def key(self, state: State, at: int, ends: frozenset[tuple[Any, Any]]) -> None:
         """`ends` pairs each key that this one may yet become with the options for its value."""
-        (dfa, kinds, _), reach, options = self.keys.spelled, self.keys.reach, dict(ends)
+        (dfa, shortcuts, _), reach, options = self.keys.spelled, self.keys.reach, dict(ends)
         if dfa.labels[at]:
             state.on(":", self.state(self.spaced, self.member, options[dfa.labels[at]]))
         for low, high, to in dfa.edges[at]:
             if left := reach[to] & options.keys():
                 kept = ends if len(left) == len(ends) else frozenset((key, options[key]) for key in left)
                 state.edges.append((low, high, self.state(self.key, to, kept), 0))
-        if at < len(kinds) and kinds[at] and (reach[at] & self.keys.extras) <= options.keys():
-            state.kinds = kinds[at] if reach[at] & self.keys.extras else 0
+        # Endless text leaves every name behind, so it is legal if all the other keys are.
+        endless = at < len(shortcuts) and shortcuts[at].kinds and shortcuts[at].run == UNLIMITED
+        if endless and (reach[at] & self.keys.extras) <= options.keys():
+            state.shortcut = shortcuts[at]
 
     def member(self, state: State, options: tuple[tuple[Node, Member], ...]) -> None:
         expected = [Option(node, self.choices[member.choice].closed, member) for node, member in options]

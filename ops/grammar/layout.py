@@ -33,15 +33,20 @@ class Column(IntEnum):
     CEILING = SYMBOLS + 1
     """The most characters that may be counted on entering the node."""
     KINDS = SYMBOLS + 2
-    """A token of only these kinds is legal exactly if it leaves the count within `ROOM`..."""
-    ROOM = SYMBOLS + 3
-    HEADROOM = SYMBOLS + 4
-    """...provided that the stack is shallower than this..."""
-    SUSPECTS_START = SYMBOLS + 5
-    """...and that it is not in this run of the automaton's suspects."""
-    SUSPECTS_SIZE = SYMBOLS + 6
-    PROSE = SYMBOLS + 7
-    RETURN = SYMBOLS + 8
+    """A token of only these kinds needs no walk: it is legal exactly if it fits `RUN` and `ROOM`."""
+    RUN = SYMBOLS + 3
+    """The most characters that such a token may have."""
+    ROOM = SYMBOLS + 4
+    """The most that it may bring the count to."""
+    SLACK = SYMBOLS + 5
+    """A token that ends closer to `ROOM` than this needs a walk all the same."""
+    HEADROOM = SYMBOLS + 6
+    """So does every token, unless the stack is shallower than this."""
+    SUSPECTS_START = SYMBOLS + 7
+    """So do the tokens in this part of the automaton's suspects."""
+    SUSPECTS_SIZE = SYMBOLS + 8
+    PROSE = SYMBOLS + 9
+    RETURN = SYMBOLS + 10
     """A list that frames point into. It says nothing about its own row."""
 
 
@@ -57,15 +62,14 @@ class Kind(IntEnum):
     SPACE = 8
     PUNCTUATION = 16
     WIDE = 32
-    """Characters beyond ASCII, of which the last may be unfinished."""
-    LONG = 64
-    """More than `SHORT` characters."""
-    SPECIAL = 128
+    """Characters beyond ASCII except `WIDE_SPACES`. The last may be unfinished."""
+    SPECIAL = 64
     """Anything else: quotes, backslashes, control characters and tokens, broken UTF-8, no bytes at all."""
-    ANY = 255
+    ANY = 127
 
 
-SHORT = 16
+WIDE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(map(chr, range(0x2000, 0x200B)))
+"""Patterns as common as `.*` and `\\S+` leave some of these out."""
 CHARACTER_KINDS = {
     Kind.LOWER: string.ascii_lowercase.encode(),
     Kind.UPPER: string.ascii_uppercase.encode(),

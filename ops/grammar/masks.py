@@ -24,6 +24,8 @@ class _Rows(NamedTuple):
 
     kinds: Int[Array, " batch"]
     room: Int[Array, " batch"]
+    sure: Int[Array, " batch"]
+    """A token with more characters than this is not settled by its kinds."""
     suspects_start: Int[Array, " batch"]
     suspects_size: Int[Array, " batch"]
     complete: Bool[Array, " batch"]
@@ -46,11 +48,17 @@ def mask(tables: Tables, state: State) -> Mask:
 
 def _read_rows(tables: Tables, state: State) -> _Rows:
     cursor = Cursor.of(tables, state)
-    names = [Column.KINDS, Column.HEADROOM, Column.ROOM, Column.SUSPECTS_START, Column.SUSPECTS_SIZE]
-    columns = jnp.array(names, jnp.int32)[:, None]
-    kinds, headroom, room, start, size = tables.at(cursor.base[None], cursor.node[None], columns)
-    kinds = jnp.where(cursor.depth < headroom, kinds, 0)
-    return _Rows(kinds, room - cursor.characters, start, size, is_complete(tables, state))
+    columns = jnp.arange(Column.KINDS, Column.SUSPECTS_SIZE + 1)[:, None]
+    kinds, run, room, slack, headroom, start, size = tables.at(cursor.base[None], cursor.node[None], columns)
+    room -= cursor.characters
+    return _Rows(
+        kinds=jnp.where(cursor.depth < headroom, kinds, 0),
+        room=jnp.minimum(run, room),
+        sure=jnp.where(slack > 0, room - slack, layout.UNLIMITED),
+        suspects_start=start,
+        suspects_size=size,
+        complete=is_complete(tables, state),
+    )
 
 
 def _settle(tokens: Tokens, rows: _Rows) -> Mask:
@@ -70,6 +78,7 @@ def _queue(tables: Tables, state: State, rows: _Rows) -> Int[Array, " runs"]:
         second = tables.at(base, first & layout.TARGET, tokens.group_second[None])
         possible = (first != 0) & ((second != 0) | (tokens.group_second[None] == layout.END))
         unsettled = tokens.group_kinds[None] & ~rows.kinds[:, None] != 0
+        unsettled |= tokens.group_longest[None] > rows.sure[:, None]
         return jnp.where(possible & unsettled, tokens.group_size[None], 0)
 
     def ends() -> Int[Array, " runs"]:
@@ -80,7 +89,12 @@ def _queue(tables: Tables, state: State, rows: _Rows) -> Int[Array, " runs"]:
 
 
 def _decide(
-    tables: Tables, state: State, rows: _Rows, listed: Int[Array, " ids"], ends: Int[Array, " runs"], done: Int[Array, ""]
+    tables: Tables,
+    state: State,
+    rows: _Rows,
+    listed: Int[Array, " ids"],
+    ends: Int[Array, " runs"],
+    done: Int[Array, ""],
 ) -> tuple[Int[Array, " lanes"], Int[Array, " lanes"], Bool[Array, " lanes"]]:
     """The next tokens of the queue: their rows, their ids, and whether they are legal."""
     tokens, groups = tables.tokens, len(tables.tokens.group_size)

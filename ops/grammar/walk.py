@@ -30,6 +30,7 @@ class Tokens(NamedTuple):
     group_second: Int[Array, " groups"]
     """`END` for tokens of one byte."""
     group_kinds: Int[Array, " groups"]
+    group_longest: Int[Array, " groups"]
     group_start: Int[Array, " groups"]
     group_size: Int[Array, " groups"]
 

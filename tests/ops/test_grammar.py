@@ -1,0 +1,253 @@
+"""Masks on the device, against the host matcher and against a validator."""
+
+import json
+import re
+from bisect import bisect_left
+
+import jax
+import jax.numpy as jnp
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxir
+from jaxir.errors import SchemaError
+from jaxir.ops.grammar import advance, initial_state, is_complete, is_free, layout, mask
+from jaxir.schema import Grammar, Vocabulary, choice, json_value, matcher, regex, sequence, until
+from tests.schema.strategies import compact, schemas
+from tests.schema.test_corpora import maskbench
+from tests.support.data import shared
+
+PIECES = [
+    '{"',
+    '":',
+    '":"',
+    '","',
+    '"}',
+    '"},{"',
+    "[[",
+    "]]",
+    "true",
+    "null",
+    "ab",
+    "é",
+    "12",
+    ', "',
+    ">{",
+    "l>x",
+]
+TEXTS = [bytes([byte]) for byte in range(256)] + [text.encode() for text in [*PIECES, "<call>", "<a>", "<b>"]]
+CALL, END, OTHER_END = range(len(TEXTS) - 3, len(TEXTS))
+SMALL = Vocabulary(TEXTS, [CALL, END, OTHER_END], [END, OTHER_END], len(TEXTS) + 5)
+
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 5}, "age": {"type": "integer", "minimum": 0}},
+    "required": ["name"],
+}
+CHAIN = {
+    "type": "object",
+    "properties": {"next": {"$ref": "#"}},
+    "additionalProperties": {"type": "array", "minItems": 1, "items": {"type": "array"}},
+}
+
+
+def token(text):
+    return TEXTS.index(text.encode())
+
+
+def after(grammar, *pieces):
+    """The tables and the state after some texts, read byte by byte, and ids."""
+    tables, state = SMALL.stack([grammar]), initial_state(1)
+    for piece in pieces:
+        for one in piece.encode() if isinstance(piece, str) else [piece]:
+            assert mask(tables, state)[0, one], piece
+            state = advance(tables, state, jnp.array([one]))
+    return tables, state
+
+
+def legal(grammar, *pieces):
+    return set(np.flatnonzero(mask(*after(grammar, *pieces))[0]).tolist())
+
+
+def test_end_tokens_are_legal_exactly_when_the_value_is_complete():
+    grammar = Grammar.from_schema(PERSON)
+    assert legal(grammar, '{"name":"').isdisjoint({END, OTHER_END})
+    assert legal(grammar, '{"name":""}') == {END, OTHER_END}
+    assert not is_complete(*after(grammar, '{"name":""'))[0]
+    assert is_complete(*after(Grammar.from_schema(True), "12"))[0]
+
+
+def test_spaces_and_digits_run_out():
+    assert token(" ") not in legal(Grammar.from_schema(PERSON), '{"name": ')
+    assert legal(Grammar.from_schema({"type": "integer"}), "1" + "0" * 19) == {END, OTHER_END}
+
+
+@pytest.mark.parametrize("rejected", [token("x"), token('"},{"'), END, CALL, len(TEXTS), -1, 10**6])
+def test_a_rejected_token_leaves_the_state_unchanged(rejected):
+    tables, state = after(Grammar.from_schema(PERSON), '{"name":"abcde')
+    np.testing.assert_array_equal(advance(tables, state, jnp.array([rejected])), state)
+
+
+def test_an_opening_that_could_not_close_is_masked():
+    assert token("[") not in legal(Grammar.from_schema(True), "[" * layout.DEPTH)
+    grammar = Grammar.from_schema(CHAIN)
+    assert legal(grammar, '{"next":' * (layout.DEPTH - 1), "{") == {token("}")}
+    assert legal(grammar, '{"next":' * (layout.DEPTH - 2), '{"') == {token("n")}
+
+
+def test_a_marker_starts_the_constraint_even_in_mid_token():
+    grammar = Grammar(until("<call>", then=json_value(PERSON), may_end=True))
+    assert legal(grammar, "so ") >= set(range(len(TEXTS)))
+    assert {token(">{"), END} <= legal(grammar, "<call")
+    assert token("l>x") not in legal(grammar, "<cal")
+    assert legal(grammar, CALL) == legal(grammar, "<call>") == {token("{"), token('{"')}
+    assert END not in legal(Grammar(until("<call>")), "so ")
+
+
+def test_control_tokens_are_legal_only_where_they_are_spelled():
+    grammar = Grammar(sequence("<call>", json_value({"type": "string"}), regex(".*")))
+    assert CALL in legal(grammar)
+    assert CALL not in legal(grammar, CALL, '"') | legal(grammar, CALL, '""')
+
+
+def test_only_prose_is_free():
+    grammar = Grammar(until("<call>", then=until(";", then=until(None, may_end=True), prose=False)))
+    states = [after(grammar, text) for text in ["", "<ca", "<call>x", "<call>x;"]] + [after(None, "x")]
+    assert [bool(is_free(*state)[0]) for state in states] == [True, True, False, True, True]
+
+
+def test_a_state_moves_between_rows_and_buckets():
+    grammar, large = Grammar.from_schema(PERSON), Grammar.from_schema({"maxItems": 1000, "minLength": 60})
+    alone, state = after(grammar, '{"name":"a')
+    together = SMALL.stack([large, None, grammar])
+    assert len(together.pool) > len(alone.pool)
+    allowed = mask(together, np.concatenate([initial_state(2), state]))
+    np.testing.assert_array_equal(allowed[2], mask(alone, state)[0])
+    assert allowed[1].all()
+
+
+def test_a_new_schema_has_the_same_shapes():
+    first, second = (SMALL.stack([Grammar.from_schema(schema), None]) for schema in (PERSON, CHAIN))
+    assert jax.tree.map(jnp.shape, first) == jax.tree.map(jnp.shape, second)
+
+
+def test_vmap_gives_a_state_to_each_node_of_a_tree():
+    tables, state = after(Grammar.from_schema(PERSON), '{"name":"a')
+    children = jnp.array([token("ab"), token('"}'), token('","')])
+    mapped = jax.vmap(lambda child: mask(tables, advance(tables, state, child[None]))[0])(children)
+    np.testing.assert_array_equal(mapped, mask(tables, advance(tables, state.repeat(3, 0), children)))
+    assert len(np.unique(mapped, axis=0)) == 3
+
+
+@jax.jit
+def wander(tables, key, liking):
+    """Random walks. Returns their tokens, and whether each step had a legal one."""
+
+    def step(state, key):
+        allowed = mask(tables, state)
+        tokens = jnp.where(allowed, jax.random.gumbel(key, allowed.shape) + liking[None], -jnp.inf).argmax(1)
+        return advance(tables, state, tokens), (tokens, allowed.any(1))
+
+    return jax.lax.scan(step, initial_state(len(tables.base)), jax.random.split(key, 150))[1]
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_lowers_for_accelerators_without_callbacks(platform):
+    arguments = SMALL.stack([None, None]), jax.random.key(0), jnp.zeros(len(TEXTS) + 5)
+    module = jax.export.export(wander, platforms=[platform])(*arguments).mlir_module()
+    assert "stablehlo.while" in module
+    assert "stablehlo.custom_call" not in module
+
+
+def check_walks(schema, seed, favourites='"]},'):
+    """No walk dead-ends, and each that ends is valid. Returns how many ended."""
+    liking = np.zeros(len(TEXTS) + 5, np.float32)
+    liking[[*favourites.encode(), END]] = 3
+    tokens, alive = wander(SMALL.stack([Grammar.from_schema(schema)] * 8), jax.random.key(seed), liking)
+    assert alive.all()
+    validator = jsonschema.validators.validator_for(schema)(schema)
+    ended = [row[: row.index(END)] for row in np.minimum(tokens.T, END).tolist() if END in row]
+    for row in ended:
+        validator.validate(json.loads(b"".join(TEXTS[one] for one in row).decode()))
+    return len(ended)
+
+
+def compiles(schema):
+    try:
+        return bool(Grammar.from_schema(schema))
+    except SchemaError:
+        return False
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(schemas().filter(compiles), st.integers(0, 1000))
+def test_random_walks_never_dead_end_and_are_valid(schema, seed):
+    check_walks(schema, seed)
+
+
+def test_walks_end_and_survive_the_depth_limit():
+    assert check_walks(PERSON, 0) > 4
+    assert check_walks({"type": "array", "items": {"anyOf": [{"$ref": "#"}, CHAIN]}}, 0, "[") < 8
+
+
+@pytest.mark.slow
+def test_walks_through_real_schemas():
+    cases = [case["schema"] for case in maskbench()[::4] if compiles(case["schema"])]
+    assert sum(check_walks(schema, 0) for schema in cases) > 3 * len(cases)
+
+
+REAL = [
+    (PERSON, '{"name": "Zoë 😀", "age": 12, "a\\"é": [{"b": null}, 1.5e3]}'),
+    ({"pattern": "^[a-z][a-zA-Z0-9]{2,9}-.+$"}, '"username12-of mine"'),
+    ({"pattern": "^\\S+ [a-z]+$", "minLength": 4, "maxLength": 12}, '"héllo worlds"'),
+    ({"items": {"anyOf": [{"format": "ipv4"}, {"format": "hostname"}]}}, '["1.2.3.4","a-b.net"]'),
+    ({"format": "email", "maxLength": 15}, '"jo.doe@mail.org"'),
+    ({"patternProperties": {"^[a-z]+$": True}, "additionalProperties": False}, compact({"some": {"x": []}})),
+    (re.compile("[a-z]{2,7}( [A-Z]\\w*)?"), "letters Then"),
+    (choice(regex("[a-z]{1,3}"), "abcdef"), "abcdef"),
+    (until("<b>", then=sequence(json_value(True), until("\n\n")), may_end=True), 'a <i> <b>"x" then\n\n'),
+]
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+def test_masks_equal_the_host_matchers_over_a_real_vocabulary(name):
+    tokenizer = jaxir.load_tokenizer(shared(f"tokenizers/{name}.gguf"))
+    texts = [tokenizer.token_bytes(one) for one in range(len(tokenizer))]
+    controls = {one for one in range(len(texts)) if not tokenizer.decode([one], special=False)}
+    controls = {one for one in controls if texts[one].strip()}
+    vocabulary = Vocabulary(texts, controls, tokenizer.end_ids, len(texts))
+    order = sorted(set(range(len(texts))) - tokenizer.end_ids - controls, key=texts.__getitem__)
+    ordered, ids = [texts[one] for one in order], {texts[one]: one for one in order}
+
+    def expected(table, position):
+        allowed = np.zeros(len(texts), bool)
+        for byte in range(256):
+            if matcher.step(table, position, byte):
+                span = order[
+                    bisect_left(ordered, bytes([byte])) : bisect_left(ordered, bytes([byte, 255, 255]))
+                ]
+                allowed[span] = [matcher.read(table, position, texts[one]) is not None for one in span]
+        for one in controls:
+            allowed[one] = matcher.read(table, position, texts[one], control=True) is not None
+        allowed[list(tokenizer.end_ids)] = matcher.step(table, position, layout.END) is not None
+        return allowed
+
+    for schema, text in REAL:
+        grammar = Grammar.from_schema(schema) if isinstance(schema, dict | re.Pattern) else Grammar(schema)
+        tables, state, position, rest = (
+            vocabulary.stack([grammar]),
+            initial_state(1),
+            matcher.Position(),
+            text.encode(),
+        )
+        while rest:
+            np.testing.assert_array_equal(
+                mask(tables, state)[0], expected(grammar._table, position), repr(rest)
+            )
+            piece = next(rest[:size] for size in range(len(rest), 0, -1) if rest[:size] in ids)
+            state = advance(tables, state, jnp.array([ids[piece]]))
+            position, rest = matcher.read(grammar._table, position, piece), rest[len(piece) :]
+        assert is_complete(tables, state)[0]

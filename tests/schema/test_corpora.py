@@ -1,0 +1,54 @@
+"""Other people's schemas: the JSON Schema Test Suite and MaskBench."""
+
+import gzip
+import json
+import statistics
+import time
+
+import pytest
+
+from jaxir.errors import SchemaError
+from jaxir.schema import Grammar
+from tests.schema.strategies import compact
+from tests.support.data import shared
+
+
+def maskbench():
+    return [
+        json.loads(line)
+        for line in gzip.decompress(shared("schemas/maskbench.jsonl.gz").read_bytes()).splitlines()
+    ]
+
+
+def passes(case):
+    """Whether the schema compiles and accepts every valid instance. It may never accept an invalid one."""
+    try:
+        grammar = Grammar.from_schema(case["schema"])
+    except SchemaError:
+        return False
+    wrong = [test for test in case["tests"] if grammar.accepts(compact(test["data"])) != test["valid"]]
+    assert [test for test in wrong if not test["valid"]] == [], case["schema"]
+    return not wrong
+
+
+def test_the_test_suite_has_no_invalid_instance_accepted():
+    files = sorted(shared("schemas/json-schema-test-suite").glob("*.json"))
+    results = [passes(case) for path in files for case in json.loads(path.read_bytes())]
+    assert sum(results) >= 200
+
+
+def test_tool_schemas():
+    tools = [case for case in maskbench() if case["name"].startswith(("Glaive", "BFCL", "MCP"))]
+    assert statistics.mean(map(passes, tools)) >= 0.97
+
+
+@pytest.mark.slow
+def test_all_of_maskbench():
+    results, seconds = [], []
+    for case in maskbench():
+        start = time.perf_counter()
+        results.append(passes(case))
+        seconds.append(time.perf_counter() - start)
+    assert statistics.mean(results) >= 0.92
+    assert statistics.median(seconds) < 0.05
+    assert max(seconds) < 10
