@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -140,7 +141,7 @@ def _describe_node(node: Json) -> str:
     return f"{', '.join(outputs)} = {node['op']}({', '.join(node['in'])})"
 
 
-def _table(title: str, rows: list[tuple[str, ...]]) -> None:
+def _table(title: str, rows: Iterable[tuple[str, ...]]) -> None:
     """A file's own text is escaped, so that it cannot drive the terminal."""
     cells = [[_shorten(cell if cell.isprintable() else ascii(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
