@@ -127,10 +127,8 @@ def peer_seconds(tokenizer: Tokenizer, texts: list[bytes], rows: list[Sample]) -
 
 def report_time(title: str, runs: list[tuple[float, int]]) -> None:
     mean = sum(seconds for seconds, _ in runs) / sum(steps for _, steps in runs)
-    each = [seconds / steps for seconds, steps in runs]
-    print(
-        f"{title}: mean {mean * 1e3:.3f} ms, median {statistics.median(each) * 1e3:.3f}, worst {max(each) * 1e3:.3f}"
-    )
+    each = [seconds / steps * 1e3 for seconds, steps in runs]
+    print(f"{title}: mean {mean * 1e3:.3f} ms, median {statistics.median(each):.3f}, worst {max(each):.3f}")
 
 
 def main() -> None:

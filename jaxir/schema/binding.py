@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxir.ops.grammar import Tables, Tokens, layout
 from jaxir.ops.grammar.layout import Column, Kind
@@ -28,7 +28,7 @@ class Bound(NamedTuple):
 
 
 class Vocabulary:
-    """A model's tokens as grammars see them. Make one for each model: it uploads `tokens` once."""
+    """A model's tokens as grammars see them. Make one for each model: it uploads them once."""
 
     def __init__(
         self, token_bytes: Sequence[bytes], control_ids: Collection[int], end_ids: Collection[int], size: int
@@ -56,9 +56,8 @@ class Vocabulary:
         longest = np.maximum.reduceat(characters[order], group_starts)
         columns = [groups >> 17, groups >> 8 & 0x1FF, groups & 0xFF, longest, group_starts, group_sizes]
         by_token = data, starts, lengths, characters, kinds, is_control, is_end
-        self.tokens: Tokens = jax.device_put(
-            Tokens(*by_token, *(a.astype(np.int32) for a in [order, *columns]))
-        )
+        by_group = [array.astype(np.int32) for array in [order, *columns]]
+        self._tokens = Tokens(*jax.device_put([*by_token, *by_group]))
         self._free = Grammar(until(None, may_end=True))
         self._bound: WeakKeyDictionary[Grammar, Bound] = WeakKeyDictionary()
 
@@ -77,16 +76,18 @@ class Vocabulary:
         bases, size = {}, 0
         for grammar in dict.fromkeys(rows):
             bases[grammar] = size
-            size += max(map(len, self.bind(grammar)))
+            table, listed = self.bind(grammar)
+            size += max(len(table), len(listed))
         bucket = SMALLEST_BUCKET
         while bucket < size:
             bucket *= 4
         pool, suspects = np.zeros((bucket, layout.COLUMNS), np.int32), np.zeros(bucket, np.int32)
         for grammar, base in bases.items():
-            for whole, part in zip((pool, suspects), self.bind(grammar), strict=True):
-                whole[base : base + len(part)] = part
+            table, listed = self.bind(grammar)
+            pool[base : base + len(table)] = table
+            suspects[base : base + len(listed)] = listed
         row_bases = np.array([bases[row] for row in rows], np.int32)
-        return Tables(self.tokens, *jax.device_put((pool, suspects, row_bases)))
+        return Tables(self._tokens, *jax.device_put((pool, suspects, row_bases)))
 
     def _bind(self, table: Table) -> Bound:
         is_free = table[:, Column.KINDS] == Kind.ANY
@@ -94,8 +95,11 @@ class Vocabulary:
         exits = (~is_free[table[free, :256] & layout.TARGET]).any(0)
         if not exits.any():
             return Bound(table, [])
-        tokens = np.unique(self._owners[exits[self._data[:-2]]])
-        lists = [tuple(self._leaving(table, state, tokens)) for state in free]
+        overruns = exits[self._data[:-2]]
+        overruns[(self._starts + self._lengths - 1)[self._lengths > 0]] = False
+        tokens = np.unique(self._owners[overruns])
+        blocks = np.array_split(free, len(free) // 256 + 1)
+        lists = [tuple(tokens[row]) for block in blocks for row in self._leaving(table, block, tokens)]
         starts, suspects = {}, list[int]()
         for listed in dict.fromkeys(lists):
             starts[listed] = len(suspects)
@@ -105,15 +109,18 @@ class Vocabulary:
         table[free, Column.SUSPECTS_SIZE] = [len(listed) for listed in lists]
         return Bound(table, suspects)
 
-    def _leaving(self, table: Table, state: int, tokens: Int[np.ndarray, " tokens"]) -> list[int]:
-        """Those of the tokens that leave free text from this state, with bytes to spare."""
-        leaving, nodes, index = [], np.full(len(tokens), state), 0
-        while len(tokens):
-            nodes = table[nodes, self._data[self._starts[tokens] + index]] & layout.TARGET
-            index += 1
-            going, free = self._lengths[tokens] > index, table[nodes, Column.KINDS] == Kind.ANY
-            leaving += tokens[going & ~free].tolist()
-            tokens, nodes = tokens[going & free], nodes[going & free]
+    def _leaving(
+        self, table: Table, states: Int[np.ndarray, " states"], tokens: Int[np.ndarray, " tokens"]
+    ) -> Bool[np.ndarray, "states tokens"]:
+        """Whether each token leaves free text from each state, with bytes to spare."""
+        leaving = np.zeros((len(states), len(tokens)), bool)
+        nodes = np.repeat(states[:, None], len(tokens), 1)
+        is_free = table[:, Column.KINDS] == Kind.ANY
+        for index in range(self._lengths[tokens].max(initial=0) - 1):
+            going = np.flatnonzero(self._lengths[tokens] > index + 1)
+            moves = table[nodes[:, going], self._data[self._starts[tokens[going]] + index][None]]
+            nodes[:, going] = after = moves & layout.TARGET
+            leaving[:, going] |= ~is_free[after]
         return leaving
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from jaxir.errors import SchemaError
 from jaxir.schema.automata import words
 from jaxir.schema.formats import FORMATS, LONGEST, NOT_REGULAR
-from jaxir.schema.limits import UnenforceableError, blame
+from jaxir.schema.limits import UnenforceableError, blame, check_time
 from jaxir.schema.numbers import Number
 from jaxir.schema.references import Document, Path, pointer
 from jaxir.schema.regex import compile_regex
@@ -51,10 +51,23 @@ _CONSTRAINTS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(["minimum", "maximum", "multipleOf"], _NUMBER),
     **dict.fromkeys(["exclusiveMinimum", "exclusiveMaximum"], (*_NUMBER, bool)),
     **dict.fromkeys(["pattern", "format"], (str,)),
-    "prefixItems": (list,), "items": (*_SCHEMA, list), "uniqueItems": (bool,), "contains": _SCHEMA,
-    "properties": (dict,), "patternProperties": (dict,), "additionalProperties": _SCHEMA,
-    "propertyNames": _SCHEMA, "required": (list,), "enum": (list,), "const": (),
-    "$ref": (str,), "allOf": (list,), "anyOf": (list,), "oneOf": (list,), "if": _SCHEMA, "not": _SCHEMA,
+    "prefixItems": (list,),
+    "items": (*_SCHEMA, list),
+    "uniqueItems": (bool,),
+    "contains": _SCHEMA,
+    "properties": (dict,),
+    "patternProperties": (dict,),
+    "additionalProperties": _SCHEMA,
+    "propertyNames": _SCHEMA,
+    "required": (list,),
+    "enum": (list,),
+    "const": (),
+    "$ref": (str,),
+    "allOf": (list,),
+    "anyOf": (list,),
+    "oneOf": (list,),
+    "if": _SCHEMA,
+    "not": _SCHEMA,
     **dict.fromkeys(["dependencies", "dependentRequired", "dependentSchemas"], (dict,)),
     **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], _SCHEMA),
     **dict.fromkeys(["$dynamicRef", "$recursiveRef"], (str,)),
@@ -78,6 +91,7 @@ class _Reader:
         self.nodes: dict[Path, Node] = {}
 
     def node(self, path: Path) -> Node:
+        check_time()
         if path not in self.nodes:
             schema = self.document.at(path)
             if not isinstance(schema, _SCHEMA):

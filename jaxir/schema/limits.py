@@ -8,10 +8,11 @@ from contextvars import ContextVar
 
 from jaxir.errors import SchemaError
 
-MAX_SECONDS = 6
+MAX_SECONDS = 5
 MAX_STATES = 1 << 17
 MAX_LEXEME_STATES = 20_000
 MAX_ALTERNATIVES = 2048
+MAX_KEY_PAIRS = 500_000
 MAX_MEMBERS = 1024
 """A larger `maxItems` or `maxProperties` is enforced as this one."""
 

@@ -9,7 +9,7 @@ from jaxtyping import Int32
 
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.layout import DEPTH, Column
-from jaxir.schema.limits import MAX_STATES, UnenforceableError, check_size
+from jaxir.schema.limits import MAX_STATES, UnenforceableError, check_size, check_time
 from jaxir.schema.shortcuts import Shortcut
 
 Table = Int32[np.ndarray, "states columns"]
@@ -75,6 +75,8 @@ class Machine:
             check_size(len(self._names), MAX_STATES, "states")
             states.append(state := State())
             fill(state, *arguments)
+        # The names refer back to this machine: without them, they need not wait for the collector.
+        self._names, self._numbers = [], {}
         needs = _stack_needs(states)
         if needs[0] > DEPTH:
             raise UnenforceableError(f"it is unsatisfiable, or every value nests deeper than {DEPTH}")
@@ -87,6 +89,7 @@ def _stack_needs(states: list[State]) -> list[int]:
     resumers: list[list[int]] = [[] for _ in states]
     callers: list[list[int]] = [[] for _ in states]
     for number, state in enumerate(states):
+        check_time()
         for edge in state.edges:
             sources[edge[2]].append(number)
         for target in state.returns:
@@ -121,6 +124,7 @@ def _tabulate(states: list[State], needs: list[int]) -> Table:
     # A move is legal while the stack is shallower than its headroom.
     headroom = [DEPTH + 1 - need for need in needs]
     for row, state in zip(table, states, strict=False):
+        check_time()
         if state.outcome >= 0:
             row[: layout.SYMBOLS] = layout.POP | state.outcome
         if state.may_end:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from jaxir.errors import SchemaError
 from jaxir.schema.automata import ANY_TEXT, Dfa, product, reachable_labels, words
-from jaxir.schema.limits import MAX_MEMBERS, check_time
+from jaxir.schema.limits import MAX_KEY_PAIRS, MAX_MEMBERS, check_size, check_time
 from jaxir.schema.shapes import NOTHING, Extras, Node, Object, is_inhabited
 from jaxir.schema.spelling import spell
 
@@ -41,9 +42,8 @@ class Plan:
         if self.open and shape.least > len(shape.required) + 1:
             raise SchemaError(f"minProperties at {place}: undeclared keys cannot be kept distinct")
         self.required = set(shape.required)
-        self.required_from = [0]
-        for name in reversed(self.names):
-            self.required_from.insert(0, self.required_from[0] + (name in self.required))
+        backwards = accumulate((name in self.required for name in reversed(self.names)), initial=0)
+        self.required_from = list(backwards)[::-1]
         bounded = shape.most < (math.inf if self.open else len(self.names))
         self.most = min(shape.most, MAX_MEMBERS) if bounded else math.inf
         self.extras: dict[Key, Node] = {}
@@ -81,7 +81,7 @@ class Keys:
     """The keys of all the objects that one value may be, as one automaton."""
 
     def __init__(self, plans: dict[int, Plan]) -> None:
-        self._plans = plans
+        self._plans, self._pairs = plans, 0
         names = words(frozenset(name for plan in plans.values() for name in plan.known))
         text = Dfa(names.edges, [label and Key(*label) for label in names.labels])
         if opened := [plan for plan in plans.values() if plan.open]:
@@ -111,6 +111,8 @@ class Keys:
             for member in sorted(members):
                 for key, node, after in self._plans[member.choice].following(member):
                     options.setdefault(key, []).append((node, after))
+            self._pairs += sum(map(len, options.values()))
+            check_size(self._pairs, MAX_KEY_PAIRS, "pairs of keys that may follow each other")
             self._following[members] = frozenset(
                 (key, tuple(values)) for key, values in options.items() if key in self.reach[0]
             )

@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from jaxir.schema.limits import UnenforceableError
+from jaxir.schema.limits import UnenforceableError, check_time
 
 Path = tuple[str | int, ...]
 
@@ -57,6 +57,7 @@ class Document:
                 self._index(item, (*path, index), base)
         if not isinstance(value, dict):
             return
+        check_time()
         identifier = value.get("id" if self.draft <= 4 else "$id")
         if isinstance(identifier, str) and not (path and self.draft <= 7 and "$ref" in value):
             base, anchor = _join(base, identifier)

@@ -268,7 +268,8 @@ def is_inhabited(node: Node, path: dict[Node, bool] | None = None) -> bool:
     except LoopError:
         return True
     path[node] = False
-    found = any(is_possible(shape, path) for shape in shapes)
+    with blame(f"multipleOf, pattern or minLength at {node[0].place}"):
+        found = any(is_possible(shape, path) for shape in shapes)
     del path[node]
     if found or not any(path.values()):
         node[0].inhabited[node] = found

@@ -209,7 +209,7 @@ def _bare(shapes: tuple[tuple[int, Shape], ...]) -> Dfa:
     return _labelled(constants | {i: spell_number(shape) for i, shape in shapes if isinstance(shape, Number)})
 
 
-@lru_cache(64)
+@lru_cache(32)
 def _strings(strings: tuple[tuple[int, String], ...]) -> tuple[Spelled, int]:
     """The strings' bytes and their greatest length. The one counter holds that; states hold the others."""
     most = max(string.most for _, string in strings)
