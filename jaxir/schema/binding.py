@@ -57,7 +57,8 @@ class Vocabulary:
         columns = [groups >> 17, groups >> 8 & 0x1FF, groups & 0xFF, longest, group_starts, group_sizes]
         by_token = data, starts, lengths, characters, kinds, is_control, is_end
         by_group = [array.astype(np.int32) for array in [order, *columns]]
-        self._tokens = Tokens(*jax.device_put([*by_token, *by_group]))
+        with jax.ensure_compile_time_eval():  # a vocabulary outlives any trace that first asks for it
+            self._tokens = Tokens(*jax.device_put([*by_token, *by_group]))
         self._free = Grammar(until(None, may_end=True))
         self._bound: WeakKeyDictionary[Grammar, Bound] = WeakKeyDictionary()
 
