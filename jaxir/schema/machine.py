@@ -24,8 +24,9 @@ class State:
     callee: "Rule | None" = None
     returns: list[int] = field(default_factory=list)
     """Where to go on after the callee, for each of its outcomes."""
-    outcome: int = -1
-    """The outcome with which the rule may end here."""
+    ends: "Rule | None" = None
+    """The rule that may end here, with `outcome`."""
+    outcome: int = 0
     may_end: bool = False
     prose: bool = False
     shortcut: Shortcut = _NO_SHORTCUT
@@ -53,7 +54,7 @@ class Rule:
             self.outcomes[outcome] = len(self.outcomes)
             for caller, resume in self.callers:
                 caller.returns.append(resume(outcome))
-        state.outcome = self.outcomes[outcome]
+        state.ends, state.outcome = self, self.outcomes[outcome]
 
 
 class Machine:
@@ -104,7 +105,7 @@ def _stack_needs(states: list[State]) -> list[int]:
         return [number for number in numbers if not waiting[number]]
 
     needs = [DEPTH + 1] * len(states)
-    ready = [number for number, state in enumerate(states) if state.outcome >= 0 or state.may_end]
+    ready = [number for number, state in enumerate(states) if state.ends or state.may_end]
     for level in range(DEPTH + 1):
         deeper = []
         while ready:
@@ -125,8 +126,6 @@ def _tabulate(states: list[State], needs: list[int]) -> Table:
     headroom = [DEPTH + 1 - need for need in needs]
     for row, state in zip(table, states, strict=False):
         check_time()
-        if state.outcome >= 0:
-            row[: layout.SYMBOLS] = layout.POP | state.outcome
         if state.may_end:
             row[layout.END] = 1 << layout.HEADROOM_SHIFT
         for low, high, target, flags in state.edges:
@@ -139,6 +138,7 @@ def _tabulate(states: list[State], needs: list[int]) -> Table:
                 room = max(min(after, headroom[target] - 1), 0)
                 row[low : high + 1] = target | layout.PUSH | room << layout.HEADROOM_SHIFT
     rows = table[: len(states)]
+    _add_pops(rows[:, : layout.SYMBOLS], states)
     rows[:, Column.FRAME] = np.cumsum([0] + [len(state.returns) for state in states])[:-1]
     table[: len(returns), Column.RETURN] = returns
     rows[:, Column.CEILING] = [state.ceiling for state in states]
@@ -149,3 +149,13 @@ def _tabulate(states: list[State], needs: list[int]) -> Table:
         headroom[number] for number, state in enumerate(states) if number == 0 or state.shortcut.kinds
     )
     return table
+
+
+def _add_pops(moves: Int32[np.ndarray, "states symbols"], states: list[State]) -> None:
+    """End each rule only on what may follow it somewhere, so that a mask rules out the rest at a glance."""
+    follows = {}
+    for row, state in zip(moves, states, strict=True):
+        if rule := state.ends:
+            if rule not in follows:
+                follows[rule] = moves[[to for caller, _ in rule.callers for to in caller.returns]].any(0)
+            row[follows[rule] & (row == 0)] = layout.POP | state.outcome
