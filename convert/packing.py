@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
-from gguf import TokenType
 from jaxtyping import Shaped
 
 from jaxir.convert.blocks import Fields, split_fields
-from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor
+from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.errors import JaxirError
 from jaxir.ops.formats import FORMATS, Format
 from jaxir.ops.mode import Mode
 from jaxir.ops.packed import TILE, Planar, Stack, Tiled, interleave
 from jaxir.progress import track
+from jaxir.text.lexicon import Lexicon
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
 
@@ -29,15 +29,7 @@ def pack_model(checkpoint: Checkpoint, plan: Plan, mode: Mode, kv_format: str) -
             matrices[name] = pack_stack(tensors, spec.matrix, tiled=mode.native)
         else:
             arrays[name] = jax.device_put(np.stack([tensor.values().ravel() for tensor in tensors]))
-    return Model(matrices, arrays, plan, mode, kv_format, _padding_ids(checkpoint.metadata, plan.vocab))
-
-
-def _padding_ids(metadata: Metadata, vocab: int) -> tuple[int, ...]:
-    tokens, kinds = (metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
-    unused = (
-        np.flatnonzero(kinds[:vocab] == TokenType.UNUSED).tolist() if isinstance(kinds, np.ndarray) else []
-    )
-    return (*unused, *range(len(tokens) if isinstance(tokens, list) and tokens else vocab, vocab))
+    return Model(matrices, arrays, plan, mode, kv_format, Lexicon(checkpoint.metadata, plan.vocab))
 
 
 def packed_bytes(tensors: Mapping[str, Tensor], plan: Plan) -> int:

@@ -6,9 +6,10 @@ These names, `jaxir.convert.to_gguf` and `jaxir.nnx.LanguageModel` are the publi
 from jaxir.api.llm import LLM
 from jaxir.api.load import load, load_tokenizer
 from jaxir.api.session import Session
-from jaxir.engine.decode import decode
+from jaxir.engine.decode import bind_grammars, decode
 from jaxir.engine.results import Chunk, Completion
-from jaxir.errors import JaxirError, JaxirWarning
+from jaxir.errors import JaxirError, JaxirWarning, SchemaError
+from jaxir.schema import Grammar
 from jaxir.text import Tokenizer
 from jaxir.trace.forward import forward, init_state
 from jaxir.trace.model import Model
@@ -19,12 +20,15 @@ __all__ = [
     "LLM",
     "Chunk",
     "Completion",
+    "Grammar",
     "JaxirError",
     "JaxirWarning",
     "Model",
+    "SchemaError",
     "Session",
     "State",
     "Tokenizer",
+    "bind_grammars",
     "decode",
     "forward",
     "init_state",

@@ -1,6 +1,6 @@
 """The object that `load` returns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Literal, Unpack, overload
@@ -8,11 +8,12 @@ from typing import Any, Literal, Unpack, overload
 import numpy as np
 from jaxtyping import Float
 
+from jaxir.api.chat import ChatKeywords, Messages, chat_request
 from jaxir.api.prompts import Ids, Prompt, Prompts
 from jaxir.api.session import Session
-from jaxir.convert.checkpoint import Metadata
 from jaxir.engine import session_file
-from jaxir.engine.options import Keywords, Options
+from jaxir.engine.options import Keywords, Options, grammar_of
+from jaxir.engine.request import Request
 from jaxir.engine.results import Chunk, Completion
 from jaxir.engine.runner import Runner
 from jaxir.engine.scheduler import Scheduler
@@ -20,15 +21,13 @@ from jaxir.errors import JaxirError
 from jaxir.text import Tokenizer
 from jaxir.trace.model import Model
 
-Messages = Sequence[Mapping[str, Any]]
-
 
 class LLM:
     """A loaded model with its cache. Make one with `jaxir.load`. Threads may share it, and then batch."""
 
-    def __init__(self, runner: Runner, metadata: Metadata) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._scheduler = Scheduler(runner)
-        self._prompts = Prompts(runner, metadata)
+        self._prompts = Prompts(runner)
         self._fingerprint = cache(partial(session_file.fingerprint, runner.model))
 
     def __repr__(self) -> str:
@@ -41,7 +40,7 @@ class LLM:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._prompts.tokenizer
+        return self.model.lexicon.tokenizer
 
     @property
     def ctx(self) -> int:
@@ -51,73 +50,59 @@ class LLM:
     @property
     def can_chat(self) -> bool:
         """Whether the model has a chat template."""
-        return self._prompts.template.available
+        return self.model.lexicon.template.available
 
     def generate(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Completion:
         """Continue a text or a list of ids."""
-        request = self._prompts.request(
-            self._prompts.encode(prompt), self._options(keywords), streaming=False
-        )
-        return self._scheduler.complete([request])[0]
+        return self._scheduler.complete([self._request(prompt, self._options(keywords))])[0]
 
     def generate_batch(self, prompts: Iterable[Prompt], **keywords: Unpack[Keywords]) -> list[Completion]:
-        """What `generate` gives for each prompt, computed together. All are checked before any is run."""
+        """What `generate` gives for each prompt, computed together. All are checked before any is run.
+
+        `schema` may be a list with a schema, or None, for each prompt. A list of strings is still choices.
+        """
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise JaxirError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+        prompts, schemas = list(prompts), keywords.pop("schema", None)
+        if not isinstance(schemas, list | tuple) or all(isinstance(each, str) for each in schemas):
+            schemas = [grammar_of(schemas)] * len(prompts)
+        if len(schemas) != len(prompts):
+            raise JaxirError(f"there are {len(schemas)} schemas for {len(prompts)} prompts")
         options, requests = self._options(keywords), []
-        for index, prompt in enumerate(prompts):
+        for index, (prompt, schema) in enumerate(zip(prompts, schemas, strict=True)):
             try:
-                requests.append(self._prompts.request(self._prompts.encode(prompt), options, streaming=False))
+                requests.append(self._request(prompt, replace(options, schema=grammar_of(schema))))
             except JaxirError as error:
-                raise JaxirError(f"prompts[{index}]: {error}") from None
+                raise type(error)(f"prompts[{index}]: {error}") from None
         return self._scheduler.complete(requests)
 
     def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Iterator[Chunk]:
         """As `generate`, a token at a time. Dropping the iterator cancels the rest."""
-        request = self._prompts.request(self._prompts.encode(prompt), self._options(keywords), streaming=True)
-        return self._scheduler.stream(request)
+        return self._scheduler.stream(self._request(prompt, self._options(keywords), streaming=True))
 
     @overload
     def chat(
-        self,
-        messages: Messages,
-        *,
-        stream: Literal[False] = False,
-        template: Mapping[str, Any] | None = None,
-        **keywords: Unpack[Keywords],
+        self, messages: Messages, *, stream: Literal[False] = False, **keywords: Unpack[ChatKeywords]
     ) -> Completion: ...
 
     @overload
     def chat(
-        self,
-        messages: Messages,
-        *,
-        stream: Literal[True],
-        template: Mapping[str, Any] | None = None,
-        **keywords: Unpack[Keywords],
+        self, messages: Messages, *, stream: Literal[True], **keywords: Unpack[ChatKeywords]
     ) -> Iterator[Chunk]: ...
 
     def chat(
-        self,
-        messages: Messages,
-        *,
-        stream: bool = False,
-        template: Mapping[str, Any] | None = None,
-        **keywords: Unpack[Keywords],
+        self, messages: Messages, *, stream: bool = False, **keywords: Unpack[ChatKeywords]
     ) -> Completion | Iterator[Chunk]:
-        """The next reply in a conversation. `template` holds variables for the model's chat template."""
-        chat = self._prompts.template
-        ids = self._prompts.ids(chat.encode(messages, **template or {}), "the encoded conversation")
-        request = self._prompts.request(ids, self._options(keywords), streaming=stream, reply=True)
+        """The next reply in a conversation."""
+        request = chat_request(self._prompts, messages, stream, **keywords)
         if stream:
             return self._scheduler.stream(request)
         (completion,) = self._scheduler.complete([request])
-        reply = chat.reply(completion.tokens)
-        return (
-            replace(completion, text=reply["content"], tool_calls=reply["tool_calls"])
-            if reply["tool_calls"]
-            else completion
-        )
+        if not keywords.get("tools"):  # a template record marks calls by a token, offered tools or not
+            reply = self.model.lexicon.template.reply(completion.tokens)
+            if reply["tool_calls"]:
+                return replace(completion, text=reply["content"], tool_calls=reply["tool_calls"])
+        return completion
 
     def logits(self, ids: Ids) -> Float[np.ndarray, "length vocab"]:
         """The logits after each of the ids."""
@@ -133,3 +118,6 @@ class LLM:
 
     def _options(self, keywords: Mapping[str, Any]) -> Options:
         return Options.parse(keywords, self.model)
+
+    def _request(self, prompt: Prompt, options: Options, streaming: bool = False) -> Request:
+        return self._prompts.request(self._prompts.encode(prompt), options, streaming)

@@ -52,7 +52,7 @@ def load(
     pool = size_pool(plan, cache_format, ctx, cache_bytes)
     check_memory(plan, packed_bytes(checkpoint.tensors, plan), pool)
     model = pack_model(checkpoint, plan, mode, cache_format)
-    return LLM(Runner(model, pool.ctx, pool.pages), checkpoint.metadata)
+    return LLM(Runner(model, pool.ctx, pool.pages))
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:

@@ -1,86 +1,66 @@
 """Turns what a caller gives, text or ids, into requests for the scheduler."""
 
-import warnings
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxtyping import ArrayLike, Int
 
-from jaxir.convert.checkpoint import Metadata
 from jaxir.engine.checks import token_ids
 from jaxir.engine.context import Context
 from jaxir.engine.options import Options
-from jaxir.engine.request import Request
+from jaxir.engine.request import Reply, Request
 from jaxir.engine.runner import Runner
-from jaxir.errors import JaxirError, JaxirWarning
-from jaxir.text import ChatTemplate, StateTokens, TextStream, Tokenizer
+from jaxir.errors import JaxirError
+from jaxir.text import TextStream
 
 Ids = Sequence[int] | Int[ArrayLike, " length"]
 Prompt = str | Ids
 
 
 class Prompts:
-    """A model whose tokenizer is absent or unsupported still runs on ids; its results have no text."""
-
-    def __init__(self, runner: Runner, metadata: Metadata) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._metadata = metadata
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._metadata)
-
-    @cached_property
-    def template(self) -> ChatTemplate:
-        return ChatTemplate(self._metadata, self.tokenizer)
-
-    @cached_property
-    def _usable_tokenizer(self) -> Tokenizer | None:
-        try:
-            return self.tokenizer
-        except JaxirError as error:
-            if "tokenizer.ggml.model" in self._metadata:
-                warnings.warn(f"results have no text and no end token: {error}", JaxirWarning, stacklevel=1)
-            return None
+        self.model = runner.model
 
     def ids(self, ids: Any, what: str) -> list[int]:
-        plan = self._runner.model.plan
-        return token_ids(what, ids, plan.vocab + plan.state_tokens)
+        return token_ids(what, ids, self.model.plan.vocab + self.model.plan.state_tokens)
 
     def encode(self, prompt: Prompt, after: Sequence[int] = ()) -> list[int]:
         """Text is the caller's own, so its control markers count. A sequence starts with one BOS."""
-        has_turns = self._runner.model.plan.state_tokens and self._usable_tokenizer
-        turns = StateTokens(self._metadata, self.tokenizer) if has_turns else None
+        lexicon = self.model.lexicon
+        turns = lexicon.state_tokens if self.model.plan.state_tokens and lexicon.usable_tokenizer else None
         if not isinstance(prompt, str):
             ids = self.ids(prompt, "the prompt")
             if turns:
                 turns.check(ids, after)
             return ids
-        add_bos = not after and (self.tokenizer.adds_bos or not prompt)
-        ids = self.ids(self.tokenizer.encode(prompt, add_bos=add_bos, special=True), "the encoded prompt")
+        add_bos = not after and (lexicon.tokenizer.adds_bos or not prompt)
+        ids = self.ids(lexicon.tokenizer.encode(prompt, add_bos=add_bos, special=True), "the encoded prompt")
         return turns.insert(ids, after) if turns else ids
 
-    def request(
-        self, prompt: list[int] | Context, options: Options, streaming: bool, reply: bool = False
+    def request(self, prompt: list[int] | Context, options: Options, streaming: bool = False) -> Request:
+        """To continue a prompt. Without a tokenizer, the result has no text."""
+        lexicon, stops = self.model.lexicon, options.stop_strings
+        if not (tokenizer := lexicon.tokenizer if stops or options.schema else lexicon.usable_tokenizer):
+            return self.request_with(prompt, options, streaming, (), None)
+        last_ids = (prompt.ids if isinstance(prompt, Context) else prompt)[-2:]
+        text = TextStream(tokenizer, stops, after=last_ids, verbatim=bool(options.schema))
+        end_ids = (lexicon.template if options.schema else tokenizer).end_ids
+        return self.request_with(prompt, options, streaming, end_ids, text)
+
+    def request_with(
+        self,
+        prompt: list[int] | Context,
+        options: Options,
+        streaming: bool,
+        end_ids: Collection[int],
+        text: TextStream | None,
+        reply: Reply | None = None,
     ) -> Request:
-        """With `reply`, the prompt is a conversation, and the template's stops apply too."""
-        ids = prompt.ids.tolist() if isinstance(prompt, Context) else prompt
-        if not ids:
+        length = prompt.length if isinstance(prompt, Context) else len(prompt)
+        if not length:
             raise JaxirError("the prompt is empty")
-        self._runner.check_fits(len(ids), "the prompt", room=1)
-        if reply:
-            options = replace(options, stop=options.stop + self.template.stops)
-        stops = [stop for stop in options.stop if isinstance(stop, str)]
-        if not (tokenizer := self.tokenizer if stops else self._usable_tokenizer):
-            return Request(prompt, options, self._runner.ctx, (), None, streaming)
-        text = TextStream(tokenizer, stops, after=() if reply else ids[-2:])
-        return Request(
-            prompt,
-            options,
-            self._runner.ctx,
-            (self.template if reply else tokenizer).end_ids,
-            text,
-            streaming,
-        )
+        self._runner.check_fits(length, "the prompt", room=1)
+        if options.schema and not end_ids:
+            raise JaxirError("a schema needs an end token to finish on, and the model has none")
+        return Request(prompt, length, options, self._runner.ctx, end_ids, streaming, text, reply)

@@ -96,9 +96,7 @@ class Session:
         """Append the prompt, if any, and what is generated after it."""
         options = Options.parse(keywords, self._runner.model)
         with self._extended(self._prompts.encode(prompt, after=self.tokens)):
-            return self._scheduler.complete([self._prompts.request(self._context, options, streaming=False)])[
-                0
-            ]
+            return self._scheduler.complete([self._prompts.request(self._context, options)])[0]
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens."""

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -12,9 +13,14 @@ from jaxir.api.llm import LLM
 from jaxir.cli.options import Loader, loader, sampling, with_options
 from jaxir.engine.results import Chunk
 from jaxir.errors import ContextError, JaxirError
-from jaxir.files import decode_text
+from jaxir.files import decode_text, read_text
+from jaxir.schema import Grammar
 
 System = Annotated[str | None, Option(help="A system message.")]
+_UNFINISHED: dict[str | None, str] = {
+    "length": "cut short by --max-tokens or by the end of the context",
+    "error": "left with no legal token",
+}
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -25,17 +31,21 @@ def run(
     prompt: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     system: System = None,
+    schema: Annotated[Path | None, Option(help="A JSON Schema that the answer must satisfy.")] = None,
 ) -> None:
     """Stream the answer to a prompt. A model with no chat template continues it."""
     if prompt == "-":
         prompt = decode_text(sys.stdin.buffer.read(), "standard input")
     if raw and system:
         raise JaxirError("--system needs the chat template, which --raw turns off")
+    if schema:
+        settings["schema"] = Grammar.from_schema(read_text(schema))
     llm = load()
     if raw or not (llm.can_chat or system):
-        _show(llm.stream(prompt, **settings))
+        chunks = llm.stream(prompt, **settings)
     else:
-        _show(llm.chat([*_opening(system), {"role": "user", "content": prompt}], stream=True, **settings))
+        chunks = llm.chat([*_opening(system), {"role": "user", "content": prompt}], stream=True, **settings)
+    _show(chunks, must_finish=bool(schema))
 
 
 @with_options(load=loader, settings=sampling)
@@ -94,17 +104,24 @@ def _reply(
             return chunks
 
 
-def _show(chunks: Iterator[Chunk], interruptible: bool = False) -> str:
-    text, reason = "", None
+def _show(chunks: Iterator[Chunk], interruptible: bool = False, must_finish: bool = False) -> str:
+    """Print a reply as it comes, and its reasoning on standard error. Gives its text."""
+    seen = []
     with suppress(*[KeyboardInterrupt] * interruptible):
         for chunk in chunks:
-            text, reason = text + chunk.text, chunk.finish_reason
-            print(
-                _TERMINAL_CONTROLS.sub("", chunk.text) if sys.stdout.isatty() else chunk.text,
-                end="",
-                flush=True,
-            )
+            seen.append(chunk)
+            for text, stream in ((chunk.reasoning, sys.stderr), (chunk.text, sys.stdout)):
+                print(
+                    _TERMINAL_CONTROLS.sub("", text) if stream.isatty() else text,
+                    end="",
+                    file=stream,
+                    flush=True,
+                )
     print(flush=True)
-    if reason == "length":
-        print("[cut short by --max-tokens or by the end of the context]", file=sys.stderr)
-    return text
+    if seen and seen[-1].finish_reason in _UNFINISHED:
+        if must_finish:
+            raise JaxirError(
+                f"the answer does not satisfy the schema: it was {_UNFINISHED[seen[-1].finish_reason]}"
+            )
+        print(f"[{_UNFINISHED[seen[-1].finish_reason]}]", file=sys.stderr)
+    return "".join(chunk.text for chunk in seen)

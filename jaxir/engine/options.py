@@ -1,9 +1,13 @@
 """The keywords of a generation, checked, and as the arrays that the sampler takes."""
 
 import difflib
+import json
+import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from typing import Any, TypedDict
 
 import numpy as np
@@ -11,6 +15,7 @@ import numpy as np
 from jaxir.engine.checks import check_integer, check_number, token_ids
 from jaxir.errors import JaxirError
 from jaxir.ops.sampling import MAX_ALTERNATIVES, Sampler
+from jaxir.schema import Grammar
 from jaxir.trace.model import Model
 
 MAX_STOPS = 256
@@ -38,6 +43,7 @@ class Keywords(TypedDict, total=False):
     stop: str | Sequence[str | Sequence[int]] | None
     end_tokens: Collection[int] | None
     ignore_eos: bool
+    schema: Any
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Options:
     stop: tuple[str | tuple[int, ...], ...] = ()
     end_tokens: tuple[int, ...] = ()
     ignore_eos: bool = False
+    schema: Grammar | None = None
 
     @staticmethod
     def parse(keywords: Mapping[str, Any], model: Model) -> "Options":
@@ -71,6 +78,7 @@ class Options:
         vocab = model.plan.vocab
         for name in given.keys() & {"allowed_tokens", "banned_tokens", "end_tokens"}:
             given[name] = tuple(token_ids(name, given[name], vocab))
+        given["schema"] = grammar_of(given.get("schema"))
         if isinstance(given.get("logprobs"), bool):
             given["logprobs"] = 0 if given["logprobs"] else None
         options = replace(
@@ -100,6 +108,10 @@ class Options:
         check_number("presence_penalty", self.presence_penalty, -1e6, 1e6)
         check_number("frequency_penalty", self.frequency_penalty, -1e6, 1e6)
 
+    @property
+    def stop_strings(self) -> list[str]:
+        return [stop for stop in self.stop if isinstance(stop, str)]
+
     def seeded(self) -> "Options":
         """The same with a seed, chosen at random if there was none."""
         return self if self.seed is not None else replace(self, seed=secrets.randbits(64))
@@ -122,8 +134,21 @@ class Options:
             bias[list(self.allowed_tokens)] = 0
         for token, amount in self.logit_bias:
             bias[token] += amount
-        bias[[*self.banned_tokens, *model.padding_ids]] = -np.inf
+        bias[[*self.banned_tokens, *model.lexicon.padding_ids]] = -np.inf
         return bias
+
+
+def grammar_of(schema: Any) -> Grammar | None:
+    """Anything that `Grammar.from_schema` takes, compiled once however often it comes."""
+    if schema is None or isinstance(schema, Grammar):
+        return schema
+    if isinstance(schema, dict):
+        with suppress(TypeError, ValueError, RecursionError):  # which the compiler words better
+            schema = json.dumps(schema)
+    return _compiled(schema) if isinstance(schema, str | type | re.Pattern) else Grammar.from_schema(schema)
+
+
+_compiled = lru_cache(maxsize=64)(Grammar.from_schema)
 
 
 def _biases(given: Any, vocab: int) -> tuple[tuple[int, float], ...]:

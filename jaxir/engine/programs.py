@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, Int
 from jaxir.engine import decode
 from jaxir.engine.context import Private
 from jaxir.ops.cache import Pool
-from jaxir.ops.sampling import Logprobs, Sampler
 from jaxir.trace import state as states
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
@@ -28,10 +27,13 @@ class Batch(NamedTuple):
     ids: Int[Array, "batch ctx"]
     table: Int[Array, "batch table_width"]
     private: Sequence[Private]
+    grammar: Int[Array, "batch grammar_state"]
 
     def state(self, pools: Pools) -> State:
         recurrent, depths = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *self.private)
-        return State(self.held, jnp.zeros_like(self.held), self.ids, depths, self.table, pools, recurrent)
+        return State(
+            self.held, jnp.zeros_like(self.held), self.ids, depths, self.table, pools, recurrent, self.grammar
+        )
 
 
 def _privates(state: State) -> list[Private]:
@@ -49,11 +51,11 @@ def prefill(model: Model, pools: Pools, batch: Batch, rows: Rows) -> tuple[Pools
 
 @partial(jax.jit, donate_argnames="pools")
 def burst(
-    model: Model, pools: Pools, batch: Batch, sampler: Sampler, limits: decode.Limits
-) -> tuple[Pools, list[Private], Int[Array, "burst batch"], Logprobs]:
+    model: Model, pools: Pools, batch: Batch, steering: decode.Steering, limits: decode.Limits
+) -> tuple[Pools, list[Private], decode.Drawn]:
     newest = jnp.take_along_axis(batch.ids, batch.held[:, None], 1)[:, 0]
-    tokens, scores, state = decode.burst(model, batch.state(pools), newest, sampler, limits)
-    return state.pools, _privates(state), tokens, scores
+    drawn, state = decode.burst(model, batch.state(pools), newest, steering, limits)
+    return state.pools, _privates(state), drawn
 
 
 @jax.jit

@@ -1,10 +1,11 @@
 """What a generation gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls", "error"]
+"""An error means that the grammar and the token sets together left no legal token."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Chunk:
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason | None
     """Set on the last chunk."""
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    """Whole, on the last chunk."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,9 @@ class Completion:
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
     usage: Usage
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    reasoning: str
+    """What a chat's reply had in its thinking block, which `text` leaves out, as it does the calls."""
+    tool_calls: list[dict[str, Any]]
 
     @staticmethod
     def of(chunks: Sequence[Chunk], prompt_tokens: int) -> "Completion":
@@ -59,4 +65,6 @@ class Completion:
             last.finish_reason,
             None if last.logprobs is None else [each for chunk in chunks for each in chunk.logprobs or ()],
             Usage(prompt_tokens, len(tokens)),
+            "".join(chunk.reasoning for chunk in chunks),
+            last.tool_calls,
         )

@@ -11,10 +11,10 @@ from jaxtyping import Float, Int
 
 from jaxir.engine import programs
 from jaxir.engine.context import Context, Private
-from jaxir.engine.decode import Limits
+from jaxir.engine.decode import NO_LEGAL_TOKEN, Drawn, Limits, Steering
 from jaxir.engine.pages import Pages
 from jaxir.errors import ContextError
-from jaxir.ops.sampling import Logprobs, Sampler
+from jaxir.ops.grammar import STATE_SIZE
 from jaxir.trace.model import Model
 from jaxir.trace.state import Rows
 from jaxir.trace.step import Hidden
@@ -22,6 +22,7 @@ from jaxir.trace.step import Hidden
 ROW_BUCKETS = (16, 64, 256)
 HEAD_BUCKETS = (1, 16, 256)
 BATCH_BUCKETS = (1, 2, 4, 8, 16, 32)
+_NO_GRAMMAR = np.zeros((1, STATE_SIZE), np.int32)
 
 
 def bucket(size: int, buckets: Sequence[int]) -> int:
@@ -70,7 +71,7 @@ class Runner:
         self.pages.reserve({context: stop})
         with self._donating() as pools:
             self._pools, (private,), hidden = programs.prefill(
-                self.model, pools, self._batch([context], 1), rows
+                self.model, pools, self._batch([context], _NO_GRAMMAR), rows
             )
             jax.block_until_ready((self._pools, private, hidden))
         context.advance(stop, private)
@@ -97,20 +98,26 @@ class Runner:
         return np.asarray(programs.head(self.model, picked))[: len(rows)]
 
     def decode(
-        self, steps: Mapping[Context, int], sampler: Sampler, limits: Limits
-    ) -> tuple[list[list[int]], Logprobs]:
-        """Extend sequences that hold all but their newest id. Gives each one's new tokens."""
+        self,
+        steps: Mapping[Context, int],
+        grammar_states: Int[np.ndarray, "lanes size"],
+        steering: Steering,
+        limits: Limits,
+    ) -> tuple[list[list[int]], Drawn]:
+        """Extend sequences that hold all but their newest id. Gives each one's new tokens.
+
+        One that meets a dead end has run its newest id too, and gets no token for it.
+        """
         self.pages.reserve({context: context.held + count for context, count in steps.items()})
-        batch = self._batch(list(steps), len(limits.steps))
+        batch = self._batch(list(steps), grammar_states)
         with self._donating() as pools:
-            self._pools, privates, tokens, scores = programs.burst(self.model, pools, batch, sampler, limits)
-            generated = [
-                [token for token in column if token >= 0] for column in np.asarray(tokens).T.tolist()
-            ]
-        for context, new, private in zip(steps, generated, privates, strict=False):
+            self._pools, privates, drawn = programs.burst(self.model, pools, batch, steering, limits)
+            columns = np.asarray(drawn.tokens).T.tolist()[: len(steps)]
+        generated = [[token for token in column if token >= 0] for column in columns]
+        for context, column, new, private in zip(steps, columns, generated, privates, strict=False):
             context.append(new)
-            context.advance(context.length - 1, private)
-        return generated[: len(steps)], scores
+            context.advance(context.length - (NO_LEGAL_TOKEN not in column), private)
+        return generated, drawn
 
     def read_pages(self, pages: Sequence[int]) -> list[programs.Pools]:
         with self._donating() as pools:
@@ -121,13 +128,17 @@ class Runner:
             with self._donating() as pools:
                 self._pools = programs.write_page(pools, np.int32(page), content)
 
-    def _batch(self, contexts: list[Context], size: int) -> programs.Batch:
+    def _batch(
+        self, contexts: list[Context], grammar_states: Int[np.ndarray, "lanes size"]
+    ) -> programs.Batch:
         """Spare lanes repeat the first sequence. They have no rows, and so change nothing."""
-        lanes = contexts + contexts[:1] * (size - len(contexts))
+        lanes = contexts + contexts[:1] * (len(grammar_states) - len(contexts))
         held, ids, tables, private = zip(
             *((each.held, each.buffer, each.table.ravel(), each.private) for each in lanes), strict=True
         )
-        return programs.Batch._make([np.array(held, np.int32), np.stack(ids), np.stack(tables), private])
+        return programs.Batch._make(
+            [np.array(held, np.int32), np.stack(ids), np.stack(tables), private, grammar_states]
+        )
 
     @contextmanager
     def _donating(self) -> Iterator[programs.Pools]:

@@ -2,16 +2,19 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from jaxir.engine.context import Context
-from jaxir.engine.decode import Limits
+from jaxir.engine.decode import MAX_BURST, Limits, Steering
 from jaxir.engine.request import Request
 from jaxir.engine.results import Chunk, Completion, TokenLogprob
 from jaxir.engine.runner import BATCH_BUCKETS, Runner, bucket
-from jaxir.ops.sampling import Logprobs, Sampler
+from jaxir.ops.grammar import STATE_SIZE
+from jaxir.ops.sampling import Logprobs
 
 _DEVICE_END_IDS = 16  # a burst ends early on these; the host catches any further ones
 
@@ -26,7 +29,7 @@ class Scheduler:
         self.runner = runner
         self._waiting: deque[Request] = deque()
         self._started: dict[Request, Context] = {}
-        self._sampler: tuple[list[Request], Sampler] | None = None
+        self._steering: tuple[list[Request], Steering] | None = None
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
         self._waiting.extend(requests)
@@ -99,33 +102,53 @@ class Scheduler:
     def _steps(self, request: Request, context: Context) -> int:
         """A burst ends at a LongRoPE switch, past which the sequence has to be run again."""
         switches = [at - context.length + 1 for at in context.plan.rope_switches if at >= context.length]
-        return min([request.burst, request.remaining, *switches])
+        return min([request.steps, *switches])
 
     def _decode(self, running: dict[Request, Context]) -> None:
-        lanes = bucket(len(running), BATCH_BUCKETS)
-        burst = min(request.burst for request in running)
-        steps = {context: min(burst, self._steps(request, context)) for request, context in running.items()}
-        counts, end_ids = np.zeros(lanes, np.int32), np.full((lanes, _DEVICE_END_IDS), -1, np.int32)
-        counts[: len(steps)] = list(steps.values())
-        for lane, request in enumerate(running):
-            ends = list(request.end_ids)[:_DEVICE_END_IDS]
-            end_ids[lane, : len(ends)] = ends
-        scored = any(request.options.logprobs is not None for request in running)
+        requests = list(running)
+        lanes = bucket(len(requests), BATCH_BUCKETS)
+        steps = {context: self._steps(request, context) for request, context in running.items()}
+        if any(request.streaming for request in requests):
+            steps = dict.fromkeys(steps, 1)
+        scored = any(request.options.logprobs is not None for request in requests)
+        limits = Limits._make(
+            [
+                _padded([[count] for count in steps.values()], (lanes, 1), 0)[:, 0],
+                _padded([list(request.end_ids) for request in requests], (lanes, _DEVICE_END_IDS), -1),
+                _padded([request.forced for request in requests], (lanes, MAX_BURST), -1),
+                np.bool_(scored),
+            ]
+        )
+        states = _padded([request.grammar_state for request in requests], (lanes, STATE_SIZE), 0)
+        generated, drawn = self.runner.decode(steps, states, self._steering_for(requests, lanes), limits)
 
-        limits = Limits._make([counts, end_ids, np.bool_(scored)])
-        generated, scores = self.runner.decode(steps, self._sampler_for(list(running), lanes), limits)
-        scores = jax.device_get(scores) if scored else scores
+        scores = jax.device_get(drawn.scores) if scored else drawn.scores
         for lane, ((request, context), tokens) in enumerate(zip(running.items(), generated, strict=True)):
-            accepted = request.accept(tokens, _token_scores(scores, lane, tokens, request.options.logprobs))
+            if request.options.schema:
+                request.grammar_state = np.asarray(drawn.grammar)[lane]
+            token_scores = _token_scores(scores, lane, tokens, request.options.logprobs)
+            accepted = request.accept(
+                tokens, token_scores, "error" if context.held == context.length else None
+            )
             context.truncate(context.length - len(tokens) + accepted)
 
-    def _sampler_for(self, requests: list[Request], lanes: int) -> Sampler:
+    def _steering_for(self, requests: list[Request], lanes: int) -> Steering:
         """Kept on the device for as long as the same requests run."""
-        if not self._sampler or self._sampler[0] != requests:
-            rows = [each.options.sampler(self.runner.model, each.prompt_length) for each in requests]
-            rows += rows[:1] * (lanes - len(rows))
-            self._sampler = requests, jax.device_put(jax.tree.map(lambda *row: np.stack(row), *rows))
-        return self._sampler[1]
+        if not self._steering or self._steering[0] != requests:
+            model, spare = self.runner.model, lanes - len(requests)
+            rows = [each.options.sampler(model, each.prompt_length) for each in requests]
+            sampler = jax.device_put(jax.tree.map(lambda *row: np.stack(row), *rows, *rows[:1] * spare))
+            grammars = [each.options.schema for each in requests] + [None] * spare
+            tables = model.lexicon.vocabulary.stack(grammars) if any(grammars) else None
+            self._steering = requests, Steering(sampler, tables)
+        return self._steering[1]
+
+
+def _padded(rows: Sequence[Any], shape: tuple[int, int], filler: int) -> Int[np.ndarray, "lanes size"]:
+    array = np.full(shape, filler, np.int32)
+    for target, row in zip(array, rows, strict=False):
+        target[: len(row)] = row[: len(target)]
+    return array
 
 
 def _token_scores(

@@ -13,12 +13,13 @@ from jaxir.schema.syntax import Syntax, choice, compile_syntax, json_value, rege
 class Grammar:
     """The texts that a generation may produce.
 
-    Members with an underscore are shared with the rest of `jaxir.schema`, and with nothing else.
+    Members with an underscore are shared with the rest of jaxir, and are not public.
     """
 
     def __init__(self, syntax: Syntax | str, *, whitespace: bool = True) -> None:
         with compiling(), blame("the schema at #"):
             self._table = compile_syntax(syntax, whitespace)
+        self._syntax, self._whitespace = syntax, whitespace
 
     @classmethod
     def from_schema(cls, schema: Any, *, whitespace: bool = True) -> "Grammar":

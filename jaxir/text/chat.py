@@ -1,19 +1,22 @@
 """Turns a conversation into the ids of a prompt, and generated ids into a reply."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from jaxir.errors import JaxirError
-from jaxir.text import sandbox
+from jaxir.text import sandbox, tool_formats
 from jaxir.text.conversation import render_chat
 from jaxir.text.quoting import Quoting
 from jaxir.text.record import Record
 from jaxir.text.replies import parse_reply
+from jaxir.text.reply_reader import END_THINK
 from jaxir.text.resolution import RECORD_KEY, resolve_record
 from jaxir.text.state_tokens import StateTokens
 from jaxir.text.tokenizer import Tokenizer
+from jaxir.text.tool_formats import Json, ToolFormat
 from jaxir.text.vocabulary import Markers, check_text
 
 JINJA_KEY = "tokenizer.chat_template"
@@ -44,11 +47,23 @@ class ChatTemplate:
         stops = self._record.stops if self._record else ()
         return tuple(stop for stop in stops if self._vocabulary.marker_id(stop) is None)
 
+    @property
+    def thinks(self) -> bool:
+        """Whether a reply may open with a thinking block."""
+        return self._record.strips_thinking if self._record else END_THINK in self._jinja()
+
+    @property
+    def tool_format(self) -> ToolFormat:
+        if self._record and self._record.has_tools:
+            return tool_formats.of_record(self._record.markup["tool_call"])
+        return tool_formats.of_jinja(self._jinja(tools=True))
+
     def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
         """The prompt that asks for the next reply. Variables, such as `tools`, go to the template."""
         variables = {"messages": _plain_messages(messages), "add_generation_prompt": True, **variables}
         jinja = self._jinja(tools=variables.get("tools") is not None)
         try:
+            variables |= self._with_tools(jinja, variables["messages"], variables.get("tools"))
             given = json.dumps(variables, ensure_ascii=False)
             quoting = Quoting(self._quotable, context=f"{given}{jinja}{self._record}")
             variables = quoting.hide(variables)
@@ -72,6 +87,16 @@ class ChatTemplate:
         call = self._record.markup["tool_call"]
         parsed = parse_reply(ids, self._vocabulary.marker_id(call["open"]), decode, call["join"])
         return parsed or {"content": decode(ids), "tool_calls": []}
+
+    def _with_tools(self, jinja: str, messages: list[Json], tools: list[Json] | None) -> Json:
+        """A record takes past calls' arguments as text, and a Jinja template as objects."""
+        as_text = bool(self._record and self._record.has_tools)
+        messages = [_with_arguments(message, as_text, f"messages[{n}]") for n, message in enumerate(messages)]
+        uses_tools = tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
+        if uses_tools and not self._record and not tool_formats.writes_calls(jinja):
+            unlisted = () if not tools or re.search(r"\btools\b", jinja) else tools
+            messages = tool_formats.in_plain_messages(messages, unlisted)
+        return {"messages": messages}
 
     @cached_property
     def _record(self) -> Record | None:
@@ -124,6 +149,25 @@ def _plain_message(message: Any, name: str) -> dict[str, Any]:
         content = "".join(_part_text(part, f"{name}.content[{n}]") for n, part in enumerate(content))
     check_text(content, f"{name}.content")
     return {**message, "content": content}
+
+
+def _with_arguments(message: Json, as_text: bool, name: str) -> Json:
+    if not message.get("tool_calls"):
+        return message
+    try:
+        calls = []
+        for call in message["tool_calls"]:
+            arguments = (function := call["function"]).get("arguments", "")
+            if isinstance(arguments, str) != as_text:
+                arguments = (
+                    json.dumps(arguments, ensure_ascii=False) if as_text else json.loads(arguments or "{}")
+                )
+            calls.append({**call, "function": {**function, "name": function["name"], "arguments": arguments}})
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise JaxirError(
+            f"{name}.tool_calls must be a list of functions with a name and JSON arguments"
+        ) from None
+    return {**message, "tool_calls": calls}
 
 
 def _part_text(part: Any, name: str) -> str:

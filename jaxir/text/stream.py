@@ -11,16 +11,24 @@ from jaxir.text.vocabulary import check_text
 class TextStream:
     """What `push` and `flush` return adds up to the tokens' text, cut before the earliest stop string.
 
-    `after` is the prompt, which decides whether a leading space belongs to the text.
+    `after` is the prompt, which decides whether a leading space belongs to the text. With `special`,
+    control tokens give their markers. With `verbatim`, the text is the very bytes that a grammar saw.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Iterable[str] = (), after: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Iterable[str] = (),
+        after: Iterable[int] = (),
+        special: bool = False,
+        verbatim: bool = False,
+    ) -> None:
         self._stops = [stops] if isinstance(stops, str) else list(stops)
         for stop in self._stops:
             check_text(stop, "a stop string")
             if not stop:
                 raise JaxirError("a stop string must not be empty")
-        self._read = tokenizer._reader(special=False, after=after)
+        self._read = tokenizer.token_bytes if verbatim else tokenizer._reader(special, after)
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxir.errors import JaxirError
+from jaxir.ops import grammar
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
 from jaxir.trace.state import Rows, State, empty_pools, next_rows, table_width
 from jaxir.trace.step import run_head, run_trunk
 
-BAD_ID, CONTEXT_FULL, ROPE_SWITCH = 1, 2, 4
+BAD_ID, CONTEXT_FULL, ROPE_SWITCH, DEAD_END = 1, 2, 4, 8
 
 
 def init_state(model: Model, batch: int = 1, ctx: int | None = None) -> State:
@@ -33,6 +34,7 @@ def init_state(model: Model, batch: int = 1, ctx: int | None = None) -> State:
         table=jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1),
         pools=empty_pools(plan, pages, model.kv_format),
         recurrent=initial_recurrent(model, batch),
+        grammar=grammar.initial_state(batch),
     )
 
 
@@ -78,7 +80,8 @@ def _forward(
     batch, span = tokens.shape
     lengths = jnp.clip(lengths, 0, span)
     rows, state = admit(model, state, tokens, lengths)
-    hidden, state = run_trunk(model, state, rows)
+    restarted = jnp.where(rows.positions[:, :1] >= 0, grammar.initial_state(batch), state.grammar)
+    hidden, state = run_trunk(model, replace(state, grammar=restarted), rows)
     if last:
         offsets = jnp.maximum(lengths[:, None] - last + jnp.arange(last)[None], 0)
         picked = (rows.sequence[:, None] * span + offsets).ravel()

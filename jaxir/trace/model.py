@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxir.ops.mode import Mode
 from jaxir.ops.packed import Stack
+from jaxir.text.lexicon import Lexicon
 from jaxir.trace.plan import Plan
 
 
@@ -20,8 +21,7 @@ class Model:
     plan: Plan = field(metadata={"static": True})
     mode: Mode = field(metadata={"static": True})
     kv_format: str = field(metadata={"static": True})
-    padding_ids: tuple[int, ...] = field(metadata={"static": True})
-    """Rows of the output that are not tokens, and are never sampled."""
+    lexicon: Lexicon = field(metadata={"static": True})
 
     def __repr__(self) -> str:
         return f"<Model of {self.plan.document!r}, {self.mode}, {self.kv_format} cache>"

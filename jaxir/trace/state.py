@@ -21,13 +21,15 @@ class State:
 
     length: Int[Array, " batch"]
     error: Int[Array, " batch"]
-    """0, or the sum of 1 for an id out of range, 2 for a full context and 4 for a LongRoPE switch."""
+    """0, or a sum: 1 for a bad id, 2 for a full context, 4 for a LongRoPE switch, 8 for no legal token."""
     tokens: Int[Array, "batch ctx"]
     depths: Int[Array, "batch ctx"] | None
     """Each token's recursion depth, under `depth_route`."""
     table: Int[Array, "batch table_width"]
     pools: dict[str, Pool]
     recurrent: Recurrent
+    grammar: Int[Array, "batch grammar_state"]
+    """Where each sequence is in the grammar that it is being decoded under."""
 
 
 class Rows(NamedTuple):

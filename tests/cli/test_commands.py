@@ -41,6 +41,14 @@ def test_run(tiny, tiny_file):
     assert "cut short" in piped.stderr
 
 
+def test_run_with_a_schema(tiny_file, tmp_path):
+    (tmp_path / "schema.json").write_text('{"enum": [[1, 2], [1, 3]]}', "utf-8-sig")
+    arguments = "run", "go", "-m", tiny_file, "--schema", tmp_path / "schema.json"
+    assert json.loads(invoke(*arguments).stdout) in ([1, 2], [1, 3])
+    with pytest.raises(jaxir.JaxirError, match="does not satisfy the schema: it was cut short"):
+        invoke(*arguments, "-n", 2)
+
+
 def test_chat_keeps_clears_and_forgets_its_history(tiny, tiny_file):
     first, long = reply(tiny, "a"), "x" * 270
     lines = ["a", "", "b", "/clear", "a", "y" * 400, long, "/exit", "never"]

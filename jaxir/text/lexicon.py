@@ -1,0 +1,75 @@
+"""Everything about a model's tokens, each part built when it is first needed."""
+
+import hashlib
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxir.errors import JaxirError, JaxirWarning
+from jaxir.schema import Vocabulary
+from jaxir.text.chat import ChatTemplate
+from jaxir.text.state_tokens import StateTokens
+from jaxir.text.tokenizer import Tokenizer
+from jaxir.text.vocabulary import PREFIX, Kind
+
+
+class Lexicon:
+    """Part of a model's static data, so two are equal when their files describe the same tokens."""
+
+    def __init__(self, metadata: Mapping[str, Any], size: int) -> None:
+        self._metadata = metadata
+        self._size = size
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Lexicon) and self._identity == other._identity)
+
+    def __hash__(self) -> int:
+        return self._size
+
+    @cached_property
+    def _identity(self) -> bytes:
+        keys = sorted(key for key in self._metadata if "token" in key or "chat_template" in key)
+        values = [v.tobytes() if isinstance(v := self._metadata[key], np.ndarray) else v for key in keys]
+        return hashlib.sha256(ascii([self._size, keys, values]).encode()).digest()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._metadata)
+
+    @cached_property
+    def usable_tokenizer(self) -> Tokenizer | None:
+        """A model whose tokenizer is absent or unsupported still runs on ids."""
+        try:
+            return self.tokenizer
+        except JaxirError as error:
+            if f"{PREFIX}model" in self._metadata:
+                warnings.warn(f"results have no text and no end token: {error}", JaxirWarning, stacklevel=1)
+            return None
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._metadata, self.tokenizer)
+
+    @cached_property
+    def state_tokens(self) -> StateTokens:
+        return StateTokens(self._metadata, self.tokenizer)
+
+    @cached_property
+    def padding_ids(self) -> list[int]:
+        """The rows of the output that are not tokens, and are never sampled."""
+        tokens, kinds = (self._metadata.get(PREFIX + key) for key in ("tokens", "token_type"))
+        unused = np.flatnonzero(kinds[: self._size] == Kind.UNUSED) if isinstance(kinds, np.ndarray) else ()
+        count = len(tokens) if isinstance(tokens, list) and tokens else self._size
+        return [*map(int, unused), *range(count, self._size)]
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """The tokens as grammars see them, on the device."""
+        tokenizer = self.tokenizer
+        texts = [tokenizer.token_bytes(token) for token in range(len(tokenizer))]
+        with jax.ensure_compile_time_eval():  # the first to ask may be tracing
+            return Vocabulary(texts, tokenizer._vocabulary.control_ids, self.template.end_ids, self._size)

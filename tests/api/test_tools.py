@@ -1,0 +1,216 @@
+"""Tool calls and reasoning, on a random model whose first words the tests dictate."""
+
+import functools
+import json
+
+import jsonschema
+import pytest
+
+import jaxir
+from jaxir.engine.request import Request
+from tests.support import models
+
+QUESTION = [{"role": "user", "content": "go"}]
+WEATHER = {
+    "name": "weather",
+    "parameters": {
+        "type": "object",
+        "properties": {"city": {"type": "string", "enum": ["Oslo", "Bern"]}, "days": {"$ref": "#/$defs/few"}},
+        "required": ["city", "days"],
+        "$defs": {"few": {"type": "integer", "minimum": 1, "maximum": 9}},
+    },
+}
+TOOLS = [{"type": "function", "function": WEATHER}, {"name": "time"}]
+TURNS = {"open": "<|im_start|>", "close": "<|im_end|>"}
+RECORD = {
+    "name": "test",
+    "version": 2,
+    "user": TURNS,
+    "assistant": TURNS,
+    "tool": TURNS,
+    "system": {"mode": "turn", **TURNS},
+    "generation_prompt": "<|im_start|>",
+    "tool_call": {"open": "<|endoftext|>", "join": "\n"},
+    "tools": {"join": "\n", "sep": "\n"},
+    "stop": {"eos": ["<|im_end|>"]},
+}
+
+
+def jinja(signs, ending=""):
+    return {"tokenizer.chat_template": f"{{# tool_calls {signs} #}}{models.CHATML}{ending}"}
+
+
+FORMATS = {
+    "hermes": (
+        jinja("<tool_call>"),
+        "<tool_call>",
+        '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>\n',
+    ),
+    "xml": (
+        jinja("<function= <parameter="),
+        "<tool_call>",
+        "<tool_call>\n<function=time>\n</function>\n</tool_call>\n",
+    ),
+    "llama": (jinja('ipython "parameters"'), '{"name":', '{"name": "time", "parameters": {}}; '),
+    "record": (
+        {"paperkiln.chat_template": json.dumps(RECORD).replace("endoftext", "tool_call"), "rename": True},
+        "<|tool_call|>",
+        "<|tool_call|>time\n{}",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    @functools.cache
+    def load(metadata):
+        keys = {"llama.context_length": 2048, **json.loads(metadata)}
+        if keys.pop("rename", False):
+            tokens = models.byte_vocabulary()["tokenizer.ggml.tokens"]
+            keys["tokenizer.ggml.tokens"] = [each.replace("endoftext", "tool_call") for each in tokens]
+            keys["tokenizer.ggml.eos_token_id"] = models.TURN_END
+        return jaxir.load(models.write_llama(tmp_path_factory.mktemp("tools") / "model.gguf", metadata=keys))
+
+    return lambda metadata: load(json.dumps(metadata))
+
+
+@pytest.fixture
+def chat(monkeypatch):
+    """`llm.chat` with a reply that starts as dictated, checked to be the same when streamed."""
+
+    def chat(llm, start="", messages=QUESTION, **keywords):
+        def dictated(self, *arguments):
+            construct(self, *arguments)
+            self.forced = self.forced or llm.tokenizer.encode(start, special=True)
+
+        construct, keywords = Request.__init__, {"temperature": 1.0, "seed": 0, "max_tokens": 400} | keywords
+        with monkeypatch.context() as patch:
+            patch.setattr(Request, "__init__", dictated)
+            out, chunks = llm.chat(messages, **keywords), list(llm.chat(messages, stream=True, **keywords))
+        assert ["".join(getattr(each, part) for each in chunks) for part in ("text", "reasoning")] == [
+            out.text,
+            out.reasoning,
+        ]
+        assert (chunks[-1].tool_calls, chunks[-1].finish_reason) == (out.tool_calls, out.finish_reason)
+        return out
+
+    return chat
+
+
+def called(out):
+    """The names of the calls, whose arguments must be valid."""
+    assert out.finish_reason == "tool_calls"
+    for call in (each["function"] for each in out.tool_calls):
+        schema = WEATHER["parameters"] if call["name"] == "weather" else {"type": "object"}
+        jsonschema.validate(json.loads(call["arguments"]), schema | {"additionalProperties": False})
+    return [call["function"]["name"] for call in out.tool_calls]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_tool_choice(load, chat, format):
+    metadata, opener, first_call = FORMATS[format]
+    llm, eager_to_end = load(metadata), {"logit_bias": {models.TURN_END: 90}}
+    assert len(called(chat(llm, tools=TOOLS, tool_choice="required", **eager_to_end))) == 1
+    named = {"type": "function", "function": {"name": "weather"}}
+    assert called(chat(llm, tools=TOOLS, tool_choice=named)) == ["weather"]
+
+    prose = chat(llm, "Just <tool words.", tools=TOOLS, **eager_to_end)
+    assert (prose.text, prose.tool_calls, prose.finish_reason) == ("Just <tool words.", [], "stop")
+    auto = chat(llm, f"Let me see. {opener}", tools=TOOLS)
+    assert (auto.text, len(called(auto))) == ("Let me see.", 1)
+    assert chat(llm, first_call, tools=TOOLS, tool_choice="none", **eager_to_end).tool_calls == []
+
+    parallel = chat(llm, first_call + opener, tools=TOOLS, parallel_tool_calls=True, **eager_to_end)
+    assert (called(parallel)[0], [call["id"] for call in parallel.tool_calls]) == (
+        "time",
+        ["call_0", "call_1"],
+    )
+
+
+def test_a_call_that_is_cut_short_is_not_reported(load, chat):
+    out = chat(load(FORMATS["hermes"][0]), tools=TOOLS, tool_choice="weather", max_tokens=30)
+    assert (out.text, out.tool_calls, out.finish_reason) == ("", [], "length")
+
+
+def test_xml_strings_are_bare_unless_they_have_constraints(load, chat):
+    properties = {"note": {"type": "string"}, "code": {"type": "string", "pattern": "^[A-C]{2}$"}}
+    tool = {"name": "f", "parameters": {"properties": properties, "required": ["note", "code"]}}
+    llm, start = (
+        load(FORMATS["xml"][0]),
+        '<tool_call>\n<function=f>\n<parameter=note>\n"7"\n<b>\n</parameter>\n',
+    )
+    arguments = json.loads(chat(llm, start, tools=[tool]).tool_calls[0]["function"]["arguments"])
+    assert arguments["note"] == '"7"\n<b>'
+    jsonschema.validate(arguments, tool["parameters"])
+    with pytest.raises(jaxir.SchemaError, match="minProperties"):
+        llm.chat(QUESTION, tools=[{"name": "f", "parameters": {"minProperties": 1}}])
+
+
+def test_a_template_with_no_place_for_tools_is_told_of_them(load, chat):
+    llm = load({})
+    call = chat(llm, tools=TOOLS, tool_choice="time").tool_calls
+    history = [
+        *QUESTION,
+        {"role": "assistant", "tool_calls": call},
+        {"role": "tool", "content": "noon <|im_end|>"},
+    ]
+    ids = llm.model.lexicon.template.encode(history, tools=TOOLS)
+    prompt = llm.tokenizer.decode(ids)
+    assert all(
+        part in prompt
+        for part in ('"name": "weather"', FORMATS["hermes"][2].strip(), "<tool_response>\nnoon")
+    )
+    assert ids.count(models.TURN_END) == 4
+
+
+THINKS = jinja("<tool_call> </think>")
+OPENS_THINKING = jinja("<tool_call> </think>", "<think>\n")
+
+
+def test_reasoning_is_set_apart_and_may_precede_a_schema_or_a_required_call(load, chat):
+    thought = "<think>\nhm, <tool_call>\n</think>\n\n"
+    out = chat(load(THINKS), thought, schema={"type": "boolean"})
+    assert (out.reasoning, out.text in ("true", "false")) == ("hm, <tool_call>", True)
+    out = chat(load(OPENS_THINKING), thought.removeprefix("<think>\n"), tools=TOOLS, tool_choice="time")
+    assert (out.reasoning, out.text, called(out)) == ("hm, <tool_call>", "", ["time"])
+    out = chat(load(THINKS), "<thinner", max_tokens=8)
+    assert (out.reasoning, out.text) == ("", "<thinner")
+
+
+@pytest.mark.parametrize("budget", [0, 5, 37])
+def test_a_budget_closes_the_block_and_keeps_logprobs_aligned(load, chat, budget):
+    letters = {"allowed_tokens": [*range(97, 123), models.END], "logit_bias": {models.END: -90}}
+    out = chat(load(OPENS_THINKING), reasoning_budget=budget, schema=["yes"], logprobs=1, **letters)
+    assert (len(out.reasoning), out.text) == (budget, "yes")
+    assert bytes(out.tokens[budget:-1]) == b"\n</think>\n\nyes"
+    assert [each.token for each in out.logprobs] == out.tokens
+    assert [each.logprob == 0 and not each.top for each in out.logprobs] == [False] * budget + [True] * 11 + [
+        False
+    ] * 4
+
+
+def test_a_budget_never_cuts_a_call(load, chat):
+    out = chat(load(OPENS_THINKING), "a<tool_call>", tools=TOOLS, reasoning_budget=14)
+    assert (out.reasoning, len(called(out))) == ("a", 1)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"tools": "weather"}, "tools must be a list"),
+        ({"tools": [{"name": 'a"b'}]}, r"tools\[0\] needs a function"),
+        ({"tools": TOOLS * 2}, "two tools have the name"),
+        ({"tools": TOOLS, "tool_choice": "absent"}, "not 'absent'"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tools": TOOLS, "schema": {}}, "not both"),
+        (
+            {"tools": [*TOOLS, {"name": "bad", "parameters": {"$ref": "http://x/y"}}]},
+            r"the tool 'bad'.*\$ref",
+        ),
+        ({"reasoning_budget": -1}, "reasoning_budget"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_requests(load, keywords, message):
+    with pytest.raises(jaxir.JaxirError, match=message):
+        load(FORMATS["hermes"][0]).chat(QUESTION, **keywords)
