@@ -24,6 +24,9 @@ class Mode:
         return jnp.einsum(subscripts, a, b, precision="highest")
 
 
+PLAIN = Mode()
+
+
 def with_gradient_of(definition: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
     """`fast`, except under differentiation, where the plain `definition` stands in for it."""
     function = jax.custom_jvp(lambda *operands: fast(*operands))

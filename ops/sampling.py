@@ -1,7 +1,7 @@
 """From logits to tokens, on the device.
 
 A draw depends only on its key, position and logits. XLA may sum floats in an order that changes with
-the batch, so every sum here is of integers. Nothing is sorted: cut-offs are found by bisection.
+the batch, so every sum here is of integers. The vocabulary is never sorted.
 """
 
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 MAX_ALTERNATIVES = 20
+_SHORTLIST = 128
 
 Logits = Float[Array, "batch vocab"]
 
@@ -56,7 +57,9 @@ def sample(
     scores = jax.lax.cond(
         (sampler.temperature > 0).any(), lambda: _perturb(logits, sampler, length), lambda: logits
     )
-    return scores.argmax(1).astype(jnp.int32)
+    # XLA vectorises these two reductions on a CPU, and not `argmax`. Scores that are NaN give token 0.
+    ids = jnp.arange(vocab := scores.shape[1], dtype=jnp.int32)[None]
+    return jnp.where(scores == scores.max(1, keepdims=True), ids, vocab).min(1) % vocab
 
 
 def logprobs(logits: Logits, tokens: Int[Array, " batch"]) -> Logprobs:
@@ -129,7 +132,14 @@ def _keep_top(
             jnp.where(rank < trial, weights, 0).sum(1, keepdims=True) < needed[:, None], trial, cut
         )
 
-    cut = jax.lax.fori_loop(0, 31, refine, jnp.zeros((len(scaled), 1), jnp.int32))
+    # The cut nearly always falls among the best few, which are much quicker to find.
+    best, ids = jax.lax.top_k(scaled, min(_SHORTLIST, scaled.shape[1]))
+    enough = jnp.cumsum(jnp.take_along_axis(weights, ids, 1), 1) >= needed[:, None]
+    cut = jax.lax.cond(
+        (enough[:, -1] | ~rows).all(),
+        lambda: jnp.abs(jnp.where(enough, best, -jnp.inf).max(1, keepdims=True)).view(jnp.int32),
+        lambda: jax.lax.fori_loop(0, 31, refine, jnp.zeros((len(scaled), 1), jnp.int32)),
+    )
     return jnp.where(rows[:, None] & (rank > cut), -jnp.inf, scaled)
 
 

@@ -22,6 +22,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 import jaxir
+from jaxir.api.load import choose_mode
 from jaxir.errors import SchemaError
 from jaxir.ops.grammar import Tables, advance, initial_state, mask
 from jaxir.schema import Grammar, Vocabulary
@@ -86,9 +87,11 @@ def samples(cases: list[dict[str, Any]], tokenizer: Tokenizer, count: int) -> It
 def replay(tables: Tables, ids: Int[Array, "batch steps"], steps: int) -> Bool[Array, "batch vocab"]:
     """Mask and advance for each token in one loop, as decoding does. Short rows start again."""
 
+    mode = choose_mode("fast")
+
     def body(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         state, tokens = carry[0], ids[:, index]
-        return jnp.where(tokens[:, None] < 0, 0, advance(tables, state, tokens)), mask(tables, state)
+        return jnp.where(tokens[:, None] < 0, 0, advance(tables, state, tokens, mode)), mask(tables, state, mode)
 
     blank = jnp.zeros((len(ids), len(tables.tokens.length)), bool)
     return jax.lax.fori_loop(0, steps, body, (initial_state(len(ids)), blank))[1]

@@ -44,14 +44,14 @@ def _step(
     logits = run_head(model, hidden)
     if tables is not None:
         sampler = sampler._replace(
-            bias=jnp.where(grammars.mask(tables, state.grammar), sampler.bias, -jnp.inf)
+            bias=jnp.where(grammars.mask(tables, state.grammar, model.mode), sampler.bias, -jnp.inf)
         )
     tokens = sample(logits, sampler, state.tokens, state.length)
     legal = jnp.take_along_axis(sampler.bias, tokens[:, None], 1)[:, 0] > -jnp.inf
     tokens = jnp.where(forced >= 0, forced, jnp.where(legal, tokens, NO_LEGAL_TOKEN))
     tokens = jnp.where(rows.positions[:, 0] >= 0, tokens, NO_TOKEN)
     if tables is not None:
-        state = replace(state, grammar=grammars.advance(tables, state.grammar, tokens))
+        state = replace(state, grammar=grammars.advance(tables, state.grammar, tokens, model.mode))
     return tokens, logits, state
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,13 +49,22 @@ def prefill(model: Model, pools: Pools, batch: Batch, rows: Rows) -> tuple[Pools
     return state.pools, _privates(state), hidden
 
 
-@partial(jax.jit, donate_argnames="pools")
-def burst(
+def _burst(
     model: Model, pools: Pools, batch: Batch, steering: decode.Steering, limits: decode.Limits
 ) -> tuple[Pools, list[Private], decode.Drawn]:
     newest = jnp.take_along_axis(batch.ids, batch.held[:, None], 1)[:, 0]
     drawn, state = decode.burst(model, batch.state(pools), newest, steering, limits)
     return state.pools, _privates(state), drawn
+
+
+# Beside the kernels, what is left of a decode step is too small to repay waking XLA's own threads.
+_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_native_burst = jax.jit(_burst, donate_argnames="pools", compiler_options=_ONE_THREAD)
+_plain_burst = jax.jit(_burst, donate_argnames="pools")
+
+
+def burst(model: Model, *operands: Any) -> tuple[Pools, list[Private], decode.Drawn]:
+    return (_native_burst if model.mode.native else _plain_burst)(model, *operands)
 
 
 @jax.jit

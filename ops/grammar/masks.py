@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxir.ops import native
+from jaxir.ops.mode import PLAIN, Mode
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.layout import Column, Kind
 from jaxir.ops.grammar.walk import Cursor, State, Tables, Tokens, find_move, is_complete, take, walk
@@ -31,9 +33,16 @@ class _Rows(NamedTuple):
     complete: Bool[Array, " batch"]
 
 
-@jax.jit
-def mask(tables: Tables, state: State) -> Mask:
+def mask(tables: Tables, state: State, mode: Mode = PLAIN) -> Mask:
     """The legal tokens of each row. End tokens are legal exactly where the output is complete."""
+    if not mode.native:
+        return _mask(tables, state)
+    result = jax.ShapeDtypeStruct((len(state), len(tables.tokens.kinds)), jnp.bool_)
+    return native.call("mask", result)(state.reshape(len(state), layout.STATE_SIZE), *jax.tree.leaves(tables))
+
+
+@jax.jit
+def _mask(tables: Tables, state: State) -> Mask:
     tokens, rows = tables.tokens, _read_rows(tables, state)
     listed, ends = jnp.concatenate([tokens.order, tables.suspects]), _queue(tables, state, rows)
 

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped, UInt8
 
+from jaxir.ops import native
+from jaxir.ops.mode import PLAIN, Mode
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.layout import Column
 
 State = Int[Array, "batch state"]
 Lanes = Int[Array, "..."]
-
-_LARGE_TABLE = 1 << 14
 
 
 class Tokens(NamedTuple):
@@ -72,17 +72,8 @@ _Carry = tuple[Array, Cursor, Array]
 
 
 def take(values: Shaped[Array, "size ..."], index: Lanes) -> Shaped[Array, "..."]:
-    """A gather that clamps, so that the indices of idle lanes do not matter.
-
-    XLA's CPU back end prices a gather by the size of its table, and hands even a tiny one to its thread
-    pool, which costs several times the work. It never does that to an update in place, and it keeps such
-    an update whenever the result has several uses.
-    """
-    found = values.at[index].get(mode="clip", wrap_negative_indices=False)
-    if values.size < _LARGE_TABLE:
-        return found
-    buffer = jax.lax.optimization_barrier(jnp.zeros(found.size + 1, found.dtype))
-    return jax.lax.dynamic_update_slice(buffer, found.ravel(), [0])[:-1].reshape(found.shape)
+    """A gather that clamps, so that the indices of idle lanes do not matter."""
+    return values.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 def initial_state(batch: int) -> State:
@@ -90,9 +81,17 @@ def initial_state(batch: int) -> State:
     return jnp.zeros((batch, layout.STATE_SIZE), jnp.int32)
 
 
-@jax.jit
-def advance(tables: Tables, state: State, tokens: Int[Array, " batch"]) -> State:
+def advance(tables: Tables, state: State, tokens: Int[Array, " batch"], mode: Mode = PLAIN) -> State:
     """The states after these tokens. An end token, a rejected one or one out of range changes nothing."""
+    if not mode.native:
+        return _advance(tables, state, tokens)
+    result = jax.ShapeDtypeStruct((len(tokens), layout.STATE_SIZE), jnp.int32)
+    operands = state.reshape(result.shape), tokens.astype(jnp.int32), *jax.tree.leaves(tables)
+    return native.call("advance", result)(*operands)
+
+
+@jax.jit
+def _advance(tables: Tables, state: State, tokens: Int[Array, " batch"]) -> State:
     known = (tokens >= 0) & (tokens < len(tables.tokens.length))
     after, legal = walk(tables, Cursor.of(tables, state), tokens, known)
     moved = jnp.concatenate([jnp.stack([after.node, after.characters, after.depth], 1), after.stack], 1)

@@ -14,7 +14,7 @@ import jaxlib.version
 from jaxir import host
 from jaxir.errors import JaxirWarning
 
-_HANDLERS = ("linear", "norm", "rope", "attention")
+_HANDLERS = ("linear", "norm", "rope", "attention", "mask", "advance")
 
 
 @functools.cache

@@ -87,6 +87,34 @@ ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints 
   return ffi::Error::Success();
 }
 
+// Hands out consecutive operands, as the members of an aggregate are initialised.
+struct Operands {
+  ffi::RemainingArgs args;
+  size_t next = 0;
+
+  template <class T>
+  operator Clamped<T>() {
+    const Any array = *args.get<Any>(next++);
+    return {static_cast<const T*>(array.untyped_data()), int64_t(array.size_bytes() / sizeof(T))};
+  }
+};
+
+Tables tables(ffi::RemainingArgs leaves) {
+  Operands o{leaves};
+  return {o, o, o, o, o, o, o, o, o, o, o, o, o, o, o, o, o};
+}
+
+ffi::Error mask(Ints states, ffi::RemainingArgs leaves, Out<Any> allowed) {
+  run(Mask{tables(leaves), states.typed_data(), states.dimensions()[0],
+           static_cast<uint8_t*>(allowed->untyped_data())});
+  return ffi::Error::Success();
+}
+
+ffi::Error advance(Ints states, Ints tokens, ffi::RemainingArgs leaves, Out<Ints> out) {
+  run(Advance{tables(leaves), states.typed_data(), tokens.typed_data(), states.dimensions()[0], out->typed_data()});
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -112,6 +140,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_attention, attention,
                                   .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().RemainingArgs()
                                   .Ret<Floats>().Ret<Any>().Ret<Any>().Ret<Any>().Ret<Any>()
                                   .Attr<int32_t>("format"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_mask, mask, ffi::Ffi::Bind().Arg<Ints>().RemainingArgs().Ret<Any>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_advance, advance,
+                              ffi::Ffi::Bind().Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Ints>());
 
 extern "C" const char* jaxir_jaxlib_version() { return JAXLIB_VERSION; }
 extern "C" const char* jaxir_instruction_set(int index) { return instruction_set(index); }

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import gguf
+import pytest
 from typer.testing import CliRunner
 
 import jaxir

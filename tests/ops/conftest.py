@@ -26,7 +26,7 @@ BUILDS = {
         f"-DCMAKE_CXX_COMPILER={FOREIGN}-linux-gnu-g++",
     ],
 }
-TYPE_CODES = {"int32": 4, "uint8": 6, "uint16": 7, "float16": 10, "float32": 11}
+TYPE_CODES = {"bool": 1, "int32": 4, "uint8": 6, "uint16": 7, "float16": 10, "float32": 11}
 PROJECT = """
 cmake_minimum_required(VERSION 3.20)
 project(driver CXX)

@@ -54,6 +54,10 @@ int main(int, char** argv) {
     norm(f(0), f(1), f(2), {&args, 3}, f(n));
   } else if (handler == "rope") {
     rope(f(0), f(1), i(2), f(3), f(4), f(n), f(n + 1), attribute(0)[0]);
+  } else if (handler == "mask") {
+    mask(i(0), {&args, 1}, any(n));
+  } else if (handler == "advance") {
+    advance(i(0), i(1), {&args, 2}, i(n));
   } else {
     attention(f(0), f(1), f(2), i(3), i(4), i(5), f(6), {&args, 7}, f(n), any(n + 1), any(n + 2), any(n + 3),
               any(n + 4), attribute(0)[0]);

@@ -3,6 +3,7 @@
 import json
 import re
 from bisect import bisect_left
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,13 @@ from hypothesis import strategies as st
 import jaxir
 from jaxir.errors import SchemaError
 from jaxir.ops.grammar import advance, initial_state, is_complete, is_free, layout, mask
+from jaxir.ops.mode import PLAIN, Mode
 from jaxir.schema import Grammar, Vocabulary, choice, json_value, matcher, regex, sequence, until
 from tests.schema.strategies import compact, schemas
 from tests.schema.test_corpora import maskbench
 from tests.support.data import shared
 
+NATIVE = Mode(native=True)
 PIECES = [
     '{"',
     '":',
@@ -124,9 +127,21 @@ def test_a_state_moves_between_rows_and_buckets():
     alone, state = after(grammar, '{"name":"a')
     together = SMALL.stack([large, None, grammar])
     assert len(together.pool) > len(alone.pool)
-    allowed = mask(together, np.concatenate([initial_state(2), state]))
+    allowed = mask(together, jnp.concatenate([initial_state(2), state]))
     np.testing.assert_array_equal(allowed[2], mask(alone, state)[0])
     assert allowed[1].all()
+
+
+def test_the_kernels_mask_and_advance_as_the_definitions_do(kernels):
+    grammars = [Grammar.from_schema(CHAIN), None, Grammar(until("<call>", then=json_value(PERSON)))]
+    tables, state, rng = SMALL.stack(grammars), initial_state(3), np.random.default_rng(0)
+    for step in range(24):
+        allowed = np.asarray(mask(tables, state))
+        np.testing.assert_array_equal(mask(tables, state, NATIVE), allowed)
+        tokens = [rng.choice(np.flatnonzero(row)) for row in allowed]
+        tokens = jnp.array({3: [-1, 10**6, CALL], 7: [token("x")] * 3}.get(step, tokens))
+        state, ours = advance(tables, state, tokens), advance(tables, state, tokens, NATIVE)
+        np.testing.assert_array_equal(ours, state)
 
 
 def test_a_new_schema_has_the_same_shapes():
@@ -139,17 +154,19 @@ def test_vmap_gives_a_state_to_each_node_of_a_tree():
     children = jnp.array([token("ab"), token('"}'), token('","')])
     mapped = jax.vmap(lambda child: mask(tables, advance(tables, state, child[None]))[0])(children)
     np.testing.assert_array_equal(mapped, mask(tables, advance(tables, state.repeat(3, 0), children)))
+    natively = jax.vmap(lambda child: mask(tables, advance(tables, state, child[None], NATIVE), NATIVE)[0])
+    np.testing.assert_array_equal(natively(children), mapped)
     assert len(np.unique(mapped, axis=0)) == 3
 
 
-@jax.jit
-def wander(tables, key, liking):
-    """Random walks. Returns their tokens, and whether each step had a legal one."""
+@partial(jax.jit, static_argnums=3)
+def wander(tables, key, liking, mode=PLAIN):
+    """Random walks. Returns their tokens, and the masks on the way."""
 
     def step(state, key):
-        allowed = mask(tables, state)
+        allowed = mask(tables, state, mode)
         tokens = jnp.where(allowed, jax.random.gumbel(key, allowed.shape) + liking[None], -jnp.inf).argmax(1)
-        return advance(tables, state, tokens), (tokens, allowed.any(1))
+        return advance(tables, state, tokens, mode), (tokens, allowed)
 
     return jax.lax.scan(step, initial_state(len(tables.base)), jax.random.split(key, 150))[1]
 
@@ -166,8 +183,10 @@ def check_walks(schema, seed, favourites='"]},'):
     """No walk dead-ends, and each that ends is valid. Returns how many ended."""
     liking = np.zeros(len(TEXTS) + 5, np.float32)
     liking[[*favourites.encode(), END]] = 3
-    tokens, alive = wander(SMALL.stack([Grammar.from_schema(schema)] * 8), jax.random.key(seed), liking)
-    assert alive.all()
+    walks = SMALL.stack([Grammar.from_schema(schema)] * 8), jax.random.key(seed), liking
+    tokens, masks = wander(*walks)
+    assert masks.any(-1).all()
+    np.testing.assert_array_equal(wander(*walks, NATIVE)[1], masks)
     validator = jsonschema.validators.validator_for(schema)(schema)
     ended = [row[: row.index(END)] for row in np.minimum(tokens.T, END).tolist() if END in row]
     for row in ended:
@@ -244,9 +263,9 @@ def test_masks_equal_the_host_matchers_over_a_real_vocabulary(name):
             text.encode(),
         )
         while rest:
-            np.testing.assert_array_equal(
-                mask(tables, state)[0], expected(grammar._table, position), repr(rest)
-            )
+            allowed = expected(grammar._table, position)
+            for mode in (PLAIN, NATIVE):
+                np.testing.assert_array_equal(mask(tables, state, mode)[0], allowed, repr(rest))
             piece = next(rest[:size] for size in range(len(rest), 0, -1) if rest[:size] in ids)
             state = advance(tables, state, jnp.array([ids[piece]]))
             position, rest = matcher.read(grammar._table, position, piece), rest[len(piece) :]

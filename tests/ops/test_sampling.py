@@ -76,6 +76,15 @@ def test_a_draw_depends_on_its_seed_and_position_but_not_on_its_neighbours():
     assert draw(logits, history=(0, 0), temperature=1.0)[0] != together[0]
 
 
+@pytest.mark.parametrize("kept", [100, 300])
+def test_cuts_inside_and_beyond_the_shortlist(kept):
+    logits = np.random.default_rng(0).permutation(np.linspace(0, 0.5, 400))
+    best = np.argsort(-logits)[:kept]
+    share = np.exp(logits[best]).sum() / np.exp(logits).sum()
+    for cut in ({"top_k": kept}, {"top_p": share - 1e-4}):
+        assert set(draw(logits, seeds=range(5000), temperature=1.0, **cut)) == set(best)
+
+
 def test_repeat_penalty_reaches_back_over_its_window():
     logits, history = [2.0, 1.5, -1.0, -1.5], (0, 3, 3)
     assert draw(logits, history, repeat_penalty=2.0, repeat_window=3)[0] == 1
