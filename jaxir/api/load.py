@@ -12,6 +12,7 @@ from jaxir.convert.packing import pack_model, packed_bytes
 from jaxir.convert.sources import ModelSource, locate, open_checkpoint
 from jaxir.engine.checks import check_integer
 from jaxir.engine.memory import check_memory, size_pool
+from jaxir.engine.programs import empty_pools
 from jaxir.engine.runner import Runner
 from jaxir.errors import JaxirError
 from jaxir.ops import native
@@ -51,8 +52,9 @@ def load(
     plan = plan_for(checkpoint, ir)
     pool = size_pool(plan, cache_format, ctx, cache_bytes)
     check_memory(plan, packed_bytes(checkpoint.tensors, plan), pool)
+    pools = empty_pools(plan, pool.pages, cache_format)  # which the device clears while the weights are read
     model = pack_model(checkpoint, plan, mode, cache_format)
-    return LLM(Runner(model, pool.ctx, pool.pages))
+    return LLM(Runner(model, pool.ctx, pool.pages, pools))
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:

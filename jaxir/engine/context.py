@@ -92,14 +92,16 @@ class Context:
             (int(e) for e in ends if np.array_equal(self.buffer[max(e - len(block), 0) : e], block)), 0
         )
 
+    def cells_needed(self, stop: int) -> list[range]:
+        """In each half of the table, the cells that running from `held` to `stop` reads or writes."""
+        causal = range(stop if "causal" in self.plan.masks else 0)
+        if "turn_state" not in self.plan.masks:
+            return [causal]
+        states = range(np.count_nonzero(self.ids[:stop] >= self.plan.vocab))
+        return [causal or states, range(self.oldest_text, stop)]
+
     def pages_needed(self, stop: int) -> Bool[np.ndarray, "halves pages"]:
-        """The entries of the table that running from `held` to `stop` reads or writes."""
         needed = np.zeros(self.table.shape, bool)
-        if "causal" in self.plan.masks:
-            needed[0, : -(-stop // PAGE)] = True
-        if "turn_state" in self.plan.masks:
-            states = np.count_nonzero(self.ids[:stop] >= self.plan.vocab)
-            needed[0, : -(-states // PAGE)] = True
-            if stop > (oldest := self.oldest_text):
-                needed[1, oldest // PAGE : -(-stop // PAGE)] = True
+        for half, cells in zip(needed, self.cells_needed(stop), strict=True):
+            half[cells.start // PAGE : -(-cells.stop // PAGE)] = bool(cells)
         return needed

@@ -30,14 +30,14 @@ def bucket(size: int, buckets: Sequence[int]) -> int:
 
 
 class Runner:
-    """Hold `lock` around every use. The pool is allocated by the first."""
+    """Hold `lock` around every use."""
 
-    def __init__(self, model: Model, ctx: int, pages: int) -> None:
+    def __init__(self, model: Model, ctx: int, pages: int, pools: programs.Pools) -> None:
         self.model = model
         self.ctx = ctx
         self.pages = Pages(pages)
         self.lock = threading.RLock()
-        self._pools: programs.Pools | None = None
+        self._pools: programs.Pools | None = pools
 
     @cached_property
     def _blank(self) -> Private:

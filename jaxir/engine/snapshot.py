@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
+import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxir.engine.context import Context, Private
 from jaxir.engine.programs import Pools
 from jaxir.engine.runner import Runner
+from jaxir.ops.cache import PAGE, Pool
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +39,20 @@ class Snapshot:
 def take(runner: Runner, context: Context) -> Snapshot:
     runner.catch_up(context)
     used = context.pages_needed(context.held)
-    pages = runner.read_pages(context.table[used].tolist())
+    pages, cells = runner.read_pages(context.table[used].tolist()), context.cells_needed(context.held)
+    for at, (half, index) in enumerate(np.argwhere(used)):
+        own = np.array([cell in cells[half] for cell in range(index * PAGE, (index + 1) * PAGE)])
+        pages[at] = pages[at] if own.all() else {name: _only(own, page) for name, page in pages[at].items()}
     cache = Cache(context.held, context.oldest_text, context.private, np.argwhere(used), pages)
     return Snapshot(runner, context.ids.copy(), cache)
+
+
+def _only(cells: Bool[np.ndarray, " cells"], page: Pool) -> Pool:
+    """The rest of a page holds what other sequences left there, which must not end up in a file."""
+    keys, key_scales, values, value_scales = jax.tree.leaves(page)
+    across = [np.where(cells, array, 0) for array in (keys, key_scales)]
+    along = [np.where(cells[:, None], array, 0) for array in (values, value_scales)]
+    return jax.tree.unflatten(jax.tree.structure(page), across + along)
 
 
 def revive(snapshot: Snapshot, context: Context) -> None:

@@ -161,6 +161,17 @@ def test_a_saved_session_resumes_without_running_again(tiny_file, saved):
     np.testing.assert_array_equal(session.forward(IDS[40:50]), llm.logits(IDS[:50])[40:])
 
 
+def test_a_saved_session_holds_nothing_of_other_sequences(tiny_file, tmp_path):
+    contents = []
+    for earlier in (IDS[:64], IDS[10:74]):
+        llm = jaxir.load(tiny_file)
+        llm.logits(earlier)
+        (session := llm.session()).forward(IDS[:5])
+        session.save(tmp_path / "saved")
+        contents.append({k: a.tobytes() for k, a in safetensors.numpy.load_file(tmp_path / "saved").items()})
+    assert contents[0] == contents[1]
+
+
 def test_a_saved_session_opens_under_other_settings(tiny_file, saved):
     llm = models.load(tiny_file, "plain", precision="exact")
     assert_close(llm.session().load(saved).forward(IDS[40:50]), llm.logits(IDS[:50])[40:])
