@@ -6,7 +6,7 @@ PROMPT ?= Explain in two sentences why the sky is blue.
 BIN := .venv/bin
 KERNELS := $(wildcard ops/native/*.cc ops/native/*.h) ops/native/CMakeLists.txt
 
-.PHONY: run test test-full lint references clean
+.PHONY: run test test-full test-slow test-next lint references clean
 
 run: .venv/.installed
 	$(BIN)/jaxir run "$$PROMPT"
@@ -17,8 +17,13 @@ test: .venv/.dev $(if $(REFERENCES),references)
 	JAXIR_TEST_REFERENCES=$(REFERENCES) $(BIN)/pytest
 
 # LLAMA_CPP=FOLDER, a checkout built in FOLDER/build, adds the comparisons with llama.cpp.
-test-full: .venv/.dev references .venv-next/.installed
-	JAXIR_TEST_REFERENCES=1 $(BIN)/pytest -m ""
+test-full: test-slow test-next
+	$(MAKE) test REFERENCES=1
+
+test-slow: .venv/.dev references
+	JAXIR_TEST_REFERENCES=1 $(BIN)/pytest -m slow
+
+test-next: .venv-next/.installed
 	.venv-next/bin/pytest
 
 lint: .venv/.dev

@@ -1,6 +1,6 @@
 """Run GGUF language models as one function that XLA compiles.
 
-These names, `jaxir.convert.to_gguf` and `jaxir.nnx.LanguageModel` are the public interface.
+These names are the public interface, with the few others that docs/api.md lists.
 """
 
 from jaxir.api.llm import LLM

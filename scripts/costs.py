@@ -43,9 +43,10 @@ def start_up(model: Path, folder: Path) -> None:
 
 
 def step_by_capacity(model: Path) -> None:
-    for ctx in (256, None):
-        llm = jaxir.load(model, ctx=ctx)
-        print(f"context {llm.ctx:,}: {max(decode_rate(llm, 128) for _ in range(4)):.1f} tokens/s")
+    llms = [jaxir.load(model, ctx=256, cache_bytes=2**24), jaxir.load(model)]
+    rates = np.median([[decode_rate(llm, 64) for llm in llms] for _ in range(10)][1:], axis=0)
+    for llm, rate in zip(llms, rates, strict=True):
+        print(f"context {llm.ctx:,}: {rate:.1f} tokens/s")
 
 
 def compile_by_depth(folder: Path) -> None:

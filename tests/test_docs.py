@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support import models
 from tests.support.data import ROOT
 
 
@@ -29,6 +30,9 @@ def test_a_new_architecture_runs(tmp_path):
     assert shape == "(3, 256)"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/sessions.md"])
-def test_the_examples_run_on_a_tiny_model(tmp_path, tiny_file, page):
-    assert run_page(page, tmp_path, [("HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0", str(tiny_file))])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/sessions.md", "docs/grammar.md", "docs/tools.md"]
+)
+def test_the_examples_run_on_a_tiny_model(tmp_path, page):
+    model = models.write_llama(tmp_path / "model.gguf", metadata={"llama.context_length": 1024})
+    assert run_page(page, tmp_path, [("HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0", str(model))])
