@@ -81,6 +81,19 @@ def test_a_hub_name_is_converted_once_and_answers_alike_in_a_batch():
         assert llm.generate_batch(prompts, **settings) == [llm.generate(each, **settings) for each in prompts]
 
 
+def test_a_real_model_fills_in_a_schema_and_calls_a_tool():
+    llm = jaxir.load(hub_folder(SMOL), ctx=512)
+    schema = {
+        "properties": {"city": {"type": "string", "maxLength": 20}},
+        "required": ["city"],
+        "type": "object",
+    }
+    question = [{"role": "user", "content": "What is the weather in Paris?"}]
+    reply = llm.chat(question, tools=[{"name": "weather", "parameters": schema}], tool_choice="required")
+    assert json.loads(reply.tool_calls[0]["function"]["arguments"]) == {"city": "Paris"}
+    assert llm.generate("The capital of France is", schema=[" Rome", " Paris"]).text == " Paris"
+
+
 def llama_cpp(tool, *arguments):
     done = subprocess.run(
         [llama_cpp_checkout() / "build" / "bin" / tool, *map(str, arguments)],

@@ -13,6 +13,7 @@ from jaxir.trace.plan import Plan
 from jaxir.trace.state import page_bytes, recurrent_bytes, table_width
 
 DEFAULT_CACHE_BYTES = 512 * 2**20
+DEFAULT_RECURRENT_CTX = 2**17  # such a model has no pool to bound it, but every call passes on its ids
 
 
 class PoolSize(NamedTuple):
@@ -26,7 +27,7 @@ def size_pool(plan: Plan, kv_format: str, ctx: int | None, cache_bytes: int | No
     """A context that is asked for is met or refused. Otherwise the pool's size may shorten it."""
     wanted = min(plan.ctx, ctx or plan.ctx)
     if not (per_page := page_bytes(plan, kv_format)):
-        return PoolSize(wanted, 0, 0)
+        return PoolSize(wanted if ctx else min(wanted, DEFAULT_RECURRENT_CTX), 0, 0)
     least = table_width(plan, wanted if ctx else 1)
     pages = max(DEFAULT_CACHE_BYTES // per_page, least) if cache_bytes is None else cache_bytes // per_page
     if pages < least:

@@ -28,7 +28,6 @@ class State:
     """The rule that may end here, with `outcome`."""
     outcome: int = 0
     may_end: bool = False
-    prose: bool = False
     shortcut: Shortcut = _NO_SHORTCUT
     room: int = layout.UNLIMITED
     ceiling: int = layout.UNLIMITED
@@ -144,7 +143,6 @@ def _tabulate(states: list[State], needs: list[int]) -> Table:
     rows[:, Column.CEILING] = [state.ceiling for state in states]
     rows[:, [Column.KINDS, Column.RUN, Column.SLACK]] = [state.shortcut for state in states]
     rows[:, Column.ROOM] = [state.room for state in states]
-    rows[:, Column.PROSE] = [state.prose for state in states]
     rows[:, Column.HEADROOM] = min(
         headroom[number] for number, state in enumerate(states) if number == 0 or state.shortcut.kinds
     )

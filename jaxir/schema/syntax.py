@@ -29,7 +29,6 @@ class _Point:
     """Whether a control token may spell these edges."""
     shortcut: Shortcut = field(default_factory=Shortcut)
     may_end: bool = False
-    prose: bool = False
 
 
 @dataclass(frozen=True)
@@ -142,12 +141,11 @@ def _parsed(schema: Any) -> Any:
 
 
 def until(
-    marker: str | None, then: Syntax | str = "", *, may_end: bool = False, prose: bool = True
+    marker: str | None, then: Syntax | str = "", *, may_end: bool = False
 ) -> Syntax:
     """Any bytes up to the first `marker`, the marker, and `then`. With no marker the text stays free.
 
-    With `may_end`, the whole output may end before the marker. Without `prose`, the text counts as a
-    value within a call, for which `is_free` is false.
+    With `may_end`, the whole output may end before the marker.
     """
     if marker == "":
         raise SchemaError("a marker cannot be empty")
@@ -155,7 +153,7 @@ def until(
     def before(after: _Point) -> _Point:
         text = _encoded(marker or "")
         points = [
-            _Point(verbatim=True, shortcut=Shortcut(Kind.ANY), may_end=may_end, prose=prose)
+            _Point(verbatim=True, shortcut=Shortcut(Kind.ANY), may_end=may_end)
             for _ in text or " "
         ]
         targets = [*points, _start(then, after)]
@@ -197,7 +195,6 @@ def compile_syntax(syntax: Syntax | str, whitespace: bool) -> Table:
             state.edges.append((low, high, state_of(frozenset(to for to, _ in targets)), flags))
         values.expect(state, [point.value for point in points if point.value], state_of)
         state.may_end = any(point.may_end for point in points)
-        state.prose = any(point.prose for point in points)
         alone = sum(bool(point.edges or point.value) for point in points) == 1
         shortcuts = [point.shortcut for point in points if alone or point.shortcut.run == UNLIMITED]
         state.shortcut = max(shortcuts, default=Shortcut())

@@ -79,7 +79,7 @@ class Calls:
             elif "enum" in member:
                 value = sequence(choice(*member["enum"]), closer)
             else:
-                value = until(closer, prose=False)
+                value = until(closer)
             whole = sequence(before, key, after, value)
             parts.append(whole if key in schema.get("required", ()) else optional(whole))
         return sequence(*parts)

@@ -79,7 +79,7 @@ class Plan:
 
     document: Document
     stacks: Mapping[str, StackSpec]
-    trunk: tuple[Loop, ...]
+    trunk: tuple[Loop, ...] = field(compare=False)
     """The embed section and the blocks."""
     head: tuple[Step, ...] = field(compare=False)
     hidden: Mapping[str, Kind] = field(compare=False)

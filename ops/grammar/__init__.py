@@ -2,6 +2,6 @@
 
 from jaxir.ops.grammar.layout import STATE_SIZE
 from jaxir.ops.grammar.masks import mask
-from jaxir.ops.grammar.walk import Tables, Tokens, advance, initial_state, is_complete, is_free
+from jaxir.ops.grammar.walk import Tables, Tokens, advance, initial_state, is_complete
 
-__all__ = ["STATE_SIZE", "Tables", "Tokens", "advance", "initial_state", "is_complete", "is_free", "mask"]
+__all__ = ["STATE_SIZE", "Tables", "Tokens", "advance", "initial_state", "is_complete", "mask"]

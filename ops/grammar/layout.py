@@ -45,8 +45,7 @@ class Column(IntEnum):
     SUSPECTS_START = SYMBOLS + 7
     """So do the tokens in this part of the automaton's suspects."""
     SUSPECTS_SIZE = SYMBOLS + 8
-    PROSE = SYMBOLS + 9
-    RETURN = SYMBOLS + 10
+    RETURN = SYMBOLS + 9
     """A list that frames point into. It says nothing about its own row."""
 
 

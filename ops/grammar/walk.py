@@ -105,12 +105,6 @@ def is_complete(tables: Tables, state: State) -> Bool[Array, " batch"]:
     return cursor.depth - popped < move >> layout.HEADROOM_SHIFT
 
 
-def is_free(tables: Tables, state: State) -> Bool[Array, " batch"]:
-    """Whether the row is in prose, or has no grammar."""
-    cursor = Cursor.of(tables, state)
-    return tables.at(cursor.base, cursor.node, Column.PROSE) != 0
-
-
 def find_move(
     tables: Tables, base: Lanes, node: Lanes, top: Lanes, symbol: Lanes | int
 ) -> tuple[Lanes, Lanes, Lanes]:

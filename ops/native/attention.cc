@@ -34,8 +34,8 @@ void store_quantized(const float* x, int64_t size, const Plane& plane, Cell cell
   for (int64_t run = 0; run < runs; ++run) {
     float values[kRun] = {};
     std::copy_n(x + run * kRun, std::min<int64_t>(kRun, size - run * kRun), values);
-    const float peak = *std::max_element(values, values + kRun,
-                                         [](float a, float b) { return std::abs(a) < std::abs(b); });
+    const float peak =
+        *std::max_element(values, values + kRun, [](float a, float b) { return std::abs(a) < std::abs(b); });
     const float scale = from_half(plane.scales[cell.index(run, runs)] = to_half(peak / -kZero));
     uint8_t bytes[kBytes] = {};
     for (int i = 0; i < kRun; ++i) {
@@ -48,11 +48,16 @@ void store_quantized(const float* x, int64_t size, const Plane& plane, Cell cell
 
 void store(CacheFormat format, const float* x, int64_t size, const Plane& plane, Cell cell) {
   switch (format) {
-    case CacheFormat::F32: return store_floats<float>(x, size, plane, cell, [](float v) { return v; });
-    case CacheFormat::F16: return store_floats<uint16_t>(x, size, plane, cell, [](float v) { return to_half(v); });
-    case CacheFormat::BF16: return store_floats<uint16_t>(x, size, plane, cell, [](float v) { return to_bfloat(v); });
-    case CacheFormat::Q8: return store_quantized<8>(x, size, plane, cell);
-    default: return store_quantized<4>(x, size, plane, cell);
+    case CacheFormat::F32:
+      return store_floats<float>(x, size, plane, cell, [](float v) { return v; });
+    case CacheFormat::F16:
+      return store_floats<uint16_t>(x, size, plane, cell, [](float v) { return to_half(v); });
+    case CacheFormat::BF16:
+      return store_floats<uint16_t>(x, size, plane, cell, [](float v) { return to_bfloat(v); });
+    case CacheFormat::Q8:
+      return store_quantized<8>(x, size, plane, cell);
+    default:
+      return store_quantized<4>(x, size, plane, cell);
   }
 }
 

@@ -16,9 +16,15 @@ INLINE auto reduce(Vector x, Combine combine) {
 }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE float largest(Floats x) { return reduce(x, [](Floats a, Floats b) { return a > b ? a : b; }); }
-INLINE float total(Floats x) { return reduce(x, [](Floats a, Floats b) { return a + b; }); }
-INLINE int32_t total(Ints x) { return reduce(x, [](Ints a, Ints b) { return a + b; }); }
+INLINE float largest(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a > b ? a : b; });
+}
+INLINE float total(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+INLINE int32_t total(Ints x) {
+  return reduce(x, [](Ints a, Ints b) { return a + b; });
+}
 INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE Words load_shorts(const void* from) { return Words(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
 
@@ -27,7 +33,8 @@ INLINE Ints load_signed_bytes(const void* from) {
 }
 
 INLINE void store_bytes(void* to, Ints x) {
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 

@@ -76,14 +76,29 @@ ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints 
                      Out<Any> value_scales, int32_t format) {
   const int64_t rows = q.dimensions()[0], per_code = CacheFormat(format) == CacheFormat::Q4 ? 2 : 1;
   const int32_t* c = cells.typed_data();
-  run(Attention{q.typed_data(), k.typed_data(), v.typed_data(),
-                c, c + rows, c + 2 * rows, c + 3 * rows, c + 4 * rows,
-                table.typed_data(), CacheFormat(format),
+  run(Attention{q.typed_data(),
+                k.typed_data(),
+                v.typed_data(),
+                c,
+                c + rows,
+                c + 2 * rows,
+                c + 3 * rows,
+                c + 4 * rows,
+                table.typed_data(),
+                CacheFormat(format),
                 plane(*keys, *key_scales, *layer.typed_data(), keys->dimensions()[3] * per_code),
                 plane(*values, *value_scales, *layer.typed_data(), values->dimensions()[4] * per_code),
-                rows, q.dimensions()[1], k.dimensions()[1], k.dimensions()[2], v.dimensions()[2],
-                table.dimensions()[0], table.dimensions()[1], keys->dimensions()[1],
-                numbers.typed_data()[0], numbers.typed_data()[1], out->typed_data()});
+                rows,
+                q.dimensions()[1],
+                k.dimensions()[1],
+                k.dimensions()[2],
+                v.dimensions()[2],
+                table.dimensions()[0],
+                table.dimensions()[1],
+                keys->dimensions()[1],
+                numbers.typed_data()[0],
+                numbers.typed_data()[1],
+                out->typed_data()});
   return ffi::Error::Success();
 }
 
@@ -111,7 +126,8 @@ ffi::Error mask(Ints states, ffi::RemainingArgs leaves, Out<Any> allowed) {
 }
 
 ffi::Error advance(Ints states, Ints tokens, ffi::RemainingArgs leaves, Out<Ints> out) {
-  run(Advance{tables(leaves), states.typed_data(), tokens.typed_data(), states.dimensions()[0], out->typed_data()});
+  run(Advance{tables(leaves), states.typed_data(), tokens.typed_data(), states.dimensions()[0],
+              out->typed_data()});
   return ffi::Error::Success();
 }
 
@@ -120,25 +136,46 @@ ffi::Error advance(Ints states, Ints tokens, ffi::RemainingArgs leaves, Out<Ints
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_linear, linear,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().RemainingArgs()
+                              ffi::Ffi::Bind()
+                                  .Arg<Floats>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<ffi::Span<const int32_t>>("formats")
                                   .Attr<ffi::Span<const int32_t>>("places")
                                   .Attr<bool>("int8"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_norm, norm,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().RemainingArgs()
-                                  .Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxir_norm, norm,
+    ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().RemainingArgs().Ret<Floats>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_rope, rope,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>()
-                                  .Ret<Floats>().Ret<Floats>()
+                              ffi::Ffi::Bind()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Ints>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Ret<Floats>()
+                                  .Ret<Floats>()
                                   .Attr<bool>("interleaved"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_attention, attention,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().RemainingArgs()
-                                  .Ret<Floats>().Ret<Any>().Ret<Any>().Ret<Any>().Ret<Any>()
+                              ffi::Ffi::Bind()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .Arg<Floats>()
+                                  .RemainingArgs()
+                                  .Ret<Floats>()
+                                  .Ret<Any>()
+                                  .Ret<Any>()
+                                  .Ret<Any>()
+                                  .Ret<Any>()
                                   .Attr<int32_t>("format"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_mask, mask, ffi::Ffi::Bind().Arg<Ints>().RemainingArgs().Ret<Any>());

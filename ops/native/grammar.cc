@@ -10,11 +10,21 @@ namespace {
 
 // The table's layout, which grammar/layout.py explains.
 constexpr int kDepth = 32, kEnd = 256, kUnlimited = 1 << 30, kAnyKind = 127;
-constexpr int32_t kTarget = (1 << 20) - 1, kPush = 1 << 20, kPop = 1 << 21, kCount = 1 << 22, kVerbatim = 1 << 23;
+constexpr int32_t kTarget = (1 << 20) - 1, kPush = 1 << 20, kPop = 1 << 21, kCount = 1 << 22,
+                  kVerbatim = 1 << 23;
 constexpr int kHeadroomShift = 24;
 enum Column {
-  kFrame = 257, kCeiling, kKinds, kRunLength, kRoom, kSlack, kHeadroom, kSuspectsStart, kSuspectsSize, kProse,
-  kReturn, kColumns
+  kFrame = 257,
+  kCeiling,
+  kKinds,
+  kRunLength,
+  kRoom,
+  kSlack,
+  kHeadroom,
+  kSuspectsStart,
+  kSuspectsSize,
+  kReturn,
+  kColumns
 };
 
 struct Cursor {
@@ -64,7 +74,8 @@ class Automaton {
     const uint8_t *is_end = t_.is_end.data, *token_kinds = t_.kinds.data;
     const int32_t* characters = t_.characters.data;
     for (int64_t i = 0, size = t_.kinds.size; i < size; ++i) {
-      allowed[i] = (is_end[i] & complete) | (!is_end[i] & !(token_kinds[i] & ~kinds) & (characters[i] <= most));
+      allowed[i] =
+          (is_end[i] & complete) | (!is_end[i] & !(token_kinds[i] & ~kinds) & (characters[i] <= most));
     }
 
     const auto decide = [&](const Clamped<int32_t>& ids, int64_t start, int64_t count) {
@@ -80,7 +91,8 @@ class Automaton {
     for (int64_t g = 0; g < t_.group_size.size; ++g) {
       const int32_t first = firsts[t_.group_first[g] & 255], second = t_.group_second[g];
       if (!first || !(t_.group_kinds[g] & ~kinds || t_.group_longest[g] > sure)) continue;
-      if (second == kEnd || at(first & kTarget, second)) decide(t_.order, t_.group_start[g], t_.group_size[g]);
+      if (second == kEnd || at(first & kTarget, second))
+        decide(t_.order, t_.group_start[g], t_.group_size[g]);
     }
   }
 

@@ -18,8 +18,12 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE float total(Floats x) { return (x[0] + x[1]) + (x[2] + x[3]); }
 INLINE int32_t total(Ints x) { return x[0] + x[1] + x[2] + x[3]; }
 INLINE Floats load_halves(const void* from) { return load_lanes<Floats, uint16_t>(from, from_half); }
-INLINE Words load_shorts(const void* from) { return load_lanes<Words, uint16_t>(from, [](uint32_t v) { return v; }); }
-INLINE Ints load_signed_bytes(const void* from) { return load_lanes<Ints, int8_t>(from, [](int32_t v) { return v; }); }
+INLINE Words load_shorts(const void* from) {
+  return load_lanes<Words, uint16_t>(from, [](uint32_t v) { return v; });
+}
+INLINE Ints load_signed_bytes(const void* from) {
+  return load_lanes<Ints, int8_t>(from, [](int32_t v) { return v; });
+}
 
 INLINE float largest(Floats x) {
   float top = x[0];

@@ -31,7 +31,8 @@ int main(int, char** argv) {
     Stored& s = stored.emplace_back(Stored{std::vector<int64_t>(rank), std::vector<char>(size)});
     for (int64_t& length : s.shape) std::cin >> length;
     std::cin.ignore().read(s.bytes.data(), size);
-    s.buffer = {XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType(type), s.bytes.data(), rank, s.shape.data()};
+    s.buffer = {
+        XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType(type), s.bytes.data(), rank, s.shape.data()};
     buffers.push_back(&s.buffer);
   }
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import jaxir
 from jaxir.errors import SchemaError
-from jaxir.ops.grammar import advance, initial_state, is_complete, is_free, layout, mask
+from jaxir.ops.grammar import advance, initial_state, is_complete, layout, mask
 from jaxir.ops.mode import PLAIN, Mode
 from jaxir.schema import Grammar, Vocabulary, choice, json_value, matcher, regex, sequence, until
 from tests.schema.strategies import compact, schemas
@@ -114,12 +114,6 @@ def test_control_tokens_are_legal_only_where_they_are_spelled():
     grammar = Grammar(sequence("<call>", json_value({"type": "string"}), regex(".*")))
     assert CALL in legal(grammar)
     assert CALL not in legal(grammar, CALL, '"') | legal(grammar, CALL, '""')
-
-
-def test_only_prose_is_free():
-    grammar = Grammar(until("<call>", then=until(";", then=until(None, may_end=True), prose=False)))
-    states = [after(grammar, text) for text in ["", "<ca", "<call>x", "<call>x;"]] + [after(None, "x")]
-    assert [bool(is_free(*state)[0]) for state in states] == [True, True, False, True, True]
 
 
 def test_a_state_moves_between_rows_and_buckets():
