@@ -91,7 +91,9 @@ def replay(tables: Tables, ids: Int[Array, "batch steps"], steps: int) -> Bool[A
 
     def body(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         state, tokens = carry[0], ids[:, index]
-        return jnp.where(tokens[:, None] < 0, 0, advance(tables, state, tokens, mode)), mask(tables, state, mode)
+        return jnp.where(tokens[:, None] < 0, 0, advance(tables, state, tokens, mode)), mask(
+            tables, state, mode
+        )
 
     blank = jnp.zeros((len(ids), len(tables.tokens.length)), bool)
     return jax.lax.fori_loop(0, steps, body, (initial_state(len(ids)), blank))[1]

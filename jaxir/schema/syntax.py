@@ -140,9 +140,7 @@ def _parsed(schema: Any) -> Any:
         raise SchemaError(f"the schema is not JSON: {error}") from None
 
 
-def until(
-    marker: str | None, then: Syntax | str = "", *, may_end: bool = False
-) -> Syntax:
+def until(marker: str | None, then: Syntax | str = "", *, may_end: bool = False) -> Syntax:
     """Any bytes up to the first `marker`, the marker, and `then`. With no marker the text stays free.
 
     With `may_end`, the whole output may end before the marker.
@@ -152,10 +150,7 @@ def until(
 
     def before(after: _Point) -> _Point:
         text = _encoded(marker or "")
-        points = [
-            _Point(verbatim=True, shortcut=Shortcut(Kind.ANY), may_end=may_end)
-            for _ in text or " "
-        ]
+        points = [_Point(verbatim=True, shortcut=Shortcut(Kind.ANY), may_end=may_end) for _ in text or " "]
         targets = [*points, _start(then, after)]
         # Knuth, Morris and Pratt: a mismatch behaves as it would after the longest border.
         rows: list[dict[int, int]] = []

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxir.ops import native
-from jaxir.ops.mode import PLAIN, Mode
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.layout import Column, Kind
 from jaxir.ops.grammar.walk import Cursor, State, Tables, Tokens, find_move, is_complete, take, walk
+from jaxir.ops.mode import PLAIN, Mode
 
 LANES = 256
 

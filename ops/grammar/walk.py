@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped, UInt8
 
 from jaxir.ops import native
-from jaxir.ops.mode import PLAIN, Mode
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.layout import Column
+from jaxir.ops.mode import PLAIN, Mode
 
 State = Int[Array, "batch state"]
 Lanes = Int[Array, "..."]
