@@ -12,8 +12,14 @@ settings.load_profile("seeded")
 
 with install_import_hook("jaxir.ops", f"{shapes.__name__}.check_functions"):
     import jaxir
+    from jaxir.ops import native
 
 from tests.support import models  # noqa: E402
+
+
+def pytest_sessionstart():
+    if not native.available():
+        pytest.exit("the tests need the native kernels: run `make test`", returncode=1)
 
 
 @pytest.fixture(scope="session", autouse=True)

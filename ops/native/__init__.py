@@ -5,7 +5,9 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable
-from importlib import resources
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -33,9 +35,17 @@ def _library() -> ctypes.CDLL | None:
     return library
 
 
-def _open() -> ctypes.CDLL:
-    path = resources.files(__name__) / "libkernels.so"
+def _find() -> Path | None:
+    """Beside this file or, as an editable install leaves this file in the checkout, where pip put it."""
+    path = Path(__file__).with_name("libkernels.so")
     if not path.is_file():
+        with suppress(metadata.PackageNotFoundError):
+            path = Path(str(metadata.distribution("jaxir").locate_file(f"jaxir/ops/native/{path.name}")))
+    return path if path.is_file() else None
+
+
+def _open() -> ctypes.CDLL:
+    if not (path := _find()):
         raise OSError("its kernels were not built. Reinstall it with GCC or Clang present")
     library = ctypes.CDLL(str(path))
     library.jaxir_jaxlib_version.restype = ctypes.c_char_p
