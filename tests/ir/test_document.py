@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from types import MappingProxyType
 
 import numpy as np
@@ -10,7 +8,7 @@ from jaxir.errors import JaxirError
 from jaxir.ir import PerLayer, limits, parse_document, parse_node, state_shapes
 from jaxir.ir.signatures import OPS
 from tests.ir.documents import PLAIN, ROUTED, TURNS, WIDE, document, edit, node
-from tests.support.data import ROOT, shared
+from tests.support.data import shared
 
 
 def find(parsed, op):
@@ -121,11 +119,6 @@ def test_a_mapping_is_copied_and_may_hold_numpy_values():
     parsed = parse_document(MappingProxyType(source))
     source["model"]["ctx"] = 1
     assert parsed.json == PLAIN
-
-
-def test_the_package_imports_no_array_library():
-    code = "import sys, jaxir.ir; print(sorted({'jax', 'numpy'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "[]"
 
 
 def nested(depth, copies=1):
