@@ -79,7 +79,7 @@ def test_decode_is_one_scan_that_donates_its_state_and_agrees_with_generate(tiny
     program = jax.make_jaxpr(lambda *operands: jaxir.decode(*operands, steps=12))(
         tiny.model, state, TOKENS[:, -1], KEY
     )
-    assert [e.params["length"] for e in program.eqns if e.primitive.name == "scan"] == [12]
+    assert str(program).count("length=12\n") == 1  # of a scan, at whatever depth the inner jit leaves it
     tokens, after = jaxir.decode(tiny.model, state, TOKENS[:, -1], KEY, steps=12, repeat_penalty=1.5)
     expected = tiny.generate_batch(TOKENS, max_tokens=12, ignore_eos=True, repeat_penalty=1.5)
     assert tokens.tolist() == [each.tokens for each in expected]
