@@ -6,6 +6,7 @@ from unittest import mock
 
 import gguf
 import numpy as np
+import pytest
 from gguf import GGMLQuantizationType as Storage
 from tokenizers.pre_tokenizers import ByteLevel
 
@@ -147,3 +148,8 @@ def assert_close(got, expected, tolerance=1e-5):
     np.testing.assert_allclose(
         got, expected, rtol=0, atol=tolerance * np.abs(expected).max(initial=1), equal_nan=False
     )
+
+
+def quick_and_slow(seeds, quick):
+    """Parameters of which only the first few run in the quick tests, since each compiles new programs."""
+    return [pytest.param(seed, marks=() if n < quick else pytest.mark.slow) for n, seed in enumerate(seeds)]

@@ -35,7 +35,7 @@ def test_published_documents(tmp_path, name, backend):
     check(tmp_path, published.published(name), backend)
 
 
-@pytest.mark.parametrize("seed", documents.SEEDS)
+@pytest.mark.parametrize("seed", models.quick_and_slow(documents.SEEDS, 6))
 def test_random_documents_on_plain_xla(tmp_path, seed):
     check(tmp_path, documents.random_document(seed), "plain")
 
