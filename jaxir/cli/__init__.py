@@ -10,7 +10,7 @@ import typer
 
 import jaxir
 from jaxir import host
-from jaxir.cli import files, measure, talk
+from jaxir.cli import evaluate, files, measure, talk
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -20,7 +20,7 @@ for command in (
     talk.chat,
     files.convert,
     files.inspect,
-    measure.perplexity,
+    evaluate.perplexity,
     measure.bench,
     measure.conformance,
 ):
