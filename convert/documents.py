@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxir import ir
-from jaxir.convert.architectures import build_document
+from jaxir.convert.architectures import build_document, spare_tensors
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.ir.limits import MAX_SIZE
@@ -52,6 +52,7 @@ def plan_for(checkpoint: Checkpoint, given: DocumentSource | None = None) -> Pla
     document = find_document(checkpoint, given)
     plan = make_plan(document, checkpoint.shapes)
     named = {name for node, i in document.unrolled() for name in document.tensor_names(node, i).values()}
+    named |= spare_tensors(checkpoint)
     if unread := [name for name in checkpoint.tensors if name not in named]:
         listed = ", ".join(unread[:4]) + (f" and {len(unread) - 4} more" if len(unread) > 4 else "")
         warnings.warn(

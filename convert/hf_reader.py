@@ -11,6 +11,7 @@ import gguf
 import ml_dtypes  # noqa: F401  # teaches NumPy the bfloat16 that safetensors asks for
 import numpy as np
 import safetensors
+from gguf import GGMLQuantizationType as Storage
 from jaxtyping import UInt8
 
 from jaxir.convert.architectures import ARCHITECTURES, unsupported
@@ -24,20 +25,31 @@ from jaxir.errors import JaxirError
 
 _INDEX = "model.safetensors.index.json"
 _BUFFERS = re.compile(r".*\.(att(n|ention)\.(masked_)?bias|rotary_emb\.inv_freq)")  # saved, but not weights
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*")
+_MEDIA = re.compile(
+    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector)\..*"
+)
+_STORAGES = {"F32": Storage.F32, "F16": Storage.F16, "BF16": Storage.BF16, "U8": Storage.I8}
+_KNOWN_TO_GGUF = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 _EXPERT = re.compile(r"(?P<layer>.*\.experts)\.(?P<number>[0-9]{1,9})\.(?P<part>.*)")
 
 
 def read_folder(folder: Path) -> Checkpoint:
     config = _read_config(folder)
     architecture, source = _find_source(config.text("model_type"))
+    if config.has("quantization_config") and (
+        config.section("quantization_config").text("quant_method", "") != source.quantization
+    ):
+        raise JaxirError(f"{folder} holds quantised safetensors, which are not supported; use a GGUF file")
     config = config.within("text_config").with_defaults(source.defaults)
     keys = source.keys(config)
 
     stored = dict(_stored_tensors(folder))
     if (layers := int(keys["block_count"])) > len(stored):
         raise JaxirError(f"{config.path} declares {layers} layers, but there are only {len(stored)} tensors")
-    names = gguf.get_tensor_name_map({v: k for k, v in gguf.MODEL_ARCH_NAMES.items()}[architecture], layers)
+    stored = source.prepare(config, stored)
+    if raw := [name for name, tensor in stored.items() if tensor.storage == Storage.I8]:
+        raise JaxirError(f"tensor {raw[0]!r} in {folder} has the type U8; F32, F16 and BF16 are supported")
+    names = gguf.get_tensor_name_map(_KNOWN_TO_GGUF.get(architecture, gguf.MODEL_ARCH.LLAMA), layers)
     tensors = {name: Tensor.of(values) for name, values in source.computed(config).items()}
     for name, tensor in _with_experts_stacked(stored).items():
         try:
@@ -63,10 +75,7 @@ def _read_config(folder: Path) -> Config:
         if (folder / "adapter_config.json").exists():
             raise JaxirError(f"{folder} is a LoRA adapter, not a model; merge it into its base model first")
         raise JaxirError(f"{folder} has no config.json; give a Hugging Face model folder or a GGUF file")
-    config = Config(folder / "config.json", read_json(folder / "config.json"))
-    if config.has("quantization_config"):
-        raise JaxirError(f"{folder} holds quantised safetensors, which are not supported; use a GGUF file")
-    return config
+    return Config(folder / "config.json", read_json(folder / "config.json"))
 
 
 def _find_source(model_type: str) -> tuple[str, Source]:
@@ -114,7 +123,7 @@ def _stored_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
         try:
             with safetensors.safe_open(path, "np") as file:
                 for name in file.keys():  # noqa: SIM118  # it is not iterable
-                    if not _BUFFERS.fullmatch(name) and not _VISION.fullmatch(name):
+                    if not _BUFFERS.fullmatch(name) and not _MEDIA.fullmatch(name):
                         part = file.get_slice(name)
                         yield name, _tensor(path, name, tuple(part.get_shape()), part.get_dtype())
         except (safetensors.SafetensorError, OSError) as error:
@@ -141,9 +150,9 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _tensor(path: Path, name: str, shape: tuple[int, ...], dtype: str) -> Tensor:
-    if dtype not in ("F32", "F16", "BF16"):
+    if dtype not in _STORAGES:
         raise JaxirError(f"tensor {name!r} in {path} has the type {dtype}; F32, F16 and BF16 are supported")
-    return Tensor(shape, gguf.GGMLQuantizationType[dtype], partial(_read, path, name))
+    return Tensor(shape, _STORAGES[dtype], partial(_read, path, name))
 
 
 def _read(path: Path, name: str) -> UInt8[np.ndarray, "*rows row_bytes"]:

@@ -27,6 +27,8 @@ from jaxir.errors import JaxirError
 class Architecture(NamedTuple):
     build: Callable[[Keys], Json]
     sources: tuple[Source, ...] = ()
+    spare: Callable[[Keys], Iterable[str]] = lambda _: ()
+    """Tensors that files may hold though the model has no use for them."""
 
 
 ARCHITECTURES = {
@@ -60,6 +62,12 @@ def build_document(checkpoint: Checkpoint, strict: bool = False) -> Json:
         if keys.extra.declares(key):
             raise keys.unsupported(key)
     return ARCHITECTURES[name].build(keys)
+
+
+def spare_tensors(checkpoint: Checkpoint) -> set[str]:
+    if (name := str(checkpoint.metadata.get("general.architecture"))) not in ARCHITECTURES:
+        return set()
+    return set(ARCHITECTURES[name].spare(Keys(checkpoint, name, strict=False)))
 
 
 def unsupported(name: str, known: Iterable[str]) -> JaxirError:

@@ -101,6 +101,10 @@ class Source:
     """Tensors that GGUF stores and the folder only implies."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What transformers assumes for this model type where config.json is silent."""
+    prepare: Callable[[Config, dict[str, Tensor]], dict[str, Tensor]] = lambda _, tensors: tensors
+    """Comes first, and sees all tensors under the folder's names. It may give them GGUF's itself."""
+    quantization: str | None = None
+    """The `quant_method` whose bytes, which come as I8, `prepare` turns into tensors."""
 
 
 def transformer_keys(config: Config) -> dict[str, Any]:

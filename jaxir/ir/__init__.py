@@ -7,6 +7,7 @@ from jaxir.ir.canonical import canonical, digest
 from jaxir.ir.container import check_container, check_embedded, check_sidecar
 from jaxir.ir.errors import RuleError
 from jaxir.ir.expr import Call, Chain, Expression, Index, Input, Number, Read, Subscript, Sum, parse_expr
+from jaxir.ir.extensions import refuse_extensions
 from jaxir.ir.graph import Document, Frozen, Node, PerLayer, Slot
 from jaxir.ir.nodes import parse_node
 from jaxir.ir.parse import parse_document
@@ -43,5 +44,6 @@ __all__ = [
     "parse_expr",
     "parse_node",
     "parse_recurrence",
+    "refuse_extensions",
     "state_shapes",
 ]

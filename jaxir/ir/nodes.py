@@ -71,7 +71,7 @@ def _fields(op: str, signature: Signature) -> dict[str, Field]:
         "in": list_of(NAME).under("1", missing="7"),
         "out": out.under("7", missing="20" if routes else "7"),
         **signature.attributes,
-        **({} if signature.slot or routes else {"apply": APPLY}),
+        **({} if routes else {"apply": APPLY}),
     }
 
 
@@ -104,7 +104,7 @@ def _tensors(signature: Signature, attributes: Mapping[str, Any]) -> Iterator[tu
 
 def _check(node: Node, layers: int | None) -> None:
     refuse_first(_arity(node), node.where)
-    if node.op == "expr":
+    if "expr" in node.attributes:
         parse_expr(node["expr"], len(node.inputs), node.where)
     elif node.op == "recurrence":
         parse_recurrence(node)

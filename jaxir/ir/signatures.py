@@ -28,7 +28,7 @@ from jaxir.ir.limits import MAX_SIZE
 class Signature(NamedTuple):
     reads: range
     attributes: Mapping[str, Field]
-    """Without `apply`, which every op has that is neither stateful nor `depth_route`."""
+    """Without `apply`, which every op has but `depth_route`."""
     writes: range | None
     """None where `out` is one name, not a list."""
     slot: str | None
@@ -67,6 +67,7 @@ _FREQ_FACTORS = either(
 )
 _POSITION_BIAS = record({"weight": TENSOR, "buckets": list_of(integer(0), empty=False)})
 _RELATIVE_KV = record({"key": TENSOR, "value": or_null(TENSOR), "max_distance": integer(0)})
+_AFFINE = record({"weight": TENSOR, "bias": or_null(TENSOR)})
 _BODIES = list_of(TEXT).under("31").optional(())
 
 OPS: Mapping[str, Signature] = {
@@ -209,6 +210,19 @@ OPS: Mapping[str, Signature] = {
         n_rec=integer(1).under("20"),
         gate=_choice("score", "none"),
         step=integer(-1).under("20").layered(),
+    ),
+    # The rest are jaxir's own: see extensions.py.
+    "slice": _op(1, start=_SPAN.under("10"), size=_COUNT.under("10")),
+    "unit_rms": _op(1, group=_COUNT.under("10"), eps=_REAL),
+    "experts": _op(
+        2,
+        gate=or_null(_AFFINE),
+        up=_AFFINE,
+        down=_AFFINE,
+        scales=or_null(TENSOR),
+        top_k=_COUNT.under("10"),
+        expr=TEXT.under("8"),
+        tensor_index=_INDEXED,
     ),
 }
 

@@ -38,7 +38,7 @@ def check_state(document: Document) -> None:
             rule = "17a" if kind == "kv" else "33"
             raise RuleError(rule, node.where, f"state {show(slot.name)} is already read by {first.where}")
         varies = node.varies or slot.varies
-        for i in range(document.layers if varies else 1):
+        for i in filter(node.runs, range(document.layers if varies else 1)):
             pair = node.at(i), slot.at(i)
             faults = _kv(*pair, state_tokens) if kind == "kv" else _recurrent(*pair)
             refuse_first(faults, node.where, i if varies else None)

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxir.trace import attention, basic, depth, mixtures, recurrent
+from jaxir.trace import attention, basic, depth, extensions, mixtures, recurrent
 from jaxir.trace.frame import Frame
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Kind, Loop, Step
 from jaxir.trace.state import Rows, State
 
-RULES = basic.RULES | attention.RULES | mixtures.RULES | recurrent.RULES | depth.RULES
+RULES = basic.RULES | attention.RULES | mixtures.RULES | recurrent.RULES | depth.RULES | extensions.RULES
 
 Values = dict[str, Any]
 

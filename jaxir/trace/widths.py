@@ -37,13 +37,17 @@ def _widths(node: Node, check: "_Checker", document: Document) -> list[int]:
             check.sizes(bias=width)
         case "scale" | "layernorm":
             check.sizes(weight=width, bias=width)
-        case "rmsnorm":
+        case "rmsnorm" | "unit_rms":
             if width % (group := node["group"] or width):
                 raise check.misfit(f"group {group} does not divide the width {width}")
             check.sizes(weight=group)
         case "split":
             check.inputs(sum(node["sizes"]) * node["groups"])
             return [size * node["groups"] for size in node["sizes"]]
+        case "slice":
+            if (end := node["start"] + node["size"]) > width:
+                raise check.misfit(f"it ends at column {end}, but {node.inputs[0]!r} has the width {width}")
+            return [node["size"]]
         case "add" | "mul" | "sub" | "expr":
             check.same_inputs()
         case "depth_attend":
@@ -66,6 +70,8 @@ def _widths(node: Node, check: "_Checker", document: Document) -> list[int]:
             inner, _ = check.matrix("experts.gate", experts, columns=width)
             check.matrix("experts.up", experts, inner, width)
             width, _ = check.matrix("experts.down", experts, columns=inner)
+        case "experts":
+            width = _experts(node, check)
         case "linear_attention":
             check.inputs(*[node["heads"] * node["head_dim"]] * 3)
         case "ssm_scan":
@@ -89,6 +95,19 @@ def _widths(node: Node, check: "_Checker", document: Document) -> list[int]:
         case "depth_merge":
             check.inputs(document.width)
     return [width]
+
+
+def _experts(node: Node, check: "_Checker") -> int:
+    width, count = check.widths
+    if node["top_k"] > count:
+        raise check.misfit(f"top_k, {node['top_k']}, is more than the {count} experts", "10")
+    out, inner = check.matrix("down.weight", count)
+    rows = inner if node["gate"] else 2 * inner
+    for part in ("gate", "up") if node["gate"] else ("up",):
+        check.matrix(f"{part}.weight", count, rows, width)
+        check.sizes(**{f"{part}.bias": count * rows})
+    check.sizes(scales=count, **{"down.bias": count * out})
+    return out
 
 
 class _Checker:

@@ -42,7 +42,6 @@ FAULTS = [
     ("4", PLAIN, {"add.op": "ad"}, 'block.nodes[3]: op "ad" is unknown; did you mean "add"?'),
     ("4", PLAIN, {"add.op": ["add"]}, "op"),
     ("4", PLAIN, {"add.alpha": 1}, '(add): it has the unknown key "alpha"'),
-    ("4", PLAIN, {"attention.apply": True}, '"apply"'),
     ("4", ROUTED, {"attention.tensor_index": "application"}, '"tensor_index"'),
     ("5", WIDE, {"gelu.approx": "erf"}, 'approx must be "tanh" or "none", not "erf"'),
     ("5", WIDE, {"rope.pairing": layers("neox", "half")}, "pairing.per_layer[1]"),

@@ -21,7 +21,7 @@ from jaxir.convert.sources import open_checkpoint
 from jaxir.engine.snapshot import Snapshot
 from jaxir.errors import JaxirError
 from jaxir.evaluate.conformance import single_node
-from jaxir.ir import Document, canonical
+from jaxir.ir import Document, canonical, refuse_extensions
 from jaxir.ops.formats import FORMATS
 
 Json = dict[str, Any]
@@ -57,10 +57,8 @@ class Adapter:
 
     def check(self, gguf: str | None = None, ir: str | None = None) -> Json:
         try:
-            if gguf:
-                plan_for(open_checkpoint(gguf), ir)
-            else:
-                read_document(ir or "")
+            document = plan_for(open_checkpoint(gguf), ir).document if gguf else read_document(ir or "")
+            refuse_extensions(document)
         except JaxirError as error:
             return {"accepted": False, "message": str(error)}
         return {"accepted": True}
@@ -68,6 +66,7 @@ class Adapter:
     def open(self, gguf: str, ir: str | None = None, evict: bool | None = None) -> Json:
         llm = load(gguf, ir=ir, precision="exact")
         plan = llm.model.plan
+        refuse_extensions(plan.document)
         if evict and not any(slot.attributes.get("evict") for slot in plan.document.slots.values()):
             raise JaxirError("evict is true, but the document declares no eviction")
         name = next(self._names)

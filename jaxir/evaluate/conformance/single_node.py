@@ -120,7 +120,8 @@ def _wrap(json: Json, inputs: Json, weights: Json, mode: Mode) -> tuple[Model, R
     }
     arrays = weights | tables | {_OWN: np.zeros((vocab, vocab))}
     checkpoint = Checkpoint(Path(), {}, {name: Tensor.of(array) for name, array in arrays.items()})
-    model = pack_model(checkpoint, make_plan(ir.parse_document(document), checkpoint.shapes), mode, "f32")
+    ir.refuse_extensions(parsed := ir.parse_document(document))
+    model = pack_model(checkpoint, make_plan(parsed, checkpoint.shapes), mode, "f32")
     return model, Rows(
         *map(jnp.asarray, (tokens, positions, np.zeros(1, np.int32), np.full(1, ctx, np.int32)))
     )

@@ -1,0 +1,48 @@
+"""The rules for the ops that jaxir adds to the IR."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from jaxir.ir import parse_expr
+from jaxir.ops.mixtures import Routing, choose_experts
+from jaxir.ops.norm import norm
+from jaxir.ops.rowwise import rowwise
+from jaxir.trace import expressions
+from jaxir.trace.frame import Frame, Rule, Value
+from jaxir.trace.plan import Step
+
+
+def slice_columns(frame: Frame, step: Step, x: Value) -> Value:
+    return jax.lax.dynamic_slice_in_dim(x, frame.number(step.node["start"]), step.node["size"], 1)
+
+
+def unit_rms(frame: Frame, step: Step, x: Value) -> Value:
+    gain = jnp.ones(step.node["group"], jnp.float32)
+    return norm(x, gain, None, frame.number(step.node["eps"]), frame.model.mode)
+
+
+def experts(frame: Frame, step: Step, x: Value, logits: Value) -> Value:
+    node, mode = step.node, frame.model.mode
+    routing = Routing(node["top_k"], sigmoid=False, renormalise=True)
+    chosen, gates = rowwise(partial(choose_experts, bias=None, routing=routing), frame.live, mode, logits)
+    if "scales" in step.places:
+        gates *= frame.array(step, "scales")[chosen]
+    choice = jnp.where(frame.live[:, None], chosen, -1).ravel()
+
+    def project(rows: Value, part: str) -> Value:
+        y = frame.multiply(rows, step, f"{part}.weight", choice)
+        bias = frame.optional(step, f"{part}.bias")
+        return y if bias is None else y + bias.reshape(-1, y.shape[1])[choice]
+
+    copies = jnp.repeat(x, routing.top_k, 0)
+    up = project(copies, "up")
+    halves = [project(copies, "gate"), up] if node["gate"] else jnp.split(up, 2, 1)
+    outputs = project(expressions.evaluate_rows(parse_expr(node["expr"], 2), halves), "down")
+    return rowwise(
+        lambda g, y: (g[:, None] * y).sum(0), frame.live, mode, gates, outputs.reshape(*gates.shape, -1)
+    )
+
+
+RULES: dict[str, Rule] = {"slice": slice_columns, "unit_rms": unit_rms, "experts": experts}
