@@ -11,7 +11,7 @@ from jaxir.engine.results import Chunk, Completion
 from jaxir.errors import JaxirError, JaxirWarning, SchemaError
 from jaxir.schema import Grammar
 from jaxir.text import Tokenizer
-from jaxir.trace.forward import forward, init_state
+from jaxir.trace.forward import commit, forward, init_state
 from jaxir.trace.model import Model
 from jaxir.trace.state import State
 
@@ -29,6 +29,7 @@ __all__ = [
     "State",
     "Tokenizer",
     "bind_grammars",
+    "commit",
     "decode",
     "forward",
     "init_state",

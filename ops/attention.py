@@ -33,6 +33,7 @@ class Cells(NamedTuple):
     own: Int[Array, "groups span"]
     """Negative for padding, which is not stored and gives zeros."""
     first: Int[Array, "groups span"]
+    """Past `own` for a row that is only stored, and whose output means nothing."""
     prefix: Int[Array, "groups span"]
     copy: Int[Array, "groups span"]
     """A second cell to store the row in, or a negative number."""
@@ -153,7 +154,7 @@ def _attend(
     """A running softmax over blocks of cells, so that memory does not grow with the length."""
     groups, _, kv_heads, sharing, key_dim = q.shape
     block = _BLOCK_PAGES * PAGE
-    sequence, live = cells.sequence[:, :1], cells.own >= 0
+    sequence, live = cells.sequence[:, :1], (cells.own >= 0) & (cells.first <= cells.own)
     own, first, prefix = (a[..., None] for a in (cells.own, cells.first, cells.prefix))
 
     def absorb(index: Index, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -40,6 +40,11 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads) -> Heads:
     name, layer = step.places["state"]
     state, attributes = frame.state, step.node.attributes
     by_turns = attributes.get("mask") == "turn_state"
+    cells = _turn_cells(frame) if by_turns else _window_cells(frame, step)
+    if frame.wanted is not None:
+        cells = cells._replace(
+            first=jnp.where(frame.wanted.reshape(cells.own.shape), cells.first, cells.own + 1)
+        )
     out, pool = attend(
         q,
         k,
@@ -47,7 +52,7 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads) -> Heads:
         state.pools[name],
         frame.number(layer),
         state.table,
-        _turn_cells(frame) if by_turns else _window_cells(frame, step),
+        cells,
         frame.number(attributes["scale"]),
         frame.number(attributes.get("softcap")),
         _extras(frame, step, by_turns),

@@ -1,5 +1,6 @@
 """The functional core for rectangular batches, to call inside the caller's own `jit`, `scan` or `grad`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,12 +10,15 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxir.errors import JaxirError
 from jaxir.ops import grammar
+from jaxir.ops import tree as trees
+from jaxir.ops.tree import Tree
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
 from jaxir.trace.state import Rows, State, empty_pools, next_rows, table_width
 from jaxir.trace.step import run_head, run_trunk
+from jaxir.trace.tree import close_tree, open_tree, run_tree
 
-BAD_ID, CONTEXT_FULL, ROPE_SWITCH, DEAD_END = 1, 2, 4, 8
+BAD_ID, CONTEXT_FULL, ROPE_SWITCH, DEAD_END, BAD_TREE = 1, 2, 4, 8, 16
 
 
 def init_state(model: Model, batch: int = 1, ctx: int | None = None) -> State:
@@ -44,6 +48,7 @@ def forward(
     tokens: Int[ArrayLike, "batch rows"],
     *,
     lengths: Int[ArrayLike, " batch"] | None = None,
+    parents: Int[ArrayLike, "batch rows"] | None = None,
     last: int | None = None,
 ) -> tuple[Float[Array, "batch n vocab"], State]:
     """Append tokens to each sequence, and give their logits.
@@ -51,6 +56,9 @@ def forward(
     `lengths` says how many of each sequence's tokens count; the rest are padding, and their logits mean
     nothing. `last`, which is static, keeps only each sequence's last so many rows. Nothing can raise
     under `jit`, so a sequence whose tokens cannot be run stays as it was, with `state.error` set.
+
+    With `parents`, the tokens are a tree: each follows the earlier one that it names, or the sequence
+    for -1, and sees only its ancestors. The sequence then stays as it was until `commit` adds a path.
     """
     tokens = jnp.asarray(tokens)
     batch = len(state.length)
@@ -66,6 +74,16 @@ def forward(
     if last is not None and not 1 <= last <= tokens.shape[1]:
         raise JaxirError(f"last must be from 1 to the {tokens.shape[1]} rows given, not {last}")
     lengths = jnp.broadcast_to(jnp.asarray(tokens.shape[1] if lengths is None else lengths, jnp.int32), batch)
+    state = state.without_tree()
+    if parents is not None:
+        if last is not None:
+            raise JaxirError("last cannot be used with parents: a tree has no last rows")
+        tree = Tree(
+            tokens.astype(jnp.int32),
+            _parents(parents, tokens.shape, lengths),
+            jnp.clip(lengths, 0, tokens.shape[1]),
+        )
+        return _forward_tree(model, state, tree)
     return _forward(model, state, tokens.astype(jnp.int32), lengths, last and int(last))
 
 
@@ -89,16 +107,86 @@ def _forward(
     return run_head(model, hidden).reshape(batch, last or span, -1), state
 
 
+def _parents(
+    given: ArrayLike, shape: tuple[int, ...], lengths: Int[Array, " batch"]
+) -> Int[Array, "batch rows"]:
+    """Where the values are known, a malformed tree raises."""
+    parents = jnp.asarray(given)
+    if parents.shape not in (shape, shape[1:]) or not jnp.issubdtype(parents.dtype, jnp.signedinteger):
+        raise JaxirError(
+            f"parents must be integers of shape {list(shape)}, not {parents.dtype}{list(parents.shape)}"
+        )
+    parents = jnp.broadcast_to(parents.astype(jnp.int32), shape)
+    if not any(isinstance(each, jax.core.Tracer) for each in (parents, lengths)):
+        for row, length in zip(parents.tolist(), lengths.tolist(), strict=True):
+            check_parents(row[:length])
+    return parents
+
+
+def check_parents(parents: Sequence[int]) -> None:
+    for node, parent in enumerate(parents):
+        if not -1 <= parent < node:
+            raise JaxirError(
+                f"malformed tree: node {node} has the parent {parent}, not -1 or an earlier node"
+            )
+
+
+@partial(jax.jit, inline=True)
+def _forward_tree(model: Model, state: State, tree: Tree) -> tuple[Float[Array, "batch rows vocab"], State]:
+    extent = state.length + trees.depths(tree).max(1) + 1
+    error = jnp.where(
+        trees.is_well_formed(tree), _errors(model, state, tree.tokens, tree.count, extent), BAD_TREE
+    )
+    tree = tree._replace(count=jnp.where(error == 0, tree.count, 0))
+    hidden, state = run_tree(model, open_tree(model, replace(state, error=state.error | error), tree))
+    return run_head(model, hidden).reshape(*tree.tokens.shape, -1), state
+
+
+def commit(model: Model, state: State, nodes: Int[ArrayLike, " batch"]) -> State:
+    """After `forward` with `parents`: append the path down to each sequence's node, and drop the rest.
+
+    -1 appends nothing. A node that the tree does not have appends nothing either, and sets `state.error`.
+    """
+    if state.tree is None:
+        raise JaxirError("there is no tree to commit: call forward with parents first")
+    nodes = jnp.asarray(nodes)
+    if nodes.shape != state.length.shape or not jnp.issubdtype(nodes.dtype, jnp.signedinteger):
+        raise JaxirError(
+            f"nodes must be {len(state.length)} signed integers, not {nodes.dtype}{list(nodes.shape)}"
+        )
+    return _commit(model, state, nodes.astype(jnp.int32))
+
+
+@partial(jax.jit, inline=True)
+def _commit(model: Model, state: State, nodes: Int[Array, " batch"]) -> State:
+    assert state.tree
+    known = (nodes >= -1) & (nodes < state.tree.count)
+    nodes = jnp.where(known, nodes, -1)
+    restarted = jnp.where(nodes[:, None] >= 0, grammar.initial_state(len(nodes)), state.grammar)
+    state = replace(state, error=state.error | jnp.where(known, 0, BAD_TREE), grammar=restarted)
+    return close_tree(model, state, nodes)
+
+
 def admit(
     model: Model, state: State, tokens: Int[Array, "batch rows"], lengths: Int[Array, " batch"]
 ) -> tuple[Rows, State]:
     """The rows to run. A sequence whose tokens cannot be run gets only padding, and an error."""
-    given, extent = jnp.arange(tokens.shape[1])[None] < lengths[:, None], state.length + lengths
+    error = _errors(model, state, tokens, lengths, state.length + lengths)
+    rows = next_rows(state, tokens, jnp.where(error == 0, lengths, 0))
+    return rows, replace(state, error=state.error | error)
+
+
+def _errors(
+    model: Model,
+    state: State,
+    tokens: Int[Array, "batch rows"],
+    lengths: Int[Array, " batch"],
+    extent: Int[Array, " batch"],
+) -> Int[Array, " batch"]:
+    given = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
     bad_id = (given & ((tokens < 0) | (tokens >= model.plan.vocab + model.plan.state_tokens))).any(1)
     error = jnp.where(bad_id, BAD_ID, 0) | jnp.where(extent > state.tokens.shape[1], CONTEXT_FULL, 0)
     for switch in model.plan.rope_switches:
         crosses = (state.length > 0) & (state.length <= switch) & (extent > switch)
         error |= jnp.where(crosses, ROPE_SWITCH, 0)
-    return next_rows(state, tokens, jnp.where(error == 0, lengths, 0)), replace(
-        state, error=state.error | error
-    )
+    return error

@@ -13,6 +13,7 @@ from jaxir.ops.linear import linear
 from jaxir.ops.packed import Index
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Step
+from jaxir.trace.state import Rows, State
 
 Value = Float[Array, "rows width"]
 
@@ -35,8 +36,18 @@ class Frame:
     rows: Any = None
     state: Any = None
     iteration: Index = 0
+    loop: int = 0
+    paths: Any = None
+    """Set where the rows are a tree's nodes. A rule that keeps state is then given one path at a time."""
+    wanted: Bool[Array, " rows"] | None = field(default=None, init=False)
+    """Along such a path, the rows whose output will be read. The others have only to leave their state."""
     present: Bool[Array, "batch ctx"] | None = field(default=None, init=False)
     """Under `depth_route`, the positions that this layer holds."""
+
+    @staticmethod
+    def over(model: Model, state: State, rows: Rows) -> "Frame":
+        extent = jnp.broadcast_to(rows.extent[rows.sequence[:, None]], rows.positions.shape)
+        return Frame(model, jnp.where(rows.positions >= 0, 0, -1).ravel(), extent.ravel(), rows, state)
 
     @property
     def live(self) -> Bool[Array, " rows"]:

@@ -1,7 +1,7 @@
 """What a batch of sequences carries from call to call, and the rows that a call adds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -9,9 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxir.ops.cache import PAGE, Pool
+from jaxir.ops.tree import Tree
 from jaxir.trace.plan import Plan
 
 Recurrent = dict[str, dict[str, Float[Array, "batch layers ..."]]]
+Tape = dict[tuple[int, int], tuple[Float[Array, "iterations batch nodes _"], ...]]
+"""By loop and step, the inputs that a tree's nodes gave to each step that keeps state."""
 
 
 @jax.tree_util.register_dataclass
@@ -21,7 +24,8 @@ class State:
 
     length: Int[Array, " batch"]
     error: Int[Array, " batch"]
-    """0, or a sum: 1 for a bad id, 2 for a full context, 4 for a LongRoPE switch, 8 for no legal token."""
+    """0, or a sum: 1 for a bad id, 2 for a full context, 4 for a LongRoPE switch, 8 for no legal token,
+    16 for a malformed tree."""
     tokens: Int[Array, "batch ctx"]
     depths: Int[Array, "batch ctx"] | None
     """Each token's recursion depth, under `depth_route`."""
@@ -30,6 +34,16 @@ class State:
     recurrent: Recurrent
     grammar: Int[Array, "batch grammar_state"]
     """Where each sequence is in the grammar that it is being decoded under."""
+    tree: Tree | None = None
+    """What has been scored, but is not part of the sequence until a path of it is committed."""
+    tape: Tape = field(default_factory=dict)
+
+    def with_tokens(self, rows: "Rows") -> "State":
+        at = jnp.where(rows.positions < 0, self.tokens.shape[1], rows.positions)
+        return replace(self, tokens=self.tokens.at[rows.sequence[:, None], at].set(rows.tokens, mode="drop"))
+
+    def without_tree(self) -> "State":
+        return replace(self, tree=None, tape={})
 
 
 class Rows(NamedTuple):

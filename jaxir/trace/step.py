@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxir.trace import attention, basic, depth, extensions, mixtures, recurrent
 from jaxir.trace.frame import Frame
 from jaxir.trace.model import Model
+from jaxir.trace.paths import over_paths
 from jaxir.trace.plan import Kind, Loop, Step
 from jaxir.trace.state import Rows, State
 
@@ -31,21 +32,17 @@ def run_trunk(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
     """Run the embed section and the blocks. The rows must fit the state, and their ids the model."""
     if model.plan.shares_state and rows.tokens.shape[1] > 1:
         return _row_by_row(model, state, rows)
-    sequence = rows.sequence[:, None]
-    at = jnp.where(rows.positions < 0, state.tokens.shape[1], rows.positions)
-    state = replace(
-        state,
-        tokens=state.tokens.at[sequence, at].set(rows.tokens, mode="drop"),
-        length=state.length.at[rows.sequence].max(rows.positions.max(1) + 1),
-    )
-    choice = jnp.where(rows.positions >= 0, 0, -1).ravel()
-    extent = jnp.broadcast_to(rows.extent[sequence], rows.positions.shape).ravel()
-    frame = Frame(model, choice, extent, rows, state)
-    values: Values = {"tokens": rows.tokens.ravel(), "pos": rows.positions.ravel()}
-    for loop in model.plan.trunk:
-        carried, frame.state = _run_loop(frame, loop, values)
+    length = state.length.at[rows.sequence].max(rows.positions.max(1) + 1)
+    return run_loops(Frame.over(model, replace(state.with_tokens(rows), length=length), rows))
+
+
+def run_loops(frame: Frame) -> tuple[Hidden, State]:
+    plan = frame.model.plan
+    values: Values = {"tokens": frame.rows.tokens.ravel(), "pos": frame.rows.positions.ravel()}
+    for number, loop in enumerate(plan.trunk):
+        carried, frame.state = _run_loop(replace(frame, loop=number), loop, values)
         values |= carried
-    return Hidden({name: values[name] for name in model.plan.hidden}, choice, extent), frame.state
+    return Hidden({name: values[name] for name in plan.hidden}, frame.choice, frame.extent), frame.state
 
 
 def _row_by_row(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
@@ -66,9 +63,13 @@ def run_head(model: Model, hidden: Hidden) -> Float[Array, "rows vocab"]:
 
 def run_steps(frame: Frame, steps: Iterable[Step], values: Values) -> Values:
     values = dict(values)
-    for step in steps:
+    for index, step in enumerate(steps):
+        rule, inputs = RULES[step.node.op], [values[name] for name in step.node.inputs]
         with jax.named_scope(step.node.op):
-            results = RULES[step.node.op](frame, step, *(values[name] for name in step.node.inputs))
+            if frame.paths and "state" in step.places:
+                results = over_paths(rule, frame, step, index, *inputs)
+            else:
+                results = rule(frame, step, *inputs)
         names = [name for each in (step, *step.siblings) for name in each.node.outputs]
         values |= zip(names, results if isinstance(results, tuple) else (results,), strict=True)
     return values
@@ -87,8 +88,12 @@ def _run_loop(outer: Frame, loop: Loop, values: Values) -> tuple[Values, State]:
     return jax.lax.fori_loop(0, loop.count, lambda i, carry: body(carry, i), (initial, outer.state))
 
 
+def blank_value(kind: Kind, rows: int) -> Any:
+    return mixtures.empty_bank(rows, kind) if kind.entries else jnp.zeros((rows, kind.width), jnp.float32)
+
+
 def _starting_value(earlier: Any, kind: Kind, rows: int) -> Any:
     """A carried value of another shape, or none, is written before it is read: zeros stand in for it."""
-    zeros = mixtures.empty_bank(rows, kind) if kind.entries else jnp.zeros((rows, kind.width), jnp.float32)
+    zeros = blank_value(kind, rows)
     shapes = [[leaf.shape for leaf in jax.tree.leaves(value)] for value in (earlier, zeros)]
     return earlier if shapes[0] == shapes[1] else zeros

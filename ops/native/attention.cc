@@ -66,6 +66,8 @@ bool is_live(const Attention& op, int64_t row) {
          op.cell[row] < op.table_width * kPage;
 }
 
+bool attends(const Attention& op, int64_t row) { return is_live(op, row) && op.first[row] <= op.cell[row]; }
+
 void store_row(const Attention& op, int64_t row, int64_t head) {
   if (!is_live(op, row)) return;
   for (const int32_t cell : {op.cell[row], op.copy[row]}) {
@@ -95,11 +97,11 @@ void run(const Attention& op) {
   spans.clear();
   const int64_t sharing = op.heads / op.kv_heads;
   for (int64_t row = 0; row < op.rows; ++row) {
-    if (!is_live(op, row)) {
+    if (!attends(op, row)) {
       std::fill_n(op.out + row * op.heads * op.value_dim, op.heads * op.value_dim, 0.f);
       continue;
     }
-    const bool follows = row > 0 && is_live(op, row - 1) && op.sequence[row - 1] == op.sequence[row];
+    const bool follows = row > 0 && attends(op, row - 1) && op.sequence[row - 1] == op.sequence[row];
     for (int64_t i = 0; i < sharing; ++i) {
       if ((i == 0 && !follows) || spans.back().count == kQueries) spans.push_back({row * sharing + i, 0});
       ++spans.back().count;
