@@ -58,11 +58,32 @@ def _q5_1(blocks: Blocks) -> Fields:
     return _q5_0(blocks) | {"base": blocks[:, 2:4]}
 
 
+def _q2_k(blocks: Blocks) -> Fields:
+    even, odd = blocks[:, 0:16:2], blocks[:, 1:16:2]
+    return {
+        "scale_factors": even & 15 | odd << 4,
+        "base_factors": even >> 4 | odd & 0xF0,
+        "low": _replane(blocks[:, 16:80], bits=2, stride=32),
+        "scale": blocks[:, 80:82],
+        "base": _negated(blocks[:, 82:]),
+    }
+
+
+def _q3_k(blocks: Blocks) -> Fields:
+    low, high = (np.hstack(_pieces(*each)) for each in ((blocks[:, 96:104], 4), (blocks[:, 104:108], 2)))
+    return {
+        "high": _replane(blocks[:, :32], bits=1, stride=32),
+        "low": _replane(blocks[:, 32:96], bits=2, stride=32),
+        "scale_factors": (low | high << 4) - 32,
+        "scale": blocks[:, 108:],
+    }
+
+
 def _q4_k(blocks: Blocks) -> Fields:
     scale_bytes, base_bytes, last_bytes = _words(blocks[:, 4:16])
     return {
         "scale": blocks[:, :2],
-        "base": blocks[:, 2:4] ^ np.array([[0, 0x80]], np.uint8),  # ggml subtracts it
+        "base": _negated(blocks[:, 2:4]),
         "scale_factors": _six_bit_factors(scale_bytes, last_bytes),
         "base_factors": _six_bit_factors(base_bytes, last_bytes >> 4),
         "low": _replane(blocks[:, -128:], bits=4, stride=32),
@@ -80,6 +101,27 @@ def _q6_k(blocks: Blocks) -> Fields:
         "scale_factors": blocks[:, 192:208],
         "scale": blocks[:, 208:],
     }
+
+
+def _iq4_xs(blocks: Blocks) -> Fields:
+    low, high = (
+        np.dstack(_pieces(*each)).reshape(-1, 8) for each in ((blocks[:, 4:8], 4), (blocks[:, 2:4], 2))
+    )
+    return {"scale": blocks[:, :2], "scale_factors": (low | high << 4) - 32, "low": blocks[:, 8:]}
+
+
+def _mxfp4(blocks: Blocks) -> Fields:
+    return {"exponent": blocks[:, :1], "low": blocks[:, 1:]}
+
+
+def _negated(half: Blocks) -> Blocks:
+    """ggml's K formats subtract their base."""
+    return half ^ np.array([[0, 0x80]], np.uint8)
+
+
+def _pieces(part: Blocks, bits: int) -> list[Blocks]:
+    """Every byte's lowest `bits` bits, then its next, and so on."""
+    return [part >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
 
 
 def _words(part: Blocks) -> Words:
@@ -108,7 +150,12 @@ _SPLITTERS: dict[str, tuple[int, Callable[[Blocks], Fields]]] = {
     "Q4_1": (20, _q4_1),
     "Q5_0": (22, _q5_0),
     "Q5_1": (24, _q5_1),
+    "Q2_K": (84, _q2_k),
+    "Q3_K": (110, _q3_k),
     "Q4_K": (144, _q4_k),
     "Q5_K": (176, _q5_k),
     "Q6_K": (210, _q6_k),
+    "IQ4_NL": (18, _q4_0),
+    "IQ4_XS": (136, _iq4_xs),
+    "MXFP4": (17, _mxfp4),
 }

@@ -1,7 +1,7 @@
 // AVX2 with FMA and F16C: Intel from Haswell, AMD from Zen.
 #include <immintrin.h>
 
-constexpr int kLanes = 8, kFloatDepth = 4, kInt8Vectors = 1;
+constexpr int kLanes = 8, kFloatDepth = 4, kInt8Vectors = 1, kInt8Rows = 1;
 constexpr bool kDotTakesUnsignedBytes = false;
 #include "vectors.h"
 
@@ -38,19 +38,27 @@ INLINE void store_bytes(void* to, Ints x) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
-template <int Bits, int N>
-INLINE void dot(const Words (&codes)[1][N], const int8_t* x, Ints (&sums)[1]) {
+INLINE Words look_up(const uint8_t* table, Words codes) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(codes)));
+}
+
+template <int Bits, int N, int Rows>
+INLINE void dot(const Words (&codes)[kInt8Vectors][N], const Int8Run* x, int at,
+                Ints (&sums)[Rows][kInt8Vectors]) {
   // maddubs saturates at 16 bits. Narrow codes leave room to add several products before widening;
   // 8-bit ones fit only once their signs have moved to the activations.
-  constexpr int kBatch = Bits == 8 ? 1 : 128 >> Bits;
-  UNROLL for (int start = 0; start < N; start += kBatch) {
-    __m256i pairs = _mm256_setzero_si256();
-    UNROLL for (int word = start; word < start + kBatch; ++word) {
-      const __m256i w = __m256i(codes[0][word]), four = _mm256_set1_epi32(load<int32_t>(x + 4 * word));
-      pairs = Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(four, w))
-                        : _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, four));
+  constexpr int kRoom = Bits == 8 ? 1 : 128 >> Bits, kBatch = kRoom < N ? kRoom : N;
+  UNROLL for (int row = 0; row < Rows; ++row) {
+    UNROLL for (int start = 0; start < N; start += kBatch) {
+      __m256i pairs = _mm256_setzero_si256();
+      UNROLL for (int word = start; word < start + kBatch; ++word) {
+        const __m256i w = __m256i(codes[0][word]);
+        const __m256i four = _mm256_set1_epi32(load<int32_t>(x[row].codes + at + 4 * word));
+        pairs = Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(four, w))
+                          : _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, four));
+      }
+      sums[row][0] += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
     }
-    sums[0] += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
   }
 }
 

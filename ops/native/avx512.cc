@@ -5,7 +5,7 @@
 #endif
 #include <immintrin.h>
 
-constexpr int kLanes = 16, kFloatDepth = 8, kInt8Vectors = 2;
+constexpr int kLanes = 16, kFloatDepth = 8, kInt8Vectors = 2, kInt8Rows = 2;
 constexpr bool kDotTakesUnsignedBytes = true;
 #include "vectors.h"
 
@@ -21,12 +21,19 @@ INLINE Words load_shorts(const void* from) { return Words(_mm512_cvtepu16_epi32(
 INLINE Ints load_signed_bytes(const void* from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
 INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
 
-template <int Bits, int N>
-INLINE void dot(const Words (&codes)[kInt8Vectors][N], const int8_t* x, Ints (&sums)[kInt8Vectors]) {
+INLINE Words look_up(const uint8_t* table, Words codes) {
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(codes)));
+}
+
+template <int Bits, int N, int Rows>
+INLINE void dot(const Words (&codes)[kInt8Vectors][N], const Int8Run* x, int at,
+                Ints (&sums)[Rows][kInt8Vectors]) {
   UNROLL for (int word = 0; word < N; ++word) {
-    const __m512i four = _mm512_set1_epi32(load<int32_t>(x + 4 * word));
-    UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
-      sums[v] = Ints(_mm512_dpbusd_epi32(__m512i(sums[v]), __m512i(codes[v][word]), four));
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      const __m512i four = _mm512_set1_epi32(load<int32_t>(x[row].codes + at + 4 * word));
+      UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
+        sums[row][v] = Ints(_mm512_dpbusd_epi32(__m512i(sums[row][v]), __m512i(codes[v][word]), four));
+      }
     }
   }
 }

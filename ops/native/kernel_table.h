@@ -1,8 +1,10 @@
 // Instantiates every kernel over the primitives that the including file has defined:
 //
 //   kFloatDepth, kInt8Vectors    how many vectors of weights fit in the registers
+//   kInt8Rows                    and how many rows' sums fit beside them
 //   kDotTakesUnsignedBytes       whether `dot` takes 8-bit codes as they are stored, or signed
-//   dot<Bits>(codes, x, sums)    sums[v] += each lane's codes[v][0 ..] times the bytes of x, exactly
+//   dot<Bits>(codes, x, at, sums)   sums[row][v] += each lane's codes[v] times x[row].codes[at ..], exactly
+//   look_up(table, codes)        for each byte, that entry of a table of 16
 //   fma, largest, total          a * b + c, and reductions over the lanes
 //   load_halves, load_shorts, load_signed_bytes, store_bytes    widening loads and a narrowing store
 #pragma once
@@ -14,17 +16,18 @@
 namespace jaxir {
 namespace {
 
+template <Format Kind>
+constexpr TileKernels kFloats{nullptr, multiply_float<FloatBlock<Kind>>};
+template <class L>
+constexpr TileKernels kCodes{multiply_int8<QuantizedBlock<L>>, multiply_float<QuantizedBlock<L>>};
+
 constexpr Kernels kernel_table(const char* name) {
   return {
       name,
       quantize,
-      {nullptr, nullptr, nullptr, multiply_int8<Q8_0>, multiply_int8<Q4_0>, multiply_int8<Q4_1>,
-       multiply_int8<Q5_0>, multiply_int8<Q5_1>, multiply_int8<Q4_K>, multiply_int8<Q5_K>,
-       multiply_int8<Q6_K>},
-      {multiply_float<FloatBlock<Format::F32>>, multiply_float<FloatBlock<Format::F16>>,
-       multiply_float<FloatBlock<Format::BF16>>, multiply_float<Q8_0>, multiply_float<Q4_0>,
-       multiply_float<Q4_1>, multiply_float<Q5_0>, multiply_float<Q5_1>, multiply_float<Q4_K>,
-       multiply_float<Q5_K>, multiply_float<Q6_K>},
+      {kFloats<Format::F32>, kFloats<Format::F16>, kFloats<Format::BF16>, kCodes<Q8_0>, kCodes<Q4_0>,
+       kCodes<Q4_1>, kCodes<Q5_0>, kCodes<Q5_1>, kCodes<Q2_K>, kCodes<Q3_K>, kCodes<Q4_K>, kCodes<Q5_K>,
+       kCodes<Q6_K>, kCodes<IQ4_NL>, kCodes<IQ4_XS>, kCodes<MXFP4>},
       {attend<CacheFormat::F32>, attend<CacheFormat::F16>, attend<CacheFormat::BF16>, attend<CacheFormat::Q8>,
        attend<CacheFormat::Q4>},
       norm,

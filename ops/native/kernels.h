@@ -10,11 +10,11 @@ constexpr int kChunk = 128;   // the most rows that one pass over a tile multipl
 constexpr int kStrip = 8;     // columns in a block of a float format
 constexpr int kQueries = 48;  // the most queries that one pass over a sequence's pages serves
 
-// A run of activations in int8. Sums are negated, ready to cancel the zero point of unsigned codes.
-struct Int8Run {
+// A run of activations in int8, with the sums of its codes: of each half, then of the whole.
+struct alignas(64) Int8Run {
   int8_t codes[kRun];
-  float scale, total;
-  int32_t minus_sum, minus_half_sums[2];
+  float scale, sums[3];
+  int32_t minus_sums[3];  // ready to cancel the zero point of unsigned codes
 };
 
 // Up to kChunk rows of activations, with the rows innermost: [runs, rows] or [strips, rows, kStrip].
@@ -36,11 +36,14 @@ struct QueryGroup {
 
 using TileKernel = void(const uint8_t* tile, const Chunk& x, float* sums);  // sums: [rows, kTile]
 
+struct TileKernels {
+  TileKernel *int8, *floats;  // by the type of the activations; the float formats have no int8
+};
+
 struct Kernels {
   const char* name;
   void (*quantize)(const float* x, int64_t runs, Int8Run* out, int64_t stride);
-  TileKernel* multiply_int8[int(Format::Count)];  // null for the float formats
-  TileKernel* multiply_float[int(Format::Count)];
+  TileKernels multiply[int(Format::Count)];
   // scratch: count * (keys.width + padded value_dim) floats
   void (*attend[int(CacheFormat::Count)])(const Attention&, const QueryGroup&, float* scratch);
   void (*norm)(const Norm&, int64_t row);

@@ -61,7 +61,7 @@ void run(const Linear& op) {
   const std::vector<int32_t>& order = own_schedule.order;
   const std::vector<Span>& spans = own_schedule.spans;
   const Kernels& isa = kernels();
-  const auto takes_int8 = [&](const Projection& p) { return op.int8 && isa.multiply_int8[int(p.format)]; };
+  const auto takes_int8 = [&](const Projection& p) { return op.int8 && isa.multiply[int(p.format)].int8; };
 
   const int64_t live = order.size(), runs = op.columns / kRun;
   const int64_t padded = ceil_div(op.columns, kStrip) * kStrip;
@@ -96,9 +96,9 @@ void run(const Linear& op) {
     alignas(64) float sums[kChunk * kTile];
     std::fill_n(sums, span.rows * kTile, 0.f);
     if (takes_int8(*p)) {
-      isa.multiply_int8[int(p->format)](weights, {int8 + span.start * runs, span.rows, op.columns}, sums);
+      isa.multiply[int(p->format)].int8(weights, {int8 + span.start * runs, span.rows, op.columns}, sums);
     } else {
-      isa.multiply_float[int(p->format)](weights, {floats + span.start * padded, span.rows, padded}, sums);
+      isa.multiply[int(p->format)].floats(weights, {floats + span.start * padded, span.rows, padded}, sums);
     }
     const int64_t width = std::min<int64_t>(kTile, p->outputs - tile * kTile);
     for (int64_t row = 0; row < span.rows; ++row) {

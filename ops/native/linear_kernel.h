@@ -7,14 +7,15 @@
 namespace jaxir {
 namespace {
 
-constexpr int kPrefetchAhead = 4096;
+constexpr int kPrefetchAhead = 12288;
 
-// Ask for part `part` of `Parts` of what lies a fixed distance past this block.
+// Ask for part `part` of `Parts` of what lies a fixed distance past this block. It goes to the second
+// level of cache, which can await many more lines than the first, and so fills while the core computes.
 template <class Block, int Parts>
 INLINE void prefetch(const Block& block, int part) {
   constexpr int kLines = ceil_div(Block::kBytes, 64 * Parts);
   const uintptr_t start = uintptr_t(block.bytes) + kPrefetchAhead + part * kLines * 64;
-  UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch((const void*)(start + line * 64));
+  UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch((const void*)(start + line * 64), 0, 2);
 }
 
 void quantize(const float* x, int64_t runs, Int8Run* out, int64_t stride) {
@@ -34,45 +35,67 @@ void quantize(const float* x, int64_t runs, Int8Run* out, int64_t stride) {
       store_bytes(out->codes + v * kLanes, codes);
       halves[2 * v / kVectors] -= codes;
     }
-    out->minus_half_sums[0] = total(halves[0]);
-    out->minus_half_sums[1] = total(halves[1]);
-    out->minus_sum = out->minus_half_sums[0] + out->minus_half_sums[1];
+    const int32_t first = total(halves[0]), second = total(halves[1]);
+    const int32_t minus_sums[] = {first, second, first + second};
+    UNROLL for (int part = 0; part < 3; ++part) {
+      out->minus_sums[part] = minus_sums[part];
+      out->sums[part] = -minus_sums[part];
+    }
     out->scale = peak / 127;
-    out->total = out->scale * -out->minus_sum;
   }
 }
 
-// One group of codes times every row. As in multiply_strip, the weights stay in registers.
-template <class Block, int Half>
-INLINE void multiply_group(const Block& block, int run, const Int8Run* a, float* sums, int64_t rows) {
-  constexpr int kWords = Block::kGroup / 4;
-  constexpr bool kMakeSigned = Block::kBits == 8 && !kDotTakesUnsignedBytes;
-  const int group = run * (kRun / Block::kGroup) + Half;
-  for (int column = 0; column < kTile; column += kInt8Vectors * kLanes) {
-    Words codes[kInt8Vectors][kWords];
-    Floats scale[kInt8Vectors], base[kInt8Vectors];
-    UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
-      UNROLL for (int word = 0; word < kWords; ++word) {
-        codes[v][word] = block.codes(run, Half * kWords + word, column + v * kLanes);
-        if (kMakeSigned) codes[v][word] ^= 0x80808080;
-      }
-      scale[v] = block.scale(group, column + v * kLanes);
-      base[v] = Block::kHasBase ? block.base(group, column + v * kLanes) : Floats{};
-    }
-    for (int64_t row = 0; row < rows; ++row) {
-      const Int8Run& x = a[row];
-      const Ints minus_sum = (Block::kGroup == kRun ? x.minus_sum : x.minus_half_sums[Half]) + Ints{};
-      Ints dots[kInt8Vectors];
-      UNROLL for (Ints& start : dots) start = minus_sum * (kMakeSigned ? 0 : Block::kZero);
-      dot<Block::kBits>(codes, x.codes + Half * Block::kGroup, dots);
+// One run of some columns of a tile, decoded into registers, where it stays while the rows pass by.
+template <class Block>
+struct DecodedRun {
+  static constexpr int kGroups = kRun / Block::kGroup, kWords = Block::kGroup / 4;
+  static constexpr bool kMakeSigned = Block::kBits == 8 && !kDotTakesUnsignedBytes;
+  static constexpr int kZero = kMakeSigned ? 0 : Block::kZero;
+  Words codes[kGroups][kInt8Vectors][kWords];
+  Floats scale[kGroups][kInt8Vectors], base[kGroups][kInt8Vectors];
+
+  INLINE DecodedRun(const Block& block, int run, int column) {
+    UNROLL for (int g = 0; g < kGroups; ++g) {
       UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
-        float* sum = sums + row * kTile + column + v * kLanes;
-        const Floats result = fma(to_floats(dots[v]), scale[v] * x.scale, load<Floats>(sum));
-        store(sum, Block::kHasBase ? fma(base[v], splat(x.total), result) : result);
+        const int at = column + v * kLanes;
+        UNROLL for (int word = 0; word < kWords; ++word) {
+          codes[g][v][word] = block.codes(run, g * kWords + word, at) ^ (kMakeSigned ? 0x80808080 : 0);
+        }
+        scale[g][v] = block.scale(run * kGroups + g, at);
+        if constexpr (Block::kHasBase) base[g][v] = block.base(run * kGroups + g, at);
       }
     }
   }
-}
+
+  // Several rows at once, so that their chains of dependent instructions overlap. Each takes the same
+  // steps however many there are.
+  template <int Rows>
+  INLINE void multiply(const Int8Run* x, float* sums) const {
+    Floats products[Rows][kInt8Vectors];
+    UNROLL for (int g = 0; g < kGroups; ++g) {
+      const int part = kGroups == 1 ? 2 : g;
+      Ints dots[Rows][kInt8Vectors];
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        UNROLL for (Ints& start : dots[row]) start = (x[row].minus_sums[part] + Ints{}) * kZero;
+      }
+      dot<Block::kBits>(codes[g], x, g * Block::kGroup, dots);
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
+          Floats& product = products[row][v];
+          const Floats whole = to_floats(dots[row][v]);
+          product = g == 0 ? whole * scale[g][v] : fma(whole, scale[g][v], product);
+          if constexpr (Block::kHasBase) product = fma(base[g][v], splat(x[row].sums[part]), product);
+        }
+      }
+    }
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
+        float* sum = sums + row * kTile + v * kLanes;
+        store(sum, fma(products[row][v], splat(x[row].scale), load<Floats>(sum)));
+      }
+    }
+  }
+};
 
 template <class Block>
 void multiply_int8(const uint8_t* tile, const Chunk& x, float* sums) {
@@ -83,8 +106,15 @@ void multiply_int8(const uint8_t* tile, const Chunk& x, float* sums) {
     const Block block{tile + b * Block::kBytes};
     for (int run = 0; run < kRuns; ++run, a += rows) {
       prefetch<Block, kRuns>(block, run);
-      multiply_group<Block, 0>(block, run, a, sums, rows);
-      if constexpr (Block::kGroup < kRun) multiply_group<Block, 1>(block, run, a, sums, rows);
+      for (int column = 0; column < kTile; column += kInt8Vectors * kLanes) {
+        const DecodedRun<Block> weights(block, run, column);
+        int64_t row = 0;
+        for (; row + kInt8Rows <= rows; row += kInt8Rows) {
+          weights.template multiply<kInt8Rows>(a + row, sums + row * kTile + column);
+        }
+        if constexpr (kInt8Rows == 1) continue;
+        ROLLED for (; row < rows; ++row) weights.template multiply<1>(a + row, sums + row * kTile + column);
+      }
     }
   }
 }

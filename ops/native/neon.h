@@ -1,9 +1,9 @@
-// What the two NEON variants share: everything but `dot`.
+// What the NEON variants share: everything but `dot`.
 #pragma once
 
 #include <arm_neon.h>
 
-constexpr int kLanes = 4, kFloatDepth = 8, kInt8Vectors = 2;
+constexpr int kLanes = 4, kFloatDepth = 8, kInt8Vectors = 2, kInt8Rows = 2;
 constexpr bool kDotTakesUnsignedBytes = false;
 #include "vectors.h"
 
@@ -25,6 +25,25 @@ INLINE void store_bytes(void* to, Ints x) {
   const int16x4_t shorts = vmovn_s32(x);
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
+
+INLINE Words look_up(const uint8_t* table, Words codes) {
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
+}
+
+#if defined(__ARM_FEATURE_DOTPROD)
+template <int N>
+INLINE void dot_row(const Words (&codes)[kInt8Vectors][N], const int8_t* x, Ints (&sums)[kInt8Vectors]) {
+  UNROLL for (int word = 0; word < N; word += 4) {
+    const int8x16_t sixteen = vld1q_s8(x + 4 * word);
+    UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
+      sums[v] = vdotq_laneq_s32(sums[v], int8x16_t(codes[v][word]), sixteen, 0);
+      sums[v] = vdotq_laneq_s32(sums[v], int8x16_t(codes[v][word + 1]), sixteen, 1);
+      sums[v] = vdotq_laneq_s32(sums[v], int8x16_t(codes[v][word + 2]), sixteen, 2);
+      sums[v] = vdotq_laneq_s32(sums[v], int8x16_t(codes[v][word + 3]), sixteen, 3);
+    }
+  }
+}
+#endif
 
 }  // namespace
 }  // namespace jaxir

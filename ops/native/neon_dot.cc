@@ -4,17 +4,10 @@
 namespace jaxir {
 namespace {
 
-template <int Bits, int N>
-INLINE void dot(const Words (&codes)[kInt8Vectors][N], const int8_t* x, Ints (&sums)[kInt8Vectors]) {
-  UNROLL for (int word = 0; word < N; word += 4) {
-    const int8x16_t sixteen = vld1q_s8(x + 4 * word);
-    UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
-      sums[v] = vdotq_laneq_s32(sums[v], int8x16_t(codes[v][word]), sixteen, 0);
-      sums[v] = vdotq_laneq_s32(sums[v], int8x16_t(codes[v][word + 1]), sixteen, 1);
-      sums[v] = vdotq_laneq_s32(sums[v], int8x16_t(codes[v][word + 2]), sixteen, 2);
-      sums[v] = vdotq_laneq_s32(sums[v], int8x16_t(codes[v][word + 3]), sixteen, 3);
-    }
-  }
+template <int Bits, int N, int Rows>
+INLINE void dot(const Words (&codes)[kInt8Vectors][N], const Int8Run* x, int at,
+                Ints (&sums)[Rows][kInt8Vectors]) {
+  UNROLL for (int row = 0; row < Rows; ++row) dot_row(codes, x[row].codes + at, sums[row]);
 }
 
 }  // namespace

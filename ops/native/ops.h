@@ -13,7 +13,9 @@ constexpr int kRun = 32;   // consecutive values that share an activation or cac
 constexpr int kGrammarState = 35;
 
 // In the order of FORMATS in formats.py.
-enum class Format : int32_t { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Count };
+enum class Format : int32_t {
+  F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, Count
+};
 // In the order of CACHE_FORMATS in cache.py.
 enum class CacheFormat : int32_t { F32, F16, BF16, Q8, Q4, Count };
 

@@ -1,5 +1,5 @@
 // Any little-endian processor, lane by lane.
-constexpr int kLanes = 4, kFloatDepth = 4, kInt8Vectors = 1;
+constexpr int kLanes = 4, kFloatDepth = 4, kInt8Vectors = 1, kInt8Rows = 1;
 constexpr bool kDotTakesUnsignedBytes = false;
 #include "half.h"
 #include "vectors.h"
@@ -35,16 +35,23 @@ INLINE void store_bytes(int8_t* to, Ints x) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = x[lane];
 }
 
+INLINE Words look_up(const uint8_t* table, Words codes) {
+  typedef uint8_t Bytes __attribute__((vector_size(sizeof(Words))));
+  Bytes bytes = Bytes(codes);
+  ROLLED for (size_t i = 0; i < sizeof bytes; ++i) bytes[i] = table[bytes[i]];
+  return Words(bytes);
+}
+
 // Works in 16-bit halves of the lanes, where two products fit and every processor has a multiply.
 template <int Bits, int N>
-INLINE void dot(const Words (&codes)[1][N], const int8_t* x, Ints (&sums)[1]) {
+INLINE void dot(const Words (&codes)[1][N], const Int8Run* x, int at, Ints (&sums)[1][1]) {
   typedef int16_t Shorts __attribute__((vector_size(sizeof(Words))));
   const auto even = [](Words w) { return Shorts(w << 8 & 0xff00ff00) >> 8; };
   const auto odd = [](Words w) { return Shorts(w) >> 8; };
   UNROLL for (int word = 0; word < N; ++word) {
-    const Words w = codes[0][word], four = load<uint32_t>(x + 4 * word) + Words{};
+    const Words w = codes[0][word], four = load<uint32_t>(x->codes + at + 4 * word) + Words{};
     const Words pairs = Words(even(w) * even(four) + odd(w) * odd(four));
-    sums[0] += (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+    sums[0][0] += (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
   }
 }
 

@@ -54,7 +54,16 @@ def test_values_are_gguf_pys_bit_for_bit_and_stay_packed(name, tiled):
     np.testing.assert_array_equal(matrix.view(jnp.uint32), values[0, 0].view(np.uint32))
     np.testing.assert_array_equal(rows.view(jnp.uint32), values[0, 0][ids].view(np.uint32))
     block, size = gguf.GGML_QUANT_SIZES[Storage[name]]
-    assert FORMATS[name].block_bytes / FORMATS[name].block <= 1.03 * size / block
+    assert FORMATS[name].block_bytes / FORMATS[name].block <= 1.04 * size / block
+
+
+def test_mxfp4_is_exact_at_every_exponent():
+    blocks = random_blocks(np.random.default_rng(0), Storage.MXFP4, 256, 32)
+    blocks[:, 0] = np.arange(256)
+    packed = pack_stack([Tensor((256, 32), Storage.MXFP4, lambda: blocks)], (1, 256, 32), tiled=True)
+    with np.errstate(over="ignore"):
+        expected = gguf.dequantize(blocks, Storage.MXFP4)
+    assert np.asarray(jax.jit(lambda s: s.matrix(0))(packed)).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("name", FORMATS)

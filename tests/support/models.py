@@ -134,8 +134,11 @@ def random_blocks(rng, storage, rows, columns):
         return gguf.quantize(rng.normal(size=(rows, columns)).astype(np.float32), storage).view(np.uint8)
     block, size = gguf.GGML_QUANT_SIZES[storage]
     blocks = rng.integers(256, size=(rows * columns // block, size), dtype=np.uint8)
-    halves = {"Q4_0": [0], "Q5_0": [0], "Q8_0": [0], "Q6_K": [208]}.get(storage.name, [0, 2])
-    for at in halves:
+    if storage.name == "MXFP4":
+        blocks[:, 0] = rng.integers(112, 122, len(blocks))
+    halves = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": []}
+    halves |= {name: [0, 2] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")}
+    for at in halves.get(storage.name, [0]):
         scales = rng.normal(size=(len(blocks), 1)) * rng.choice([1e-6, 1e-3], (len(blocks), 1), p=[0.2, 0.8])
         blocks[:, at : at + 2] = scales.astype(np.float16).view(np.uint8)  # the small ones are subnormal
     return blocks.reshape(rows, -1)
