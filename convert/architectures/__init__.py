@@ -15,7 +15,11 @@ from jaxir.convert.architectures import (
     mistral,
     phi3,
     qwen,
+    qwen35,
+    qwen35_source,
     qwen_moe,
+    rwkv7,
+    rwkv7_source,
 )
 from jaxir.convert.architectures.config import Source
 from jaxir.convert.architectures.keys import Keys
@@ -38,6 +42,9 @@ ARCHITECTURES = {
     "qwen3": Architecture(qwen.build, (qwen.QWEN3,)),
     "qwen2moe": Architecture(qwen_moe.build_qwen2, (qwen_moe.QWEN2,)),
     "qwen3moe": Architecture(qwen_moe.build_qwen3, (qwen_moe.QWEN3,)),
+    "qwen35": Architecture(qwen35.build, qwen35_source.SOURCES, qwen35.spare),
+    "qwen35moe": Architecture(qwen35.build_moe, qwen35_source.MOE_SOURCES, qwen35.spare),
+    "rwkv7": Architecture(rwkv7.build, (rwkv7_source.SOURCE,), rwkv7.spare),
     "phi3": Architecture(phi3.build, (phi3.SOURCE,)),
     "gemma2": Architecture(gemma2.build, (gemma2.SOURCE,)),
     "gemma3": Architecture(gemma3.build, gemma3.SOURCES),

@@ -275,6 +275,8 @@ SMALL = sizes(6, 32, 4, 2, 64, 1e-5) | {
     "rope.dimension_count": 8,
     "expert_count": 4,
     "expert_used_count": 2,
+    "wkv.head_size": 8,
+    "ssm.group_count": 2,
     **{f"ssm.{key}": 4 for key in ("conv_kernel", "inner_size", "state_size", "time_step_rank")},
 }
 NEEDED = "blk.0.attn_k_b.weight blk.0.ssm_dt.weight blk.0.ssm_d "
