@@ -11,10 +11,11 @@ from jaxir.engine.checks import check_integer
 from jaxir.engine.options import Keywords, Options
 from jaxir.engine.request import Reply, Request
 from jaxir.errors import JaxirError, SchemaError
-from jaxir.schema import Grammar, optional, sequence, until
+from jaxir.schema import Grammar
 from jaxir.text import TextStream
-from jaxir.text.reply_reader import FORCED_END, Phase, ReplyReader, after_thinking, first_phase
-from jaxir.text.tool_calls import Calls, read_tools
+from jaxir.text.reasoning import THINK_TAGS, Reasoning
+from jaxir.text.reply_reader import Phase
+from jaxir.text.tool_calls import CALL_MARK, Calls, UnpromptedCalls, read_tools
 from jaxir.text.tool_formats import Json, ToolFormat
 
 Messages = Sequence[Mapping[str, Any]]
@@ -55,27 +56,31 @@ def chat_request(
 
     variables = {**(template or {}), "tools": offered if callable_tools else None}
     ids = prompts.ids(chat.encode(messages, **variables), "the encoded conversation")
-    phase = first_phase(chat.thinks, tokenizer.decode([each for each in ids[-16:] if each < len(tokenizer)]))
-    calls, grammar = None, options.schema
+    prompt_end = tokenizer.decode([each for each in ids[-32:] if each < len(tokenizer)])
+    phase = chat.reasoning.first_phase(prompt_end) if chat.reasoning else Phase.ANSWERING
+    reasoning, parallel = chat.reasoning or THINK_TAGS, bool(parallel_tool_calls)
+    calls, grammar, marks = None, options.schema, {}
     if callable_tools:
-        calls = Calls(chat.tool_format, callable_tools, bool(parallel_tool_calls))
+        calls = Calls(chat.tool_format, callable_tools, parallel)
         grammar = _tool_grammar(
-            calls.format, json.dumps(callable_tools), required, bool(parallel_tool_calls), phase
+            reasoning, phase, calls.format, json.dumps(callable_tools), required, parallel
         )
     elif grammar and phase is not Phase.ANSWERING:
-        grammar = _thinking_grammar(grammar, phase)
+        grammar = _thinking_grammar(reasoning, phase, grammar)
+    elif not grammar and not offered and chat.call_id is not None:
+        calls, marks = UnpromptedCalls(chat.tool_format), {chat.call_id: CALL_MARK}
 
     options = replace(options, stop=options.stop + chat.stops, schema=grammar)
-    has_markers = bool(calls) or phase is not Phase.ANSWERING
     text = TextStream(
-        tokenizer, options.stop_strings, special=has_markers, verbatim=bool(grammar) and not calls
+        tokenizer,
+        options.stop_strings,
+        special=bool(callable_tools) or phase is not Phase.ANSWERING,
+        verbatim=bool(grammar) and not calls,
+        marks=marks,
     )
-    reader = ReplyReader(phase, calls, calls_in_thought=not required)
-    reply = Reply(
-        reader,
-        reasoning_budget,
-        tokenizer.encode(FORCED_END, special=True) if reasoning_budget is not None else [],
-    )
+    closing = "" if reasoning_budget is None else reasoning.forced_end(may_call=bool(calls))
+    reader = reasoning.reader(phase, calls, required)
+    reply = Reply(reader, reasoning_budget, tokenizer.encode(closing, special=True))
     return prompts.request_with(ids, options, streaming, chat.end_ids, text, reply)
 
 
@@ -95,13 +100,12 @@ def _choose(tools: list[Json], tool_choice: Any) -> tuple[list[Json], bool]:
 
 
 @lru_cache(maxsize=32)
-def _tool_grammar(format: ToolFormat, tools: str, required: bool, parallel: bool, phase: Phase) -> Grammar:
+def _tool_grammar(
+    reasoning: Reasoning, phase: Phase, format: ToolFormat, tools: str, required: bool, parallel: bool
+) -> Grammar:
     listed = json.loads(tools)
     try:
-        calls = Calls(format, listed, parallel).after_opener()
-        if required:
-            return Grammar(after_thinking(phase, sequence(optional(format.lead), format.opener, calls)))
-        return Grammar(until(format.opener, calls, may_end=True))
+        return Grammar(reasoning.with_calls(phase, Calls(format, listed, parallel), required))
     except SchemaError:
         for tool in listed:  # to name the one at fault
             try:
@@ -112,5 +116,5 @@ def _tool_grammar(format: ToolFormat, tools: str, required: bool, parallel: bool
 
 
 @lru_cache(maxsize=32)
-def _thinking_grammar(grammar: Grammar, phase: Phase) -> Grammar:
-    return Grammar(after_thinking(phase, grammar._syntax), whitespace=grammar._whitespace)
+def _thinking_grammar(reasoning: Reasoning, phase: Phase, grammar: Grammar) -> Grammar:
+    return Grammar(reasoning.before(phase, grammar._syntax), whitespace=grammar._whitespace)

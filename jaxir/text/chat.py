@@ -1,18 +1,18 @@
-"""Turns a conversation into the ids of a prompt, and generated ids into a reply."""
+"""Turns a conversation into the ids of a prompt, and says in what format the reply will come."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from jaxir.errors import JaxirError
-from jaxir.text import sandbox, tool_formats
+from jaxir.text import sandbox, tool_formats, tool_history
 from jaxir.text.conversation import render_chat
+from jaxir.text.harmony import Harmony
 from jaxir.text.quoting import Quoting
+from jaxir.text.reasoning import REASONINGS, THINK_TAGS, Reasoning
 from jaxir.text.record import Record
 from jaxir.text.replies import parse_reply
-from jaxir.text.reply_reader import END_THINK
 from jaxir.text.resolution import RECORD_KEY, resolve_record
 from jaxir.text.state_tokens import StateTokens
 from jaxir.text.tokenizer import Tokenizer
@@ -21,6 +21,12 @@ from jaxir.text.vocabulary import Markers, check_text
 
 JINJA_KEY = "tokenizer.chat_template"
 _TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_RWKV_NAME = "rwkv-world"  # older files have this name in place of a template
+_RWKV_TEMPLATE = (
+    "{{ bos_token }}"
+    "{% for each in messages %}{{ each.role | capitalize }}: {{ each.content | trim }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
 
 
 class ChatTemplate:
@@ -44,13 +50,23 @@ class ChatTemplate:
     @property
     def stops(self) -> tuple[str, ...]:
         """The strings that end a reply and are not a token of their own."""
-        stops = self._record.stops if self._record else ()
+        if not self._record:  # RWKV's turns are plain text
+            return ("\n\nUser:",) if self._vocabulary.model == "rwkv" else ()
+        stops = self._record.stops
         return tuple(stop for stop in stops if self._vocabulary.marker_id(stop) is None)
 
     @property
-    def thinks(self) -> bool:
-        """Whether a reply may open with a thinking block."""
-        return self._record.strips_thinking if self._record else END_THINK in self._jinja()
+    def reasoning(self) -> Reasoning | None:
+        """How a reply sets its reasoning apart, if it may have any."""
+        if self._record:
+            return THINK_TAGS if self._record.strips_thinking else None
+        return next((each for each in (Harmony(), *REASONINGS) if each.is_in(self._jinja())), None)
+
+    @property
+    def call_id(self) -> int | None:
+        """The token that opens a call under a record with tools."""
+        has_tools = self._record and self._record.has_tools
+        return self._vocabulary.marker_id(self.tool_format.opener) if has_tools else None
 
     @property
     def tool_format(self) -> ToolFormat:
@@ -63,10 +79,16 @@ class ChatTemplate:
         variables = {"messages": _plain_messages(messages), "add_generation_prompt": True, **variables}
         jinja = self._jinja(tools=variables.get("tools") is not None)
         try:
-            variables |= self._with_tools(jinja, variables["messages"], variables.get("tools"))
+            as_text = bool(self._record and self._record.has_tools)
+            variables["messages"] = [
+                _with_arguments(message, as_text, f"messages[{n}]")
+                for n, message in enumerate(variables["messages"])
+            ]
             given = json.dumps(variables, ensure_ascii=False)
             quoting = Quoting(self._quotable, context=f"{given}{jinja}{self._record}")
             variables = quoting.hide(variables)
+            if not self._record:  # after the quoting, since this may write markers of its own
+                variables |= tool_history.adapt(jinja, variables["messages"], variables.get("tools"))
         except (TypeError, ValueError, RecursionError) as error:
             raise JaxirError(f"messages and template variables must be JSON values: {error}") from None
         check_text(given, "the conversation")
@@ -88,16 +110,6 @@ class ChatTemplate:
         parsed = parse_reply(ids, self._vocabulary.marker_id(call["open"]), decode, call["join"])
         return parsed or {"content": decode(ids), "tool_calls": []}
 
-    def _with_tools(self, jinja: str, messages: list[Json], tools: list[Json] | None) -> Json:
-        """A record takes past calls' arguments as text, and a Jinja template as objects."""
-        as_text = bool(self._record and self._record.has_tools)
-        messages = [_with_arguments(message, as_text, f"messages[{n}]") for n, message in enumerate(messages)]
-        uses_tools = tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
-        if uses_tools and not self._record and not tool_formats.writes_calls(jinja):
-            unlisted = () if not tools or re.search(r"\btools\b", jinja) else tools
-            messages = tool_formats.in_plain_messages(messages, unlisted)
-        return {"messages": messages}
-
     @cached_property
     def _record(self) -> Record | None:
         return resolve_record(self._metadata, self._vocabulary, has_jinja=bool(self._jinja()))
@@ -110,7 +122,9 @@ class ChatTemplate:
 
     def _jinja(self, tools: bool = False) -> str:
         keys = [f"{JINJA_KEY}.tool_use", JINJA_KEY] if tools else [JINJA_KEY]
-        return next((source for key in keys if isinstance(source := self._metadata.get(key), str)), "")
+        source = next((found for key in keys if isinstance(found := self._metadata.get(key), str)), "")
+        is_rwkv = source == _RWKV_NAME or (not source and self._vocabulary.model == "rwkv")
+        return _RWKV_TEMPLATE if is_rwkv else source
 
     def _render(self, jinja: str, variables: dict[str, Any]) -> str:
         if self._record:
@@ -152,6 +166,7 @@ def _plain_message(message: Any, name: str) -> dict[str, Any]:
 
 
 def _with_arguments(message: Json, as_text: bool, name: str) -> Json:
+    """A record takes past calls' arguments as text, and a Jinja template as objects."""
     if not message.get("tool_calls"):
         return message
     try:

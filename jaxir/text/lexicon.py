@@ -14,7 +14,8 @@ from jaxir.schema import Vocabulary
 from jaxir.text.chat import ChatTemplate
 from jaxir.text.state_tokens import StateTokens
 from jaxir.text.tokenizer import Tokenizer
-from jaxir.text.vocabulary import PREFIX, Kind
+from jaxir.text.vocabulary import PREFIX
+from jaxir.text.vocabulary import Vocabulary as TokenList
 
 
 class Lexicon:
@@ -61,10 +62,12 @@ class Lexicon:
     @cached_property
     def padding_ids(self) -> list[int]:
         """The rows of the output that are not tokens, and are never sampled."""
-        tokens, kinds = (self._metadata.get(PREFIX + key) for key in ("tokens", "token_type"))
-        unused = np.flatnonzero(kinds[: self._size] == Kind.UNUSED) if isinstance(kinds, np.ndarray) else ()
-        count = len(tokens) if isinstance(tokens, list) and tokens else self._size
-        return [*map(int, unused), *range(count, self._size)]
+        try:
+            vocabulary = TokenList(self._metadata)
+            unused, count = vocabulary.padding_ids(), len(vocabulary.tokens)
+        except JaxirError:  # the model still runs on ids
+            return []
+        return [*(token for token in unused if token < self._size), *range(count, self._size)]
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

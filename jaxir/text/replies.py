@@ -1,14 +1,16 @@
 """Finds the tool calls in a reply under a template record (section 8.1.6)."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
+
+Token = TypeVar("Token")
 
 
 def parse_reply(
-    ids: Iterable[int], call_id: int | None, decode: Callable[[list[int]], str], join: str = "\n"
+    ids: Iterable[Token], call_id: Token | None, decode: Callable[[list[Token]], str], join: str = "\n"
 ) -> dict[str, Any] | None:
     """`content` and `tool_calls`, split at the token `call_id` and never on text. None for a bad call."""
-    parts: list[list[int]] = [[]]
+    parts: list[list[Token]] = [[]]
     for token in ids:
         if token == call_id:
             parts.append([])

@@ -1,7 +1,7 @@
 """Turns generated tokens into text as they arrive, up to a stop string."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from jaxir.errors import JaxirError
 from jaxir.text.tokenizer import Tokenizer
@@ -13,6 +13,7 @@ class TextStream:
 
     `after` is the prompt, which decides whether a leading space belongs to the text. With `special`,
     control tokens give their markers. With `verbatim`, the text is the very bytes that a grammar saw.
+    `marks` gives some tokens a text of the caller's choice.
     """
 
     def __init__(
@@ -22,6 +23,7 @@ class TextStream:
         after: Iterable[int] = (),
         special: bool = False,
         verbatim: bool = False,
+        marks: Mapping[int, str] | None = None,
     ) -> None:
         self._stops = [stops] if isinstance(stops, str) else list(stops)
         for stop in self._stops:
@@ -30,12 +32,16 @@ class TextStream:
                 raise JaxirError("a stop string must not be empty")
         self._read = tokenizer.token_bytes if verbatim else tokenizer._reader(special, after)
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._marks = marks or {}
         self._held = ""
         self.stopped = False
 
     def push(self, token: int) -> str:
         """The text that is now safe to show: whole characters that cannot be part of a stop string."""
-        return self._release(self._characters.decode(self._read(token)), final=False)
+        data = self._read(token)
+        if token in self._marks:
+            return self._release(self._characters.decode(b"", final=True) + self._marks[token], final=False)
+        return self._release(self._characters.decode(data), final=False)
 
     def flush(self) -> str:
         """The text that was held back. Call it when no more tokens will come."""

@@ -8,7 +8,7 @@ from jaxir.text.byte_pairs import BytePairs
 from jaxir.text.codec import Codec
 from jaxir.text.id_pairs import IdPairs
 from jaxir.text.sentence_pieces import SentencePieces
-from jaxir.text.vocabulary import PREFIX, Kind, Vocabulary, check_text, stored_bytes
+from jaxir.text.vocabulary import PREFIX, Vocabulary, check_text, stored_bytes
 from jaxir.text.words import Words
 
 _CODECS: dict[str, Callable[[Vocabulary], Codec]] = {
@@ -45,7 +45,7 @@ class Tokenizer:
         self.bos_id = vocabulary.token_id("bos")
         self.adds_bos = vocabulary.flag("add_bos_token", self._codec.adds_bos) and self.bos_id is not None
         self.end_ids = vocabulary.end_ids()
-        self.padding_ids = frozenset(vocabulary.of_kind(Kind.UNUSED)) - self.end_ids
+        self.padding_ids = frozenset(vocabulary.padding_ids())
 
     def __len__(self) -> int:
         return len(self._vocabulary.tokens)

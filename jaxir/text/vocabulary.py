@@ -18,7 +18,7 @@ EXCHANGE_MARKERS = ("<|endoftext|>", "<|user|>", "<|assistant|>")
 _END_MARKERS = (
     "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]",
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>",
-    "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<\uff5cend▁of▁sentence\uff5c>",
+    "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>",
 )  # fmt: skip
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
@@ -81,6 +81,10 @@ class Vocabulary:
         if not isinstance(listed, list | np.ndarray) or not all(map(self.has, listed)):
             raise JaxirError(f"{END_IDS_KEY} must be an array of token ids")
         return frozenset([*ends, *map(int, listed)])
+
+    def padding_ids(self) -> list[int]:
+        """The placeholders for spare rows of the output. An end token is never one, whatever its type."""
+        return sorted(set(self.of_kind(Kind.UNUSED)) - self.end_ids())
 
     def has(self, token: object) -> bool:
         if not isinstance(token, int | np.integer) or isinstance(token, bool):

@@ -52,6 +52,7 @@ FORMATS = {
         "<tool_call>\n<function=time>\n</function>\n</tool_call>\n",
     ),
     "llama": (jinja('ipython "parameters"'), '{"name":', '{"name": "time", "parameters": {}}; '),
+    "gemma": (jinja("<|tool_call>"), "<|tool_call>", "<|tool_call>call:time{}<tool_call|>"),
     "record": (
         {"paperkiln.chat_template": json.dumps(RECORD).replace("endoftext", "tool_call"), "rename": True},
         "<|tool_call|>",
@@ -125,6 +126,28 @@ def test_tool_choice(load, chat, format):
         "time",
         ["call_0", "call_1"],
     )
+
+
+def test_a_record_finds_calls_by_their_token_when_no_tools_are_offered(load, chat):
+    llm, ending = load(FORMATS["record"][0]), "<|im_end|>"
+    out = chat(llm, f"So<|tool_call|>any\nthing{ending}")
+    assert (out.text, out.finish_reason) == ("So", "tool_calls")
+    assert [call["function"] for call in out.tool_calls] == [{"name": "any", "arguments": "thing"}]
+    out = chat(llm, f"So<|tool_call|>on{ending}")
+    assert (out.text, out.tool_calls) == ("Soon", [])
+
+
+def test_harmony_channels(load, chat):
+    llm = load(jinja("<|channel|> <|message|> <|call|>"))
+    thought = "<|channel|>analysis<|message|>hm to=functions.time<|end|><|start|>assistant"
+    out = chat(llm, f"{thought}<|channel|>final<|message|>Yes.<|im_end|>")
+    assert (out.reasoning, out.text) == ("hm to=functions.time", "Yes.")
+    out = chat(llm, f"{thought}<|channel|>commentary to=", tools=TOOLS)
+    assert (out.reasoning, out.text, len(called(out))) == ("hm to=functions.time", "", 1)
+    assert called(chat(llm, thought, tools=TOOLS, tool_choice="weather")) == ["weather"]
+    assert chat(llm, thought, schema=["yes"]).text == "yes"
+    out = chat(llm, "<|channel|>analysis<|message|>abc", reasoning_budget=3, schema=["yes"])
+    assert (out.reasoning, out.text) == ("abc", "yes")
 
 
 def test_a_call_that_is_cut_short_is_not_reported(load, chat):

@@ -5,7 +5,9 @@ import json
 import pytest
 
 from jaxir.errors import JaxirError
-from jaxir.text import ChatTemplate, Record, StateTokens, Tokenizer, render_chat
+from jaxir.text import ChatTemplate, Record, StateTokens, TextStream, Tokenizer, render_chat
+from jaxir.text.reply_reader import Phase, ReplyReader
+from jaxir.text.tool_calls import CALL_MARK, UnpromptedCalls
 from tests.text.vocabularies import CONTROL, SPECIALS, byte_pairs, ggml, id_pairs
 
 TOOL_MARKERS = ["<|system|>", "<|tool_call|>", "<|tool|>"]
@@ -193,10 +195,18 @@ def test_a_bad_declaration_fails_at_chat(record, problem):
         chat.encode([U])
 
 
+def read_reply(tokenizer, chat, ids):
+    """As a chat without tools reads it."""
+    stream = TextStream(tokenizer, marks={chat.call_id: CALL_MARK})
+    reader = ReplyReader(Phase.ANSWERING, UnpromptedCalls(chat.tool_format))
+    pieces = [reader.push(stream.push(token)) for token in ids] + [reader.push(stream.flush(), final=True)]
+    return {"content": "".join(text for _, text in pieces), "tool_calls": reader.tool_calls()}
+
+
 def test_a_reply_with_calls_goes_back_into_the_conversation():
     tokenizer, chat = load(DECLARED)
     generated = tokenizer.encode("Hm<|tool_call|>f\n{\n}<|tool_call|>g\n<|endoftext|>", special=True)
-    reply = chat.reply(generated)
+    reply = read_reply(tokenizer, chat, generated)
     calls = [call("f", "{\n}", id="call_0", type="function"), call("g", "", id="call_1", type="function")]
     assert reply == {"content": "Hm", "tool_calls": calls}
     start = chat.encode([U]) + generated
@@ -214,7 +224,8 @@ def test_a_reply_with_calls_goes_back_into_the_conversation():
 )
 def test_a_reply_without_sound_calls_is_all_content(text, special):
     tokenizer, chat = load(DECLARED)
-    assert chat.reply(tokenizer.encode(text, special=special)) == {"content": text, "tool_calls": []}
+    ids = tokenizer.encode(text, special=special)
+    assert read_reply(tokenizer, chat, ids) == {"content": tokenizer.decode(ids, False), "tool_calls": []}
 
 
 STATEFUL = id_pairs() | {"paperkiln.state_tokens.k": 2}

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.text import Tokenizer
+from jaxir.text.lexicon import Lexicon
 from jaxir.text.merging import merge
 from tests.support.data import shared
 from tests.text.vocabularies import (
@@ -181,6 +182,14 @@ def test_padding():
     assert tokenizer.padding_ids == {2, 3}
     assert tokenizer.decode([2, 3]) == ""
     assert not tokenizer.padding_ids & set(tokenizer.encode("[PAD2][PAD3]", special=True))
+
+
+def test_the_sampler_sees_the_same_padding_and_can_draw_an_unused_end_token():
+    metadata = byte_pairs({"[PAD2]": USER_DEFINED, "[PAD3]": UNUSED, "[PAD4]": UNUSED}, eos_token_id=4)
+    count = len(Tokenizer(metadata))
+    assert Tokenizer(metadata).padding_ids == {2, 3}
+    assert Lexicon(metadata, count + 1).padding_ids == [2, 3, count]
+    assert Lexicon({}, 9).padding_ids == []
 
 
 @pytest.mark.parametrize("metadata", TINY.values(), ids=TINY)

@@ -1,23 +1,19 @@
 import json
+from functools import cache
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxir.errors import JaxirError
-from jaxir.schema import Grammar, until
+from jaxir.schema import Grammar
 from jaxir.text import tool_formats
-from jaxir.text.lexicon import Lexicon
+from jaxir.text.harmony import Harmony
+from jaxir.text.reasoning import THINK_TAGS
 from jaxir.text.reply_reader import Phase, ReplyReader
 from jaxir.text.tool_calls import Calls, read_tools
-from tests.support import models
-from tests.support.transformers_models import llama_cpp_checkout
 
-ARGUMENTS = {"city": 'São "Paulo"', "days": 3, "units": ["mm", "°C"]}
-PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "units": {"type": "array"}}
-TOOLS = read_tools(
-    [{"name": "weather", "description": "", "parameters": {"type": "object", "properties": PROPERTIES}}]
-)
+TOOLS = read_tools([{"name": "weather"}])
 PIECES = ["<think>", "</think>", "<|python_tag|>", '{"name":', "<", "</th", "\n", " ", "a"]
 
 
@@ -38,33 +34,97 @@ def test_a_reply_is_sorted_alike_however_it_arrives(pieces, phase, size):
 
 def test_a_template_with_another_call_format_is_named_not_guessed():
     with pytest.raises(JaxirError, match="format that is not supported"):
-        tool_formats.of_jinja("{% for call in message.tool_calls %}[TOOL_CALLS]")
+        tool_formats.of_jinja("{% for call in message.tool_calls %}<calls>")
 
 
-@pytest.mark.slow
+def calls_of(format, parameters):
+    return Calls(format, read_tools([{"name": "f", "parameters": parameters}]), parallel=False)
+
+
+Q = '<|"|>'
+NESTED = {
+    "properties": {
+        "Where": {"anyOf": [{"$ref": "#/$defs/place"}, {"type": "null"}]},
+        "code": {"type": "string", "pattern": "^[A-C]$"},
+        "a b": {"type": "array"},
+        "unit": {"type": "string", "enum": ["mm", "in"]},
+    },
+    "$defs": {
+        "place": {
+            "type": "object",
+            "properties": {
+                "name": {"type": "string"},
+                "in": {"$ref": "#/$defs/place"},
+                "size": {"type": "integer", "maximum": 9},
+            },
+            "required": ["name"],
+        }
+    },
+}
+
+
 @pytest.mark.parametrize(
-    ("name", "format"),
+    ("text", "arguments"),
     [
-        ("Qwen-Qwen2.5-7B-Instruct", tool_formats.HERMES),
-        ("Qwen-Qwen3-0.6B", tool_formats.HERMES),
-        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", tool_formats.HERMES),
-        ("Qwen3-Coder", tool_formats.QWEN_XML),
-        ("Qwen3.5-4B", tool_formats.QWEN_XML),
-        ("meta-llama-Llama-3.1-8B-Instruct", tool_formats.LLAMA_3),
-        ("meta-llama-Llama-3.2-3B-Instruct", tool_formats.LLAMA_3),
+        ("{}", {}),
+        (f"{{unit:{Q}mm{Q},Where:null}}", {"unit": "mm", "Where": None}),
+        (f'{{"a b":[{Q},k:"}}{Q},{{"x": 1}}],code:"B"}}', {"a b": [',k:"}', {"x": 1}], "code": "B"}),
+        (
+            f"{{Where:{{in:{{name:{Q}\n{Q}}},name:{Q}{Q},size:9}}}}",
+            {"Where": {"in": {"name": "\n"}, "name": "", "size": 9}},
+        ),
+        (f"{{Where:{{name:{Q}{Q},size:10}}}}", None),
+        ("{Where:{size:1}}", None),
+        (f"{{unit:{Q}cm{Q}}}", None),
+        (f"{{code:{Q}D{Q}}}", None),
+        ("{Where:null,}", None),
+        ("{,Where:null}", None),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_call_as_a_published_template_writes_it_is_legal_and_parses(name, format):
-    source = (llama_cpp_checkout() / "models" / "templates" / f"{name}.jinja").read_text()
-    lexicon = Lexicon(models.byte_vocabulary() | {"tokenizer.chat_template": source}, models.VOCAB)
-    assert lexicon.template.tool_format == format
-    call = {"type": "function", "function": {"name": "weather", "arguments": json.dumps(ARGUMENTS)}}
-    messages = [{"role": "user", "content": "go"}, {"role": "assistant", "tool_calls": [call]}]
-    text = lexicon.tokenizer.decode(
-        lexicon.template.encode(messages, tools=TOOLS, add_generation_prompt=False)
-    )
-    written = text[text.rindex(format.opener + format.before_name + "weather") :].split("<|")[0]
-    calls = Calls(format, TOOLS, parallel=False)
-    assert Grammar(until(format.opener, calls.after_opener())).accepts(written)
-    assert [json.loads(each["function"]["arguments"]) for each in calls.parse(written)] == [ARGUMENTS]
+def test_gemmas_notation(text, arguments):
+    calls, whole = calls_of(tool_formats.GEMMA_4, NESTED), f"<|tool_call>call:f{text}<tool_call|>"
+    assert gemma_grammar().accepts(whole) == (arguments is not None)
+    if arguments is not None:
+        assert json.loads(calls.parse(whole)[0]["function"]["arguments"]) == arguments
+        assert not any(calls.parse(whole[:end]) for end in range(len(whole)))
+
+
+@cache
+def gemma_grammar():
+    return Grammar(THINK_TAGS.with_calls(Phase.ANSWERING, calls_of(tool_formats.GEMMA_4, NESTED), True))
+
+
+ANALYSIS, NEXT = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("reply", "reasoning", "text", "count"),
+    [
+        (f"{ANALYSIS}a <|{NEXT}<|channel|>final<|message|> b\n", "a <|", " b\n", 0),
+        (
+            f"{ANALYSIS}a{NEXT}<|channel|>commentary to=functions.f <|constrain|>json<|message|>{{}}",
+            "a",
+            "",
+            1,
+        ),
+        (
+            f"<|channel|>commentary<|message|>b{NEXT} to=functions.f<|channel|>commentary<|message|>{{}}",
+            "",
+            "b",
+            1,
+        ),
+        (f"<|channel|>commentary<|message|>b{NEXT}<|channel|>final<|message|>c", "", "b\n\nc", 0),
+    ],
+)
+def test_harmony_replies(reply, reasoning, text, count):
+    calls = calls_of(tool_formats.HARMONY, {})
+    assert Grammar(Harmony().with_calls(Phase.MAY_THINK, calls, required=False)).accepts(reply)
+    for parts in (reply, [reply]):
+        reader = Harmony().reader(Phase.MAY_THINK, calls, required=False)
+        pieces = [*map(reader.push, parts), reader.push("", final=True)]
+        assert ["".join(side) for side in zip(*pieces, strict=True)] == [reasoning, text]
+        assert len(reader.tool_calls()) == count
+
+
+def test_a_harmony_reply_without_a_header_is_text():
+    assert Harmony().reader(Phase.MAY_THINK, None, required=False).push("Hi") == ("", "Hi")
