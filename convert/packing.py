@@ -5,93 +5,160 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Shaped
 
-from jaxir.convert.blocks import Fields, split_fields
 from jaxir.convert.checkpoint import Checkpoint, Tensor
+from jaxir.convert.fields import WHOLE, Share, read_chunks
+from jaxir.convert.noise import Noise, random_part
 from jaxir.errors import JaxirError
 from jaxir.ops.formats import FORMATS, Format
+from jaxir.ops.mesh import TENSOR, along, placement
 from jaxir.ops.mode import Mode
-from jaxir.ops.packed import TILE, Planar, Stack, Tiled, interleave
+from jaxir.ops.packed import TILE, Planar, Split, Stack, Tiled, interleave, stack_axes
 from jaxir.progress import track
 from jaxir.text.lexicon import Lexicon
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
+from jaxir.trace.sharding import preferred_splits
 
-_CHUNK_BYTES = 2**19  # of rows repacked at once, which then stay in the processor's cache
+Shape = tuple[int, int, int]
 
 
-def pack_model(checkpoint: Checkpoint, plan: Plan, mode: Mode, kv_format: str) -> Model:
-    matrices, arrays = {}, {}
+def pack_model(checkpoint: Checkpoint, plan: Plan, mode: Mode, kv_format: str, widen: bool = False) -> Model:
+    """`widen` turns quantised matrices into bf16."""
+    matrices, arrays, mesh = {}, {}, mode.mesh
+    splits = _splits(checkpoint.tensors, plan, mesh)
     for name, spec in track(plan.stacks.items(), "Loading weights", len(plan.stacks)):
         tensors = [checkpoint.tensors[each] for each in spec.tensors]
         if spec.matrix:
-            matrices[name] = pack_stack(tensors, spec.matrix, tiled=mode.native)
+            matrices[name] = pack_stack(tensors, spec.matrix, mode.native, widen, mesh, splits.get(name))
         else:
-            arrays[name] = jax.device_put(np.stack([tensor.values().ravel() for tensor in tensors]))
+            values = np.stack([tensor.values().ravel() for tensor in tensors])
+            arrays[name] = jax.device_put(values, placement(mesh) if mesh else None)
     return Model(matrices, arrays, plan, mode, kv_format, Lexicon(checkpoint.metadata, plan.vocab))
 
 
 def packed_bytes(tensors: Mapping[str, Tensor], plan: Plan) -> int:
     """The memory that the weights take once loaded. Refuses a storage type that cannot be."""
-    total = 0
-    for spec in plan.stacks.values():
-        for name in spec.tensors:
-            tensor = tensors[name]
-            if not (format := FORMATS.get(tensor.storage.name)):
-                raise JaxirError(
-                    f"tensor {name!r} has the storage type {tensor.storage.name}, which is not supported; "
-                    f"these are: {', '.join(FORMATS)}"
-                )
-            total += math.prod(_tiled_shape(format, spec.matrix) if spec.matrix else (4, *tensor.shape))
-    return total
+    return sum(stack_bytes(tensors, plan))
 
 
-def pack_stack(tensors: Sequence[Tensor], shape: tuple[int, int, int], tiled: bool) -> Stack:
+def stack_bytes(
+    tensors: Mapping[str, Tensor], plan: Plan, mesh: Mesh | None = None, widen: bool = False
+) -> Iterator[int]:
+    """The memory that each stack takes on one device."""
+    for name in (name for spec in plan.stacks.values() for name in spec.tensors):
+        if tensors[name].storage.name not in FORMATS:
+            raise JaxirError(
+                f"tensor {name!r} has the storage type {tensors[name].storage.name}, which is not supported; "
+                f"these are: {', '.join(FORMATS)}"
+            )
+    splits = _splits(tensors, plan, mesh)
+    for name, spec in plan.stacks.items():
+        total = sum(
+            math.prod(
+                _tiled_shape(_format(tensor, widen), spec.matrix) if spec.matrix else (4, *tensor.shape)
+            )
+            for tensor in map(tensors.__getitem__, spec.tensors)
+        )
+        yield total // mesh.shape[TENSOR] if mesh and name in splits else total
+
+
+def pack_stack(
+    tensors: Sequence[Tensor],
+    shape: Shape,
+    tiled: bool,
+    widen: bool = False,
+    mesh: Mesh | None = None,
+    split: Split | None = None,
+) -> Stack:
     by_format: dict[Format, list[Tensor]] = {}
     places = []
     for tensor in tensors:
-        same = by_format.setdefault(format := FORMATS[tensor.storage.name], [])
+        same = by_format.setdefault(format := _format(tensor, widen), [])
         places.append((list(by_format).index(format), len(same)))
         same.append(tensor)
-    if tiled:
-        return Stack(tuple(_tiled(*part, shape) for part in by_format.items()), tuple(places), shape)
-    return Stack(tuple(_planar(*part, shape) for part in by_format.items()), tuple(places), shape)
+    sharding = placement(mesh, *stack_axes(split)) if mesh else None
+
+    def part(format: Format, members: Sequence[Tensor]) -> Planar | Tiled:
+        if isinstance(members[0], Noise):
+            return random_part(format, len(members), shape, tiled, sharding)
+        if tiled:
+            return _tiled(format, members, shape)
+        if sharding and split is not None:
+            return _divided(format, members, shape, sharding, split)
+        return Planar(jax.device_put(_fields(format, members, shape), sharding, may_alias=True), format)
+
+    return Stack(tuple(part(*each) for each in by_format.items()), tuple(places), shape, split)
 
 
-def _tiled_shape(format: Format, shape: tuple[int, int, int]) -> tuple[int, int, int, int]:
+def _format(tensor: Tensor, widen: bool = False) -> Format:
+    format = FORMATS[tensor.storage.name]
+    return FORMATS["BF16"] if widen and "values" not in format.fields else format
+
+
+def _splits(tensors: Mapping[str, Tensor], plan: Plan, mesh: Mesh | None) -> dict[str, Split]:
+    """The stacks that can be divided equally, without cutting a block, and how."""
+    splits: dict[str, Split] = {}
+    for name, ways in preferred_splits(plan).items() if mesh else ():
+        spec = plan.stacks[name]
+        assert mesh
+        assert spec.matrix
+        block = math.lcm(*(_format(tensors[each]).block for each in spec.tensors))
+        for split in ways:
+            units, rest = divmod(spec.matrix[split], block if split == Split.COLUMNS else 1)
+            if not rest and along(mesh, TENSOR, units):
+                splits.setdefault(name, split)
+    return splits
+
+
+def _tiled_shape(format: Format, shape: Shape) -> tuple[int, int, int, int]:
     choices, rows, columns = shape
     return choices, -(-rows // TILE), -(-columns // format.block), TILE * format.block_bytes
 
 
-def _tiled(format: Format, tensors: Sequence[Tensor], shape: tuple[int, int, int]) -> Tiled:
+def _tiled(format: Format, tensors: Sequence[Tensor], shape: Shape) -> Tiled:
     tiles = _allocate((len(tensors), *_tiled_shape(format, shape)), np.dtype(np.uint8))
-    for (member, choice, rows), fields in _chunks(format, tensors, shape):
-        interleave(format, fields, tiles[member, choice, rows.start // TILE : rows.stop // TILE])
+    for member, tensor in enumerate(tensors):
+        for choice, rows, fields in read_chunks(tensor, shape, format):
+            interleave(format, fields, tiles[member, choice, rows.start // TILE : rows.stop // TILE])
     return Tiled(jax.device_put(tiles, may_alias=True), format)
 
 
-def _planar(format: Format, tensors: Sequence[Tensor], shape: tuple[int, int, int]) -> Planar:
-    blocks = -(-shape[2] // format.block)
+def _fields(
+    format: Format, tensors: Sequence[Tensor], shape: Shape, share: Share = WHOLE
+) -> dict[str, Shaped[np.ndarray, "members choices rows _"]]:
+    choices, rows, columns = share.shape(shape)
     arrays = {
-        name: _allocate((len(tensors), *shape[:2], blocks * spec.size), spec.dtype)
+        name: _allocate((len(tensors), choices, rows, -(-columns // format.block) * spec.size), spec.dtype)
         for name, spec in format.fields.items()
     }
-    for where, fields in _chunks(format, tensors, shape):
-        for name, values in fields.items():
-            arrays[name][where] = values
-    return Planar(jax.device_put(arrays, may_alias=True), format)
-
-
-def _chunks(
-    format: Format, tensors: Sequence[Tensor], shape: tuple[int, int, int]
-) -> Iterator[tuple[tuple[int, int, slice], Fields]]:
     for member, tensor in enumerate(tensors):
-        for choice, matrix in enumerate(tensor.read().reshape(*shape[:2], -1)):
-            step = max(_CHUNK_BYTES // matrix[0].nbytes // TILE, 1) * TILE
-            for start in range(0, len(matrix), step):
-                rows = slice(start, start + step)
-                yield (member, choice, rows), split_fields(format, matrix[rows])
+        for choice, chunk, fields in read_chunks(tensor, shape, format, share):
+            for name, values in fields.items():
+                arrays[name][member, choice, chunk] = values
+    return arrays
+
+
+def _divided(
+    format: Format, tensors: Sequence[Tensor], shape: Shape, sharding: NamedSharding, split: Split
+) -> Planar:
+    """One share at a time, so that neither a device nor the host ever holds the whole stack."""
+    mesh = sharding.mesh
+    assert isinstance(mesh, Mesh)
+    groups, shards = np.moveaxis(mesh.devices, mesh.axis_names.index(TENSOR), 0), []
+    for number, devices in enumerate(groups):
+        fields = _fields(format, tensors, shape, Share(split, number, len(groups)))
+        shards += jax.block_until_ready([jax.device_put(fields, each, may_alias=True) for each in devices])
+
+    def join(*arrays: jax.Array) -> jax.Array:
+        whole = [
+            size * len(groups) if axis == 1 + split else size for axis, size in enumerate(arrays[0].shape)
+        ]
+        return jax.make_array_from_single_device_arrays(tuple(whole), sharding, list(arrays))
+
+    return Planar(jax.tree.map(join, *shards), format)
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> Shaped[np.ndarray, "..."]:

@@ -5,18 +5,30 @@ import re
 from pathlib import Path
 
 from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.documents import DocumentSource, plan_for
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.hf_reader import read_folder
+from jaxir.convert.orbax_reader import OrbaxCheckpoint, is_orbax, read_orbax
 from jaxir.errors import JaxirError
+from jaxir.trace.plan import Plan
 
 ModelSource = str | os.PathLike[str]
 
 _HUB_NAME = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(:(?P<tag>[\w.-]+))?", re.ASCII)
 
 
+def open_model(source: ModelSource | Checkpoint, ir: DocumentSource | None = None) -> tuple[Checkpoint, Plan]:
+    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
+    if ir is None and isinstance(checkpoint, OrbaxCheckpoint):
+        ir = checkpoint.document
+    return checkpoint, plan_for(checkpoint, ir)
+
+
 def open_checkpoint(source: ModelSource) -> Checkpoint:
     path = locate(source)
-    return read_folder(path) if path.is_dir() else read_gguf(path)
+    if not path.is_dir():
+        return read_gguf(path)
+    return read_orbax(path) if is_orbax(path) else read_folder(path)
 
 
 def locate(source: ModelSource, weights: bool = True) -> Path:

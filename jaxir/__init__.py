@@ -7,6 +7,7 @@ from jaxir.api.llm import LLM
 from jaxir.api.load import load, load_tokenizer
 from jaxir.api.session import Session
 from jaxir.engine.decode import bind_grammars, decode
+from jaxir.engine.memory import Admission, DeniedError
 from jaxir.engine.results import Chunk, Completion
 from jaxir.errors import JaxirError, JaxirWarning, SchemaError
 from jaxir.schema import Grammar
@@ -18,8 +19,10 @@ from jaxir.trace.state import State
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "Admission",
     "Chunk",
     "Completion",
+    "DeniedError",
     "Grammar",
     "JaxirError",
     "JaxirWarning",

@@ -1,16 +1,19 @@
 """Rows times packed matrices."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxir.ops import native
 from jaxir.ops.formats import FORMATS
+from jaxir.ops.mesh import DATA, TENSOR, along
 from jaxir.ops.mode import Mode, with_gradient_of
-from jaxir.ops.packed import Index, Stack, Tiled
+from jaxir.ops.packed import Index, Split, Stack, Tiled, stack_axes
 
 _MAX_BLOCK_ROWS = 128
 
@@ -30,10 +33,37 @@ def linear(
     members, choices = len(stacks[0].places), stacks[0].shape[0]
     if any((len(s.places), s.shape[0], s.shape[2]) != (members, choices, x.shape[1]) for s in stacks):
         raise ValueError(f"rows of shape {x.shape} do not fit the stacks {[s.shape for s in stacks]}")
+    if mode.mesh:
+        return tuple(_on_mesh(x, stack, member, choice, mode) for stack in stacks)
     definition = partial(_definition, mode=mode)
     if isinstance(stacks[0].parts[0], Tiled):
         return with_gradient_of(definition, partial(_kernel, mode=mode))(x, stacks, member, choice)
     return definition(x, stacks, member, choice)
+
+
+def _on_mesh(
+    x: Float[Array, "rows columns"], stack: Stack, member: Index, choice: Int[Array, " rows"], mode: Mode
+) -> Float[Array, "rows _"]:
+    """Each device multiplies its rows by its share of the matrix. Only activations ever move."""
+    assert mode.mesh
+    split, data = stack.split, along(mode.mesh, DATA, len(x))
+    choices, rows, columns = (
+        size // mode.mesh.shape[TENSOR] if axis == split else size for axis, size in enumerate(stack.shape)
+    )
+
+    def local(x: Array, share: Stack, member: Array, choice: Array) -> Array:
+        if split == Split.CHOICES:
+            mine = choice // choices == jax.lax.axis_index(TENSOR)
+            choice = jnp.where(mine, choice % choices, -1)
+        (y,) = _definition(x, (replace(share, shape=(choices, rows, columns)),), member, choice, mode)
+        return jax.lax.psum(y, TENSOR) if split in (Split.CHOICES, Split.COLUMNS) else y
+
+    reads, writes = (
+        PartitionSpec(data, TENSOR if split == each else None) for each in (Split.COLUMNS, Split.ROWS)
+    )
+    specs = (reads, PartitionSpec(*stack_axes(split)), PartitionSpec(), PartitionSpec(data))
+    run = jax.shard_map(local, mesh=mode.mesh, in_specs=specs, out_specs=writes, check_vma=False)
+    return run(x, stack, jnp.int32(member), choice)
 
 
 def _definition(
@@ -44,7 +74,8 @@ def _definition(
     mode: Mode,
 ) -> tuple[Float[Array, "rows _"], ...]:
     def multiply(rows: Float[Array, "n columns"], chosen: Index) -> tuple[Float[Array, "n _"], ...]:
-        return tuple(mode.einsum("ri,oi->ro", rows, stack.matrix(member, chosen)) for stack in stacks)
+        matrix = Stack.bf16_matrix if mode.activations == "bf16" else Stack.matrix
+        return tuple(mode.einsum("ri,oi->ro", rows, matrix(stack, member, chosen)) for stack in stacks)
 
     def nothing(rows: Float[Array, "n columns"], _: Index) -> tuple[Float[Array, "n _"], ...]:
         return tuple(jnp.zeros((len(rows), stack.shape[1]), jnp.float32) for stack in stacks)

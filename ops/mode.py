@@ -1,4 +1,4 @@
-"""How the ops compute: natively or on plain XLA, and how exactly."""
+"""How the ops compute: natively or on plain XLA, how exactly, and on which devices."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 
@@ -16,6 +17,8 @@ class Mode:
     """Use the CPU kernels. A row's result then does not depend on what else is in the call."""
     activations: Literal["f32", "bf16", "int8"] = "f32"
     """What a matrix multiplies: int8 applies to the native kernels, bf16 to plain XLA."""
+    mesh: Mesh | None = None
+    """The devices that share the work, on plain XLA. It has both axes of `ops.mesh`."""
 
     def einsum(self, subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
         if self.activations == "bf16":

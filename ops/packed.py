@@ -6,6 +6,7 @@ of a member. Each member is one or more matrices of one shape, such as a layer's
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import partial
 from typing import TypeVar
 
@@ -15,10 +16,22 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped, UInt8
 
 from jaxir.ops.formats import Format
+from jaxir.ops.mesh import TENSOR
 
 TILE = 32
 Index = Int[Array, ""] | int
 T = TypeVar("T")
+
+
+class Split(IntEnum):
+    """The dimension of a stack's shape that the tensor axis of a mesh divides."""
+
+    CHOICES, ROWS, COLUMNS = range(3)
+
+
+def stack_axes(split: Split | None) -> tuple[str | None, ...]:
+    """The mesh axes of the leading dimensions of a stack's arrays."""
+    return () if split is None else (None, *[None] * split, TENSOR)
 
 
 @jax.tree_util.register_dataclass
@@ -89,15 +102,28 @@ def interleave(
 class Stack:
     """The matrices that one node reads, layer by layer. Their formats may differ: each has a part."""
 
-    parts: tuple[Planar, ...] | tuple[Tiled, ...]
+    parts: tuple[Planar | Tiled, ...]
     places: tuple[tuple[int, int], ...] = field(metadata={"static": True})
     """For each member: its part, and its index there."""
     shape: tuple[int, int, int] = field(metadata={"static": True})
     """Choices, rows and columns, without the padding to whole tiles and blocks."""
+    split: Split | None = field(default=None, metadata={"static": True})
 
     def matrix(self, member: Index, choice: Index = 0) -> Float[Array, "rows columns"]:
         _, rows, columns = self.shape
         return self._on_part(member, lambda part, index: part.matrix(index, choice)[:rows, :columns])
+
+    def bf16_matrix(self, member: Index, choice: Index = 0) -> Float[Array, "rows columns"]:
+        """Where it is stored so, an accelerator multiplies it as it lies, with no conversion."""
+
+        def read(part: Planar | Tiled, index: Index) -> Float[Array, "rows columns"]:
+            if isinstance(part, Planar) and part.format.name == "BF16":
+                matrix = part.fields["values"][index, choice].view(jnp.bfloat16)
+            else:
+                matrix = part.matrix(index, choice).astype(jnp.bfloat16)
+            return matrix[: self.shape[1], : self.shape[2]]
+
+        return self._on_part(member, read)
 
     def rows(self, member: Index, ids: Int[Array, " n"]) -> Float[Array, "n columns"]:
         """Look up rows, as an embedding does. An id out of range reads the nearest row."""

@@ -5,6 +5,7 @@ from jaxtyping import install_import_hook
 
 from tests.support import shapes
 
+jax.config.update("jax_num_cpu_devices", 4)  # for meshes; everything else runs on the first
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

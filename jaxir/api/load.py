@@ -3,17 +3,19 @@
 from typing import Literal
 
 import jax
+from jax.sharding import Mesh
 
+from jaxir.api.blueprint import Blueprint
 from jaxir.api.llm import LLM
-from jaxir.convert.documents import DocumentSource, plan_for
+from jaxir.api.mesh import MeshSource, make_mesh
+from jaxir.convert import orbax_reader
+from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.documents import DocumentSource
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
-from jaxir.convert.packing import pack_model, packed_bytes
-from jaxir.convert.sources import ModelSource, locate, open_checkpoint
+from jaxir.convert.sources import ModelSource, locate, open_model
 from jaxir.engine.checks import check_integer
-from jaxir.engine.memory import check_memory, size_pool
-from jaxir.engine.programs import empty_pools
-from jaxir.engine.runner import Runner
+from jaxir.engine.memory import admit
 from jaxir.errors import JaxirError
 from jaxir.ops import native
 from jaxir.ops.cache import CACHE_FORMATS
@@ -22,55 +24,60 @@ from jaxir.text import Tokenizer
 
 
 def load(
-    source: ModelSource,
+    source: ModelSource | Checkpoint,
     *,
     ir: DocumentSource | None = None,
     ctx: int | None = None,
     precision: Literal["fast", "exact"] = "fast",
     kv_format: Literal["f32", "f16", "bf16", "q8", "q4"] | None = None,
     cache_bytes: int | None = None,
+    mesh: MeshSource | None = None,
+    weights: Literal["packed", "bf16"] = "packed",
 ) -> LLM:
-    """Load a GGUF file, a Hugging Face folder, or a hub model such as "org/name" or "org/name:Q4_K_M".
+    """Load a GGUF file, a Hugging Face or Orbax folder, or a hub model: "org/name" or "org/name:Q4_K_M".
 
     Args:
         ir: A document to run in place of the file's own: a path, JSON text or a mapping.
-        ctx: The most tokens in a sequence. By default, what the model and the cache allow.
+        ctx: The most tokens in a sequence. By default, what the model, the cache and memory allow.
         precision: "exact" computes in f32 throughout. "fast" multiplies quantised weights by int8
             activations on a CPU, uses bf16 on an accelerator, and keeps the cache in 16 bits.
         kv_format: How the cache stores keys and values, if not as `precision` implies.
         cache_bytes: The size of the cache that all sequences share. By default 512 MiB, or what `ctx` needs.
+        mesh: Devices to share the work: a `jax.sharding.Mesh` with the axes "data" and "tensor" or one of
+            them, or their sizes as a mapping or as text such as "data=2,tensor=2".
+        weights: "bf16" widens quantised matrices as they are loaded. "packed" keeps them as stored.
     """
-    mode = choose_mode(precision)
+    mode = choose_mode(precision, None if mesh is None else make_mesh(mesh))
     cache_format = kv_format or default_kv_format(mode, precision)
     if cache_format not in tuple(CACHE_FORMATS):
         raise JaxirError(f"kv_format must be one of {', '.join(CACHE_FORMATS)}, not {kv_format!r}")
     for name, value in (("ctx", ctx), ("cache_bytes", cache_bytes)):
         if value is not None:
             check_integer(name, value, 1)
+    if weights not in ("packed", "bf16"):
+        raise JaxirError(f'weights must be "packed" or "bf16", not {weights!r}')
 
-    checkpoint = open_checkpoint(source)
-    plan = plan_for(checkpoint, ir)
-    pool = size_pool(plan, cache_format, ctx, cache_bytes)
-    check_memory(plan, packed_bytes(checkpoint.tensors, plan), pool)
-    pools = empty_pools(plan, pool.pages, cache_format)  # which the device clears while the weights are read
-    model = pack_model(checkpoint, plan, mode, cache_format)
-    return LLM(Runner(model, pool.ctx, pool.pages, pools))
+    blueprint = Blueprint(*open_model(source, ir), mode, cache_format, widen=weights == "bf16")
+    admission, pages = admit([blueprint.footprint()], ctx, cache_bytes, mode.mesh)
+    return LLM(blueprint.build(admission.effective_ctx, pages))
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:
     """The tokenizer of anything that `load` accepts, or of a GGUF file that holds only a vocabulary."""
     path = locate(source, weights=False)
+    if orbax_reader.is_orbax(path):
+        path /= orbax_reader.METADATA
     return Tokenizer(vocabulary_metadata(path, None) if path.is_dir() else read_gguf(path).metadata)
 
 
-def choose_mode(precision: str) -> Mode:
+def choose_mode(precision: str, mesh: Mesh | None = None) -> Mode:
     if precision not in ("fast", "exact"):
         raise JaxirError(f'precision must be "fast" or "exact", not {precision!r}')
-    if jax.default_backend() != "cpu":
-        return Mode(activations="bf16" if precision == "fast" else "f32")
-    if native.available():
+    if (mesh.devices.flat[0].platform if mesh else jax.default_backend()) != "cpu":
+        return Mode(activations="bf16" if precision == "fast" else "f32", mesh=mesh)
+    if mesh is None and native.available():
         return Mode(native=True, activations="int8" if precision == "fast" else "f32")
-    return Mode()
+    return Mode(mesh=mesh)
 
 
 def default_kv_format(mode: Mode, precision: str) -> str:

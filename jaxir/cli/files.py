@@ -11,11 +11,11 @@ from typer import Argument, Option
 
 from jaxir import ir
 from jaxir.cli.measure import AsJson
-from jaxir.convert import to_gguf
+from jaxir.convert import to_gguf, to_orbax
 from jaxir.convert.checkpoint import Checkpoint
-from jaxir.convert.documents import plan_for, read_document
+from jaxir.convert.documents import read_document
 from jaxir.convert.packing import packed_bytes
-from jaxir.convert.sources import open_checkpoint
+from jaxir.convert.sources import open_checkpoint, open_model
 from jaxir.engine.memory import size_pool
 from jaxir.errors import JaxirError
 from jaxir.host import describe_bytes
@@ -28,17 +28,25 @@ _SHOWN_ITEMS, _SHOWN_CHARACTERS = 8, 72
 
 def convert(
     source: Annotated[str, Argument(help="A Hugging Face folder, a hub name or a GGUF file.")],
-    output: Annotated[Path, Option("--output", "-o", help="The GGUF file to write.")],
+    output: Annotated[Path, Option("--output", "-o", help="The GGUF file or Orbax folder to write.")],
+    to: Annotated[
+        Literal["gguf", "orbax"], Option(case_sensitive=False, help="The format to write.")
+    ] = "gguf",
     type: Annotated[
-        Literal["f32", "f16", "bf16", "q8_0", "q4_0"],
-        Option(case_sensitive=False, help="How to store the matrices."),
-    ] = "q8_0",
+        Literal["f32", "f16", "bf16", "q8_0", "q4_0"] | None,
+        Option(
+            case_sensitive=False, help="How to store the matrices. [default: q8_0; for orbax, as they are]"
+        ),
+    ] = None,
     embed_ir: Annotated[bool, Option("--embed-ir", help="Store the document in the file.")] = False,
     ir: Annotated[Path | None, Option(help="A document to store in place of the model's own.")] = None,
 ) -> None:
-    """Write a standard GGUF file."""
-    path = to_gguf(source, output, type=type, embed_ir=embed_ir, ir=ir)
-    print(f"{path} ({describe_bytes(path.stat().st_size)})")
+    """Write a standard GGUF file, or an Orbax checkpoint."""
+    if to == "orbax":
+        files = list(to_orbax(source, output, type=type, ir=ir).rglob("*"))
+    else:
+        files = [to_gguf(source, output, type=type or "q8_0", embed_ir=embed_ir, ir=ir)]
+    print(f"{output} ({describe_bytes(sum(each.stat().st_size for each in files if each.is_file()))})")
 
 
 def inspect(
@@ -77,17 +85,18 @@ def _describe_model(checkpoint: Checkpoint) -> Json:
         ],
     }
     try:
-        plan = plan_for(checkpoint)
+        _, plan = open_model(checkpoint)
         weights = packed_bytes(checkpoint.tensors, plan)
     except ir.RuleError:
         raise
     except JaxirError as error:
         return report | {"cannot_run": str(error)}
-    pool = size_pool(plan, "f16", None, None)
+    per_page = page_bytes(plan, "f16")
+    pool = size_pool([plan], per_page, None, None)
     memory = {
         "weights": weights,
-        "cache": pool.nbytes,
-        "cache_per_token": page_bytes(plan, "f16") // PAGE,
+        "cache": pool.pages * per_page,
+        "cache_per_token": per_page // PAGE,
         "recurrent_per_sequence": recurrent_bytes(plan),
         "ctx": pool.ctx,
     }

@@ -18,7 +18,7 @@ Loader = Callable[[], LLM]
 
 def loader(
     model: Annotated[
-        str, Option("--model", "-m", help="A GGUF file, a Hugging Face folder, org/name or org/name:TYPE.")
+        str, Option("--model", "-m", help="A GGUF file, a model's folder, org/name or org/name:TYPE.")
     ] = DEFAULT_MODEL,
     ir: Annotated[Path | None, Option(help="A document to run in place of the file's own.")] = None,
     ctx: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
@@ -27,10 +27,22 @@ def loader(
         Literal["f32", "f16", "bf16", "q8", "q4"] | None, Option(help="The cache's format.")
     ] = None,
     cache_bytes: Annotated[int | None, Option(help="The cache's size. [default: 512 MiB]")] = None,
+    mesh: Annotated[str | None, Option(help="Devices to share the work, such as data=2,tensor=2.")] = None,
+    weights: Annotated[
+        Literal["packed", "bf16"], Option(help="bf16 widens quantised matrices as they are loaded.")
+    ] = "packed",
 ) -> Loader:
     """Loading is put off, so that a command can check its other input first."""
     return functools.partial(
-        load, model, ir=ir, ctx=ctx, precision=precision, kv_format=kv_format, cache_bytes=cache_bytes
+        load,
+        model,
+        ir=ir,
+        ctx=ctx,
+        precision=precision,
+        kv_format=kv_format,
+        cache_bytes=cache_bytes,
+        mesh=mesh,
+        weights=weights,
     )
 
 

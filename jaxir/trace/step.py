@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxir.trace import attention, basic, depth, extensions, mixtures, recurrent
+from jaxir.trace import attention, basic, depth, extensions, mixtures, recurrent, sharding
 from jaxir.trace.frame import Frame
 from jaxir.trace.model import Model
 from jaxir.trace.paths import over_paths
@@ -16,6 +16,7 @@ from jaxir.trace.plan import Kind, Loop, Step
 from jaxir.trace.state import Rows, State
 
 RULES = basic.RULES | attention.RULES | mixtures.RULES | recurrent.RULES | depth.RULES | extensions.RULES
+RULES = sharding.keeping_placement(RULES)
 
 Values = dict[str, Any]
 

@@ -1,0 +1,93 @@
+"""Saves a model's pytree, in the canonical layout, as an Orbax checkpoint with its document."""
+
+import json
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from urllib.parse import quote
+
+import jax
+import numpy as np
+
+from jaxir import host
+from jaxir.convert import orbax_reader as layout
+from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource
+from jaxir.convert.gguf_writer import to_gguf, write_gguf
+from jaxir.convert.packing import pack_model, packed_bytes
+from jaxir.convert.sources import ModelSource, open_model
+from jaxir.errors import JaxirError
+from jaxir.ops.mode import PLAIN
+from jaxir.ops.packed import Planar
+from jaxir.trace.model import Model
+from jaxir.trace.plan import Plan
+
+_LEAST_CHUNK_BYTES = 2**20
+
+
+def to_orbax(
+    source: ModelSource,
+    output: str | os.PathLike[str],
+    *,
+    type: str | None = None,
+    ir: DocumentSource | None = None,
+) -> Path:
+    """Write a new folder, whole or not at all. Matrices keep their storage unless a `type` is given."""
+    layout.from_extra("orbax.checkpoint")
+    path = Path(output)
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise JaxirError(f"{path} exists already; name a new or empty folder")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(".part", f".{path.name}.", path.parent) as scratch:
+            if type is not None:
+                source = to_gguf(source, Path(scratch, "converted.gguf"), type=type, ir=ir)
+            _write(Path(scratch, "checkpoint").resolve(), *open_model(source, ir))
+            Path(scratch, "checkpoint").replace(path)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as the latter
+        raise JaxirError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+    return path
+
+
+def _write(folder: Path, checkpoint: Checkpoint, plan: Plan) -> None:
+    if (needed := packed_bytes(checkpoint.tensors, plan)) > (free := host.free_memory()):
+        raise JaxirError(
+            f"the model is too large for memory: saving its weights takes {host.describe_bytes(needed)}, "
+            f"but this machine has {host.describe_bytes(free)} free"
+        )
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        tree, entries = _leaves(pack_model(checkpoint, plan, PLAIN, "f32"))
+    tensors = {name: {"shape": checkpoint.tensors[name].shape, **entry} for name, entry in entries.items()}
+    manifest = {"format": layout.FORMAT, "version": layout.VERSION, "tensors": tensors}
+    metadata = {key: value for key, value in checkpoint.metadata.items() if not key.startswith(DOCUMENT_KEY)}
+
+    write_gguf(folder / layout.METADATA, metadata, {}, {})
+    (folder / layout.DOCUMENT).write_bytes(plan.document.text.encode())
+    (folder / layout.MANIFEST).write_text(json.dumps(manifest))
+    orbax = layout.from_extra("orbax.checkpoint")
+    chunks = jax.tree.map(  # a chunk for each member, so that reading one tensor fetches no other
+        lambda a: orbax.SaveArgs(chunk_byte_size=max(a[0].nbytes, _LEAST_CHUNK_BYTES), shard_axes=(0,)), tree
+    )
+    with orbax.Checkpointer(orbax.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True)) as saver:
+        saver.save(folder / layout.WEIGHTS, orbax.args.PyTreeSave(tree, save_args=chunks))
+
+
+def _leaves(model: Model) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """The model's arrays as nested dictionaries and lists, and where each tensor lies among them."""
+    tree: dict[str, Any] = {}
+    entries: dict[str, dict[str, Any]] = {}
+    for name, spec in model.plan.stacks.items():
+        key = quote(name, safe="{}'")
+        if not spec.matrix:
+            tree.setdefault("arrays", {})[key] = model.arrays[name]
+            entries |= {each: {"leaf": f"arrays.{key}", "member": n} for n, each in enumerate(spec.tensors)}
+            continue
+        stack = model.matrices[name]
+        tree.setdefault("matrices", {})[key] = [
+            part.fields for part in stack.parts if isinstance(part, Planar)
+        ]
+        for tensor, (part, member) in zip(spec.tensors, stack.places, strict=True):
+            format = stack.parts[part].format
+            entries[tensor] = {"leaf": f"matrices.{key}.{part}", "member": member, "type": format.name}
+    return jax.tree.map(np.asarray, tree), entries

@@ -1,0 +1,46 @@
+"""A model that has been read and planned, but that takes no memory yet."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+
+from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.packing import pack_model, stack_bytes
+from jaxir.engine import programs
+from jaxir.engine.memory import Footprint
+from jaxir.engine.runner import Runner
+from jaxir.ops.mode import Mode
+from jaxir.trace.plan import Plan
+from jaxir.trace.sharding import pool_placements
+from jaxir.trace.state import empty_pools, page_bytes, recurrent_bytes
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    checkpoint: Checkpoint
+    plan: Plan
+    mode: Mode
+    kv_format: str
+    widen: bool
+
+    def footprint(self) -> Footprint:
+        stacks = list(stack_bytes(self.checkpoint.tensors, self.plan, self.mode.mesh, self.widen))
+        page = whole_page = page_bytes(self.plan, self.kv_format)
+        if mesh := self.mode.mesh:
+            pools = jax.eval_shape(partial(empty_pools, self.plan, 1, self.kv_format))
+            shards = zip(jax.tree.leaves(pools), jax.tree.leaves(pool_placements(pools, mesh)), strict=True)
+            page = sum(math.prod(place.shard_shape(a.shape)) * a.dtype.itemsize for a, place in shards)
+        return Footprint(self.plan, sum(stacks), page, recurrent_bytes(self.plan), whole_page, max(stacks))
+
+    def build(self, ctx: int, pages: int) -> Runner:
+        pools = self._empty_pools(pages)  # which the device clears while the weights are read
+        model = pack_model(self.checkpoint, self.plan, self.mode, self.kv_format, self.widen)
+        return Runner(model, ctx, pages, pools)
+
+    def _empty_pools(self, pages: int) -> programs.Pools:
+        if not (mesh := self.mode.mesh):
+            return programs.empty_pools(self.plan, pages, self.kv_format)
+        make = partial(empty_pools, self.plan, pages, self.kv_format)
+        return jax.jit(make, out_shardings=pool_placements(jax.eval_shape(make), mesh))()
