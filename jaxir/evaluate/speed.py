@@ -2,10 +2,19 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxir import host
 from jaxir.api.llm import LLM
+from jaxir.engine.memory import free_memory
+from jaxir.trace.model import Model
+
+PROBE_BYTES = 2**31  # far more than any processor's cache
+_PASSES = 8
 
 
 def prefill_rate(llm: LLM, tokens: int) -> float:
@@ -19,6 +28,46 @@ def decode_rate(llm: LLM, tokens: int, batch: int = 1) -> float:
     prompts = [[token] for token in _random_ids(llm, batch)]
     tokens = min(tokens, llm.ctx - 1)
     return batch * tokens / _seconds(lambda: llm.generate_batch(prompts, max_tokens=tokens, ignore_eos=True))
+
+
+def bytes_per_step(model: Model) -> int:
+    """The weights that a dense model's decode step reads, over all devices: all but tables of rows."""
+    plan = model.plan
+    steps = [*(step for step, _ in plan.steps()), *plan.head]
+    names = {
+        place.name
+        for step in steps
+        for each in (step, *step.siblings)
+        for place in each.places.values()
+        if each.node.op not in ("embedding", "pos_embedding")
+    }
+    read = [weights for name, weights in (model.matrices | model.arrays).items() if name in names]
+    return sum(shard.data.nbytes for leaf in jax.tree.leaves(read) for shard in leaf.addressable_shards)
+
+
+def memory_bandwidth(model: Model) -> float:
+    """The most bytes a second that the model's devices are seen to read."""
+    devices = jax.tree.leaves(model)[0].devices()
+    device, size = min(devices, key=str), min(PROBE_BYTES, free_memory(model.mode.mesh)[0] // 2)
+    if device.platform == "cpu":
+        return host_bandwidth(host.thread_count(), size)
+    return len(devices) * device_bandwidth(device, size)
+
+
+def host_bandwidth(threads: int, size: int) -> float:
+    shares = np.ones((threads, size // 8 // threads), np.uint64)
+    with ThreadPoolExecutor(threads) as pool:  # np.max is vectorised, and frees the interpreter's lock
+        return shares.nbytes / min(_seconds(lambda: list(pool.map(np.max, shares))) for _ in range(_PASSES))
+
+
+def device_bandwidth(device: jax.Device, size: int) -> float:
+    """Passes are queued together, so that the time to launch one is hidden."""
+    array, read = jnp.ones(size // 4, jnp.float32, device=device), jax.jit(jnp.max)
+
+    def passes() -> None:
+        jax.block_until_ready([read(array) for _ in range(_PASSES)])
+
+    return _PASSES * array.nbytes / min(_seconds(passes) for _ in range(3))
 
 
 def _random_ids(llm: LLM, count: int) -> list[int]:
