@@ -19,6 +19,9 @@ std::vector<const Kernels*> detect() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2);
 #elif defined(__aarch64__)
 #if defined(__linux__)
+#if defined(HAS_I8MM) && defined(HWCAP2_I8MM)
+  if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) found.push_back(&neon_i8mm);
+#endif
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon_dot);
 #elif defined(__ARM_FEATURE_DOTPROD)
   found.push_back(&neon_dot);

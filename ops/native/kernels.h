@@ -49,7 +49,7 @@ struct Kernels {
   void (*norm)(const Norm&, int64_t row);
 };
 
-extern const Kernels portable, avx2, avx512, neon, neon_dot;
+extern const Kernels portable, avx2, avx512, neon, neon_dot, neon_i8mm;
 
 const Kernels& kernels();
 

@@ -93,6 +93,13 @@ void run(const Linear& op) {
     for (; tile * kTile >= p->outputs; ++p) tile -= ceil_div(p->outputs, kTile);
     const uint8_t* weights = p->tiles + (span.choice * ceil_div(p->outputs, kTile) + tile) * p->tile_bytes;
 
+    const auto out = [&](int64_t row) { return p->out + order[span.start + row] * p->outputs + tile * kTile; };
+    const int64_t width = std::min<int64_t>(kTile, p->outputs - tile * kTile);
+    for (int64_t row = 0; row < span.rows; ++row) {  // the results lie far apart, and so are not cached
+      __builtin_prefetch(out(row), 1, 2);
+      __builtin_prefetch(out(row) + width - 1, 1, 2);
+    }
+
     alignas(64) float sums[kChunk * kTile];
     std::fill_n(sums, span.rows * kTile, 0.f);
     if (takes_int8(*p)) {
@@ -100,9 +107,12 @@ void run(const Linear& op) {
     } else {
       isa.multiply[int(p->format)].floats(weights, {floats + span.start * padded, span.rows, padded}, sums);
     }
-    const int64_t width = std::min<int64_t>(kTile, p->outputs - tile * kTile);
     for (int64_t row = 0; row < span.rows; ++row) {
-      std::copy_n(sums + row * kTile, width, p->out + order[span.start + row] * p->outputs + tile * kTile);
+      if (width == kTile) {
+        std::memcpy(out(row), sums + row * kTile, sizeof(float[kTile]));
+      } else {
+        std::copy_n(sums + row * kTile, width, out(row));
+      }
     }
   });
 }

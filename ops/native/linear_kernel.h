@@ -35,7 +35,8 @@ void quantize(const float* x, int64_t runs, Int8Run* out, int64_t stride) {
       store_bytes(out->codes + v * kLanes, codes);
       halves[2 * v / kVectors] -= codes;
     }
-    const int32_t first = total(halves[0]), second = total(halves[1]);
+    const int32_t both = total(halves[0] + halves[1] * 65536);  // each sum fits in 16 bits
+    const int32_t first = int16_t(both), second = (both - first) / 65536;
     const int32_t minus_sums[] = {first, second, first + second};
     UNROLL for (int part = 0; part < 3; ++part) {
       out->minus_sums[part] = minus_sums[part];
@@ -101,19 +102,21 @@ template <class Block>
 void multiply_int8(const uint8_t* tile, const Chunk& x, float* sums) {
   constexpr int kRuns = Block::kSize / kRun;
   const Int8Run* a = static_cast<const Int8Run*>(x.data);
-  const int64_t rows = x.rows, blocks = x.columns / Block::kSize;
+  const uint64_t rows = x.rows;
+  const int64_t blocks = x.columns / Block::kSize;
   for (int64_t b = 0; b < blocks; ++b) {
     const Block block{tile + b * Block::kBytes};
     for (int run = 0; run < kRuns; ++run, a += rows) {
       prefetch<Block, kRuns>(block, run);
       for (int column = 0; column < kTile; column += kInt8Vectors * kLanes) {
         const DecodedRun<Block> weights(block, run, column);
-        int64_t row = 0;
-        for (; row + kInt8Rows <= rows; row += kInt8Rows) {
+        uint64_t row = 0;
+        ROLLED for (; row < rows % kInt8Rows; ++row) {
+          weights.template multiply<1>(a + row, sums + row * kTile + column);
+        }
+        for (; row < rows; row += kInt8Rows) {
           weights.template multiply<kInt8Rows>(a + row, sums + row * kTile + column);
         }
-        if constexpr (kInt8Rows == 1) continue;
-        ROLLED for (; row < rows; ++row) weights.template multiply<1>(a + row, sums + row * kTile + column);
       }
     }
   }

@@ -16,7 +16,7 @@ from jaxir.ops import native
 from tests.support.data import ROOT
 
 FOREIGN, FOREIGN_SETS = (
-    ("aarch64", ["neon_dot", "neon"]) if platform.machine() == "x86_64" else ("x86_64", ["avx2"])
+    ("aarch64", ["neon_i8mm", "neon_dot", "neon"]) if platform.machine() == "x86_64" else ("x86_64", ["avx2"])
 )
 BUILDS = {
     "address": ["-DCMAKE_CXX_FLAGS=-g1 -fsanitize=address,undefined -fno-sanitize-recover=all"],
