@@ -34,6 +34,7 @@ TYPES = {
 _ARCHITECTURE = "general.architecture"
 _VALUE_TYPES = {dtype: GGUFValueType(kind) for kind, dtype in NUMBER_TYPES.items()}
 _KEPT_EXACT = {("pos_embedding", "weight"), ("moe_ffn", "router"), ("depth_route", "weight")}
+_ROUTER = "ffn_gate_inp.weight"
 _CHUNK_VALUES = 2**20
 
 
@@ -64,7 +65,13 @@ def to_gguf(
     path = Path(output)
     if path.exists() and path.samefile(checkpoint.path):
         raise JaxirError(f"{path} is the source; write the result to another file")
-    write_gguf(path, metadata, checkpoint.tensors, _storages(plan, storage))
+    # Models come in MXFP4 as they were trained, so that any other type would only be larger or worse.
+    storages = {
+        name: target
+        for name, target in _storages(plan, storage).items()
+        if checkpoint.tensors[name].storage != Storage.MXFP4
+    }
+    write_gguf(path, metadata, checkpoint.tensors, storages)
     return path
 
 
@@ -136,7 +143,7 @@ def _storages(plan: Plan, storage: Storage) -> dict[str, Storage]:
                 if role == "state":
                     continue
                 spec, target = plan.stacks[name], finest
-                if not spec.matrix or (each.node.op, role) in _KEPT_EXACT:
+                if not spec.matrix or (each.node.op, role) in _KEPT_EXACT or name.endswith(_ROUTER):
                     target = Storage.F32
                 elif spec.matrix[2] % gguf.GGML_QUANT_SIZES[target][0]:
                     target = Storage.F16

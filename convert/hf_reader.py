@@ -40,10 +40,10 @@ def read_folder(folder: Path) -> Checkpoint:
         config.section("quantization_config").text("quant_method", "") != source.quantization
     ):
         raise JaxirError(f"{folder} holds quantised safetensors, which are not supported; use a GGUF file")
-    config = config.within("text_config").with_defaults(source.defaults)
+    stored = dict(_stored_tensors(folder))
+    config = config.within("text_config").with_defaults({**source.defaults, **source.implied(stored)})
     keys = source.keys(config)
 
-    stored = dict(_stored_tensors(folder))
     if (layers := int(keys["block_count"])) > len(stored):
         raise JaxirError(f"{config.path} declares {layers} layers, but there are only {len(stored)} tensors")
     stored = source.prepare(config, stored)

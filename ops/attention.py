@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.ops import native
@@ -37,6 +38,15 @@ class Cells(NamedTuple):
     prefix: Int[Array, "groups span"]
     copy: Int[Array, "groups span"]
     """A second cell to store the row in, or a negative number."""
+    chunks: Bool[Array, "groups span chunks"] | None = None
+    """Narrows what a row sees to these chunks of cells, and the one that it is in."""
+
+
+class Scoring(NamedTuple):
+    scale: Float[Array, ""]
+    softcap: Float[Array, ""] | None
+    sink_logits: Float[Array, " heads"] | None
+    """For each head, a score that joins the softmax, but has no value."""
 
 
 class Extras(NamedTuple):
@@ -63,19 +73,23 @@ def attention(
     softcap: Number | None,
     extras: Extras | None,
     mode: Mode,
+    sink_logits: Float[Array, " heads"] | None = None,
+    chunk: int = 0,
 ) -> tuple[Outputs, Pool]:
-    """Store the rows' keys and values, then attend. The cost follows the cells seen, not the table."""
+    """Store the rows' keys and values, then attend. The cost follows the cells seen, not the table.
+
+    `chunk` is the length of each of `cells.chunks`.
+    """
     if (
         (len(q), q.shape[2], q.shape[1] % k.shape[1]) != (cells.own.size, k.shape[2], 0)
         or not k.shape[:2] == v.shape[:2] == (len(q), pool.keys.shape[2])
         or not _fits(pool, k.shape[2], v.shape[2])
     ):
         raise ValueError(f"the shapes {q.shape}, {k.shape} and {v.shape} do not fit the rows or the pool")
-    definition = partial(_definition, mode=mode)
-    fast = _kernel if mode.native and extras is None else partial(definition, skip_unseen=True)
-    cap = None if softcap is None else jnp.float32(softcap)
-    operands = (q, k, v, pool, jnp.int32(layer), table, cells, jnp.float32(scale), cap, extras)
-    return with_gradient_of(definition, fast)(*operands)
+    definition, kernel = partial(_definition, chunk=chunk, mode=mode), partial(_kernel, chunk=chunk)
+    fast = kernel if mode.native and extras is None else partial(definition, skip_unseen=True)
+    scoring = Scoring(jnp.float32(scale), None if softcap is None else jnp.float32(softcap), sink_logits)
+    return with_gradient_of(definition, fast)(q, k, v, pool, jnp.int32(layer), table, cells, scoring, extras)
 
 
 def _fits(pool: Pool, key_dim: int, value_dim: int) -> bool:
@@ -92,18 +106,21 @@ def _kernel(
     layer: Index,
     table: Table,
     cells: Cells,
-    scale: Number,
-    softcap: Number | None,
+    scoring: Scoring,
     _: None,
+    chunk: int,
 ) -> tuple[Outputs, Pool]:
     arrays, structure = jax.tree.flatten(pool)
-    numbers = jnp.asarray([scale, 0 if softcap is None else softcap], jnp.float32)
-    operands = (q, k, v, jnp.stack(cells).astype(jnp.int32), table, layer, numbers)
+    numbers = jnp.asarray([scoring.scale, 0 if scoring.softcap is None else scoring.softcap], jnp.float32)
+    sinks = jnp.zeros(0, jnp.float32) if scoring.sink_logits is None else scoring.sink_logits
+    chunks = jnp.zeros(0, jnp.int32) if cells.chunks is None else cells.chunks.astype(jnp.int32)
+    operands = (q, k, v, jnp.stack(cells[:5]).astype(jnp.int32), table, layer, numbers, sinks, chunks)
     results = [jax.ShapeDtypeStruct((*q.shape[:2], v.shape[2]), jnp.float32)]
     results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
     aliases = {len(operands) + i: 1 + i for i in range(len(arrays))}
-    format = jnp.int32.dtype.type(list(CACHE_FORMATS).index(pool.format))
-    out, *arrays = native.call("attention", results, aliases)(*operands, *arrays, format=format)
+    out, *arrays = native.call("attention", results, aliases)(
+        *operands, *arrays, format=np.int32(list(CACHE_FORMATS).index(pool.format)), chunk=np.int32(chunk)
+    )
     return out, jax.tree.unflatten(structure, arrays)
 
 
@@ -115,9 +132,9 @@ def _definition(
     layer: Index,
     table: Table,
     cells: Cells,
-    scale: Number,
-    softcap: Number | None,
+    scoring: Scoring,
     extras: Extras | None,
+    chunk: int,
     mode: Mode,
     skip_unseen: bool = False,
 ) -> tuple[Outputs, Pool]:
@@ -127,7 +144,7 @@ def _definition(
         pool = pool.write(layer, pages.ravel(), cell.ravel() % PAGE, k, v)
 
     def attend(q: Float[Array, "groups span kv_heads sharing key_dim"], cells: Cells) -> Array:
-        return _attend(q, v.shape[2], pool, layer, table, cells, scale, softcap, extras, mode, skip_unseen)
+        return _attend(q, v.shape[2], pool, layer, table, cells, scoring, extras, chunk, mode, skip_unseen)
 
     grouped = q.reshape(*cells.own.shape, k.shape[1], -1, q.shape[2])
     if mode.native:  # one program for every row, so that its bits do not depend on the batch
@@ -145,9 +162,9 @@ def _attend(
     layer: Index,
     table: Table,
     cells: Cells,
-    scale: Number,
-    softcap: Number | None,
+    scoring: Scoring,
     extras: Extras | None,
+    chunk: int,
     mode: Mode,
     skip_unseen: bool,
 ) -> Float[Array, "groups span kv_heads sharing value_dim"]:
@@ -165,6 +182,9 @@ def _attend(
             for a in pool.read(layer, table[sequence, cell[:, ::PAGE] // PAGE])
         )
         visible = (cell[None] <= own) & ((cell[None] < prefix) | (cell[None] >= first))
+        if cells.chunks is not None:
+            flags = cells.chunks.at[..., cell[0] // chunk].get(mode="fill", fill_value=False)
+            visible &= flags | (cell[None] // chunk == own // chunk)
         if extras and extras.present is not None:
             visible &= extras.present[sequence, cell][:, None]
 
@@ -180,9 +200,9 @@ def _attend(
         scores = mode.einsum("gthsd,gchd->gtchs", q, keys[..., :key_dim])
         if extras and extras.relative_keys is not None:
             scores += mode.einsum("gthsd,gtchsd->gtchs", q, by_distance(extras.relative_keys))
-        scores *= scale
-        if softcap is not None:
-            scores = softcap * jnp.tanh(scores / softcap)
+        scores *= scoring.scale
+        if scoring.softcap is not None:
+            scores = scoring.softcap * jnp.tanh(scores / scoring.softcap)
         if extras and extras.bias is not None:
             scores += by_distance(extras.bias)
         scores = jnp.where(visible[..., None, None], scores, -jnp.inf)
@@ -198,6 +218,9 @@ def _attend(
 
     zeros = jnp.zeros(q.shape[:-1], jnp.float32)
     carry = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros((*zeros.shape, value_dim), jnp.float32))
+    if scoring.sink_logits is not None:
+        sinks = zeros + scoring.sink_logits.reshape(1, 1, kv_heads, sharing)
+        carry = (peak := jax.lax.stop_gradient(sinks), jnp.exp(sinks - peak), carry[2])
     if skip_unseen:
         leading = -(-cells.prefix.max(where=live, initial=0) // block)
         last = cells.own.max() // block

@@ -18,10 +18,10 @@ class Config:
 
     def __init__(self, path: Path, values: Mapping[str, Any]) -> None:
         self.path = path
-        self._values = values
+        self.values = values
 
     def has(self, name: str) -> bool:
-        return self._values.get(name) is not None
+        return self.values.get(name) is not None
 
     def count(self, name: str, default: int | None = None, least: int = 1) -> np.uint32:
         if not least <= (value := self._get(name, default, int, "an integer")) < 2**31:
@@ -45,21 +45,22 @@ class Config:
 
     def require(self, name: str, *allowed: Any) -> None:
         """Refuse a setting that the graph would otherwise get silently wrong."""
-        if self.has(name) and self._values[name] not in allowed:
+        if self.has(name) and self.values[name] not in allowed:
             raise JaxirError(
-                f"{name} is {self._values[name]!r} in {self.path}, which is not supported; "
+                f"{name} is {self.values[name]!r} in {self.path}, which is not supported; "
                 f"it must be {' or '.join(map(repr, allowed))}"
             )
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """They stand in for settings that are left out, but not for those that are null."""
-        return Config(self.path, {**defaults, **self._values})
+        return Config(self.path, {**defaults, **self.values})
+
+    def replacing(self, values: Mapping[str, Any]) -> "Config":
+        return Config(self.path, {**self.values, **values})
 
     def without(self, name: str, placeholder: Any) -> "Config":
         """With a setting counted as absent if it holds this placeholder."""
-        return (
-            Config(self.path, {**self._values, name: None}) if self._values.get(name) == placeholder else self
-        )
+        return self.replacing({name: None}) if self.values.get(name) == placeholder else self
 
     def section(self, name: str) -> "Config":
         """A nested object alone, which is empty if there is none."""
@@ -67,7 +68,7 @@ class Config:
 
     def within(self, name: str) -> "Config":
         """With the members of a nested object, if there is one, in place of the outer settings."""
-        return self.section(name).with_defaults(self._values)
+        return self.section(name).with_defaults(self.values)
 
     @property
     def rope(self) -> "Config":
@@ -78,14 +79,14 @@ class Config:
     def _list(self, name: str, kind: Any, wanted: str) -> list[Any]:
         if not all(isinstance(each, kind) for each in self._get(name, None, list, wanted)):
             raise JaxirError(f"{name} in {self.path} must be {wanted}")
-        return self._values[name]
+        return self.values[name]
 
     def _get(self, name: str, default: Any, kind: Any, wanted: str) -> Any:
         if not self.has(name):
             if default is None:
                 raise JaxirError(f"{self.path} lacks {name}")
             return default
-        if not isinstance(value := self._values[name], kind):
+        if not isinstance(value := self.values[name], kind):
             raise JaxirError(f"{name} in {self.path} must be {wanted}, not {value!r}")
         return value
 
@@ -101,6 +102,8 @@ class Source:
     """Tensors that GGUF stores and the folder only implies."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What transformers assumes for this model type where config.json is silent."""
+    implied: Callable[[dict[str, Tensor]], dict[str, Any]] = lambda _: {}
+    """Further defaults, which follow from the folder's tensors."""
     prepare: Callable[[Config, dict[str, Tensor]], dict[str, Tensor]] = lambda _, tensors: tensors
     """Comes first, and sees all tensors under the folder's names. It may give them GGUF's itself."""
     quantization: str | None = None

@@ -36,3 +36,16 @@ def experts(keys: Keys, renormalise: bool, **routing: Any) -> Json:
         activation="silu",
         **routing,
     )
+
+
+def routed_experts(keys: Keys, gate: str, out: str = "f") -> Json:
+    """Experts that `moe_ffn` cannot describe. The router's logits are in route, and `gate` is an `expr`."""
+
+    def part(name: str) -> Json:
+        weight, bias = (f"{BLOCK}ffn_{name}_exps.{ending}" for ending in ("weight", "bias"))
+        return {"weight": weight, "bias": bias if keys.has(bias) else None}
+
+    fused = keys.has(BLOCK + "ffn_gate_up_exps.weight")
+    parts = {"up": part("gate_up")} if fused else {"gate": part("gate"), "up": part("up")}
+    top_k = keys.integer("expert_used_count")
+    return node("experts", "h2 route", out, **parts, down=part("down"), top_k=top_k, expr=gate)

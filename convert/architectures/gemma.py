@@ -14,6 +14,7 @@ from jaxir.convert.architectures.weights import mapped
 from jaxir.convert.checkpoint import Tensor
 
 PATTERN = "attention.sliding_window_pattern"
+GELU = node("gelu", "g", "g", approx="tanh")
 DEFAULTS = {
     "head_dim": 256,
     "num_attention_heads": 8,
@@ -37,7 +38,6 @@ def attention(keys: Keys, local: list[bool], window: int, layers_of_27b: int, **
 
 
 def document(keys: Keys, positions: list[Json], attend: Json, logit_cap: float) -> Json:
-    embed = [nodes.embedding(), node("affine", "x", "x", scale=math.sqrt(keys.width), shift=0)]
     mixing = [
         *(projection(keys, "h", f"attn_{x}", x) for x in "qkv"),
         *positions,
@@ -46,14 +46,19 @@ def document(keys: Keys, positions: list[Json], attend: Json, logit_cap: float) 
         rms_norm(keys, "o", BLOCK + "post_attention_norm", "o"),
     ]
     gated = [
-        *feed_forward.gated(keys, node("gelu", "g", "g", approx="tanh")),
+        *feed_forward.gated(keys, GELU),
         rms_norm(keys, "f", BLOCK + "post_ffw_norm", "f"),
     ]
     block = decoder.residual_block(keys, mixing, gated)
-    return nodes.document(keys, embed, [nodes.kv_slot(keys, attend["window"])], block, _head(keys, logit_cap))
+    slot = nodes.kv_slot(keys, attend["window"])
+    return nodes.document(keys, embedding(keys), [slot], block, head(keys, logit_cap))
 
 
-def _head(keys: Keys, cap: float) -> list[Json]:
+def embedding(keys: Keys) -> list[Json]:
+    return [nodes.embedding(), node("affine", "x", "x", scale=math.sqrt(keys.width), shift=0)]
+
+
+def head(keys: Keys, cap: float) -> list[Json]:
     if not cap:
         return nodes.rms_head(keys)
     shortest = float(str(np.float32(cap)))

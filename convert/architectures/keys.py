@@ -52,6 +52,14 @@ class Keys:
             raise self._wrong(key, "one integer")
         return int(value)
 
+    def integers(self, key: str, default: int | None = None) -> list[int]:
+        """One for each layer."""
+        if not isinstance(values := self._get(key, default), np.ndarray):
+            return [self.integer(key, default)] * self.layers
+        if values.shape != (self.layers,) or values.dtype.kind not in "iu":
+            raise self._wrong(key, "an integer, or one for each layer")
+        return values.tolist()
+
     def size(self, key: str, default: int | None = None, limit: int = 2**32) -> int:
         if not 0 < (size := self.integer(key, default)) <= limit:
             raise self._wrong(key, f"from 1 to {limit}")

@@ -27,11 +27,14 @@ def scaling_type(keys: Keys) -> str:
     return keys.text("rope.scaling.type", "linear" if untyped else "none")
 
 
-def scaling(keys: Keys, specified: str = "none", yarn_slope: float = 0.1) -> Json:
+def scaling(
+    keys: Keys, specified: str = "none", yarn_slope: float = 0.1, yarn_truncates: bool = True
+) -> Json:
     """Whatever scaling the file declares, as attributes of `rope`.
 
     `specified` is the type that the specification's graph for this architecture has room for.
-    YaRN lengthens the turned dimensions by 1 + `yarn_slope` ln(factor), unless the file says otherwise.
+    YaRN lengthens the turned dimensions by 1 + `yarn_slope` ln(factor), and blends over a whole number of
+    pairs if `yarn_truncates`, unless the file says otherwise.
     """
     attributes: Json = {}
     magnitude = keys.extra.number("rope.scaling.attn_factor", 1) or 1
@@ -42,7 +45,7 @@ def scaling(keys: Keys, specified: str = "none", yarn_slope: float = 0.1) -> Jso
         attributes |= {} if factor in (0, 1) else {"freq_scale": 1 / factor}
     elif kind == "yarn":
         factor = keys.number("rope.scaling.factor", above=0)
-        attributes["freq_factors"] = _yarn_factors(keys, factor)
+        attributes["freq_factors"] = _yarn_factors(keys, factor, yarn_truncates)
         usual = 1 + yarn_slope * math.log(max(factor, 1))
         magnitude *= keys.extra.number("rope.scaling.yarn_attn_factor", usual)
     elif kind != "none":
@@ -55,7 +58,7 @@ def scaling(keys: Keys, specified: str = "none", yarn_slope: float = 0.1) -> Jso
     return attributes if magnitude == 1 else attributes | {"attn_factor": magnitude}
 
 
-def _yarn_factors(keys: Keys, factor: float) -> list[float]:
+def _yarn_factors(keys: Keys, factor: float, truncates: bool) -> list[float]:
     """Pairs that turn often in the original context are kept, slow ones slowed, and those between blended."""
     if keys.extra.number("rope.scaling.yarn_ext_factor", 1) != 1:
         raise keys.unsupported("a rope.scaling.yarn_ext_factor other than 1")
@@ -69,7 +72,7 @@ def _yarn_factors(keys: Keys, factor: float) -> list[float]:
         return size * math.log(original / (turns * 2 * math.pi)) / (2 * math.log(theta))
 
     low, high = pair_that_turns("yarn_beta_fast", 32), pair_that_turns("yarn_beta_slow", 1)
-    if keys.extra.flag("rope.scaling.yarn_truncate", True):
+    if keys.extra.flag("rope.scaling.yarn_truncate", truncates):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
     slowed = np.clip((np.arange(size // 2) - low) / (high - low or 0.001), 0, 1)

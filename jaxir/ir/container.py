@@ -24,7 +24,7 @@ _STATE_TOKENS = "paperkiln.state_tokens.k"
 _TEMPLATE = "paperkiln.chat_template"
 _BLOCK_COUNT = "paperkiln.block_count"
 
-_APPENDIX_D = (
+APPENDIX_D = (
     *("llama", "mistral", "qwen2", "qwen3", "gpt2", "gptneox", "gemma3", "mamba"),
     # Rule 38 lists the eight above. Revision 1.5 added these graphs, and its suite embeds them too.
     *("phi3", "gemma2", "qwen2moe", "qwen3moe", "deepseek2"),
@@ -129,7 +129,7 @@ def _check_architecture(
     def refusal(reason: str) -> RuleError:
         return RuleError("38", _DOCUMENT, f'{_state(metadata, _ARCHITECTURE)}, not "paperkiln", and {reason}')
 
-    if str(metadata.get(_ARCHITECTURE)) not in _APPENDIX_D:
+    if str(metadata.get(_ARCHITECTURE)) not in APPENDIX_D:
         raise refusal("the IR defines no graph for it")
     try:
         graph = normal_form(build(), shapes)

@@ -7,6 +7,7 @@ from jaxir.ir.signatures import OPS
 
 ADDED_OPS = ("slice", "unit_rms", "experts")
 ADDED_ATTRIBUTES: dict[str, tuple[str, ...]] = {op: ("apply",) for op in OPS if OPS[op].slot}
+ADDED_ATTRIBUTES["attention"] += ("sink_logits", "shared", "chunk")
 
 
 def refuse_extensions(document: Document) -> None:

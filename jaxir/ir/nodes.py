@@ -118,7 +118,7 @@ def _check(node: Node, layers: int | None) -> None:
 def _arity(node: Node) -> Faults:
     signature = OPS[node.op]
     for key, names, allowed in (
-        ("in", node.inputs, signature.reads),
+        ("in", node.inputs, range(4, 5) if node.attributes.get("chunk") else signature.reads),
         ("out", node.outputs, signature.writes),
     ):
         if allowed is not None and len(names) not in allowed:
@@ -159,6 +159,8 @@ def _attention(node: Node) -> Faults:
         yield "40", "relative_kv cannot be combined with position_bias"
     if node["mask"] == "turn_state" and (node["window"] or node["sinks"]):
         yield "15", 'mask "turn_state" needs window and sinks to be 0'
+    if node["mask"] == "turn_state" and node["chunk"]:
+        yield "15", 'mask "turn_state" cannot be combined with chunk'
 
 
 def _moe_ffn(node: Node) -> Faults:

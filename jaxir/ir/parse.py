@@ -126,6 +126,8 @@ def _check_routing(document: Document) -> None:
     for node, raw in zip(document.block, document.json["block"]["nodes"], strict=True):
         if "apply" in raw:
             raise RuleError("43", node.where, "apply cannot be combined with depth_route")
+        if node.attributes.get("shared"):
+            raise RuleError("23", node.where, "shared cannot be combined with depth_route")
         if any(node.at(i).attributes.get("mask") == "turn_state" for i in range(document.layers)):
             raise RuleError("23", node.where, 'mask "turn_state" cannot be combined with depth_route')
     for node in document.nodes:

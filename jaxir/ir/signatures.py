@@ -126,6 +126,10 @@ OPS: Mapping[str, Signature] = {
         relative_kv=_RELATIVE_KV.under("40").optional(),
         softcap=_FACTOR.optional(),
         softmax=TEXT.optional(),
+        # jaxir's own:
+        sink_logits=TENSOR.optional(),
+        shared=FLAG.layered().optional(False),
+        chunk=integer(1).under("10").optional(),
     ),
     "mla_attention": _op(
         4,

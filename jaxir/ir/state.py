@@ -1,6 +1,7 @@
 """The rules that tie stateful nodes to their slots (section 6)."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from jaxir.ir.errors import RuleError, show
 from jaxir.ir.graph import Document, Node, Slot
@@ -42,9 +43,28 @@ def check_state(document: Document) -> None:
             pair = node.at(i), slot.at(i)
             faults = _kv(*pair, state_tokens) if kind == "kv" else _recurrent(*pair)
             refuse_first(faults, node.where, i if varies else None)
+        if node.attributes.get("shared"):
+            _check_sharing(node, document.layers)
     for slot in document.slots.values():
         if slot.name not in readers:
             raise RuleError("11", slot.where, "no node names this slot in its state")
+
+
+def cache_kind(node: Node) -> tuple[Any, ...]:
+    """What an application of `attention` has in common with the one whose cache it shares."""
+    return tuple(node[name] for name in ("state", "kv_heads", "head_dim", "window", "sinks", "mask"))
+
+
+def _check_sharing(node: Node, layers: int) -> None:
+    stored = set()
+    for i in filter(node.runs, range(layers)):
+        if not (here := node.at(i))["shared"]:
+            stored.add(cache_kind(here))
+        elif cache_kind(here) not in stored:
+            message = (
+                "shared needs an earlier application with the same heads and window that stores its keys"
+            )
+            raise RuleError("12", f"{node.where}, application {i}", message)
 
 
 def _kv(node: Node, slot: Slot, state_tokens: bool) -> Faults:

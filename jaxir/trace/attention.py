@@ -16,9 +16,9 @@ from jaxir.trace.plan import Step
 Heads = Float[Array, "rows heads dim"]
 
 
-def attention(frame: Frame, step: Step, q: Value, k: Value, v: Value) -> Value:
-    heads = (x.reshape(len(x), -1, step.node["head_dim"]) for x in (q, k, v))
-    return _attend(frame, step, *heads).reshape(q.shape)
+def attention(frame: Frame, step: Step, q: Value, k: Value, v: Value, chunks: Value | None = None) -> Value:
+    by_head = [x.reshape(len(x), -1, step.node["head_dim"]) for x in (q, k, v)]
+    return _attend(frame, step, by_head[0], by_head[1], by_head[2], chunks).reshape(q.shape)
 
 
 def mla_attention(
@@ -36,7 +36,7 @@ def mla_attention(
     return per_head(_attend(frame, step, q, k[:, None], latent[:, None]), "v_b").reshape(rows, -1)
 
 
-def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads) -> Heads:
+def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads, chunks: Value | None = None) -> Heads:
     name, layer = step.places["state"]
     state, attributes = frame.state, step.node.attributes
     by_turns = attributes.get("mask") == "turn_state"
@@ -45,6 +45,8 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads) -> Heads:
         cells = cells._replace(
             first=jnp.where(frame.wanted.reshape(cells.own.shape), cells.first, cells.own + 1)
         )
+    if chunks is not None:
+        cells = cells._replace(chunks=chunks.reshape(*cells.own.shape, -1) > 0)
     out, pool = attend(
         q,
         k,
@@ -57,6 +59,8 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads) -> Heads:
         frame.number(attributes.get("softcap")),
         _extras(frame, step, by_turns),
         frame.model.mode,
+        sink_logits=frame.optional(step, "sink_logits"),
+        chunk=attributes.get("chunk") or 0,
     )
     frame.state = replace(state, pools=state.pools | {name: pool})
     return out

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 
 from jaxir.ir import Document, Frozen, Node, RuleError, check_tensors, state_shapes
-from jaxir.trace import depth, loops, widths
+from jaxir.ir.state import cache_kind
+from jaxir.trace import depth, loops, sharing, widths
 from jaxir.trace.plan import Kind, Place, Plan, PoolSpec, RecurrentSpec, StackSpec, Step
 from jaxir.trace.widths import Shape
 
@@ -81,12 +82,16 @@ class _Binder:
         self.kinds = dict(_INPUTS)
         self.ctx = document.ctx
         self._longest_list = 0
+        self._last_to_store: dict[Hashable, int] = {}
         self._stacks, self._pools, self._recurrent = _Groups(), _Groups(), _Groups()
 
     def bind(self, nodes: Iterable[Node], application: int | None) -> list[Step]:
-        return [
-            self._step(node.at(application or 0), application) for node in nodes if node.runs(application)
-        ]
+        running: list[Node] = []
+        for node in nodes:
+            if node.runs(application):
+                here = node.at(application or 0)
+                running += sharing.with_kept_keys(here) if node.attributes.get("shared") else [here]
+        return [self._step(node, application) for node in running]
 
     def _step(self, node: Node, application: int | None) -> Step:
         reads = tuple(self.kinds[name] for name in node.inputs)
@@ -102,6 +107,8 @@ class _Binder:
         self._longest_list = max(self._longest_list, writes[0].entries)
         if node.op == "pos_embedding":
             self.ctx = min(self.ctx, widths.as_matrices(shapes["weight"])[1])
+        if chunk := node.attributes.get("chunk"):
+            self.ctx = min(self.ctx, chunk * reads[-1].width)
 
         places = {
             role: self._stacks.add(patterns[role], (shapes[role], role in _MATRICES.get(node.op, ())), name)
@@ -116,6 +123,10 @@ class _Binder:
         if slot.kind == "recurrent":
             return self._recurrent.add(slot.name, (slot.name, Frozen(state_shapes(node))), application)
         self.ctx = min(self.ctx, slot["max_len"])
+        if node.op == "attention" and node["shared"]:
+            application = self._last_to_store[cache_kind(node)]
+        elif node.op == "attention":
+            self._last_to_store[cache_kind(node)] = application
         value_dim = 0 if node.op == "mla_attention" else slot["head_dim"]
         return self._pools.add(slot.name, (slot["kv_heads"], slot["head_dim"], value_dim), application)
 

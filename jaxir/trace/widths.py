@@ -60,6 +60,7 @@ def _widths(node: Node, check: "_Checker", document: Document) -> list[int]:
             return check.inputs(node["heads"] * node["head_dim"], node["kv_heads"] * node["head_dim"])
         case "attention":
             check.inputs(node["heads"] * node["head_dim"], *[node["kv_heads"] * node["head_dim"]] * 2)
+            check.sizes(sink_logits=node["heads"])
         case "mla_attention":
             heads = node["heads"]
             check.inputs(heads * node["qk_nope"], heads * node["qk_rope"], node["kv_rank"], node["qk_rope"])

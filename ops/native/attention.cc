@@ -117,9 +117,14 @@ void run(const Attention& op) {
     group.table = op.table + op.sequence[span.start / sharing] * op.table_width;
     for (int64_t i = 0; i < span.count; ++i) {
       const int64_t row = (span.start + i) / sharing;
-      const int64_t head = row * op.heads + group.kv_head * sharing + (span.start + i) % sharing;
-      group.queries[i] = {op.q + head * op.key_dim, op.out + head * op.value_dim, op.cell[row],
-                          std::max(op.first[row], 0), std::clamp(op.prefix[row], 0, op.cell[row])};
+      const int64_t head = group.kv_head * sharing + (span.start + i) % sharing;
+      group.queries[i] = {op.q + (row * op.heads + head) * op.key_dim,
+                          op.out + (row * op.heads + head) * op.value_dim,
+                          op.cell[row],
+                          std::max(op.first[row], 0),
+                          std::clamp(op.prefix[row], 0, op.cell[row]),
+                          op.sink_logits ? op.sink_logits + head : nullptr,
+                          op.chunks ? op.chunks + row * op.chunk_count : nullptr};
     }
     thread_local Scratch scratch;
     attend(op, group, scratch.take<float>(span.count * (op.keys.width + op.value_dim + kRun)));

@@ -58,6 +58,20 @@ INLINE uint32_t cells_below(int64_t end, int64_t start) {
   return end <= start ? 0 : end - start >= kPage ? ~0u : (1u << (end - start)) - 1;
 }
 
+// The bits of the cells that a query sees in the page that begins at `start`.
+INLINE uint32_t visible_cells(const Attention& op, const QueryGroup::Query& query, int64_t start) {
+  const auto between = [&](int64_t first, int64_t end) { return cells_below(end, start) & ~cells_below(first, start); };
+  const uint32_t visible = between(0, query.prefix) | between(query.first, query.cell + 1);
+  if (!query.chunks) return visible;
+  uint32_t chosen = 0;
+  for (int64_t c = start / op.chunk_size; c * op.chunk_size < start + kPage; ++c) {
+    if (c == query.cell / op.chunk_size || (c < op.chunk_count && query.chunks[c])) {
+      chosen |= between(c * op.chunk_size, (c + 1) * op.chunk_size);
+    }
+  }
+  return visible & chosen;
+}
+
 struct Softmax {
   Floats sums;
   float peak;
@@ -110,7 +124,7 @@ void attend(const Attention& op, const QueryGroup& group, float* scratch) {
   for (int64_t i = 0; i < n; ++i) {
     const QueryGroup::Query& query = group.queries[i];
     for (int64_t j = 0; j < op.key_dim; ++j) q[i * key_width + j] = query.q[j] * op.scale;
-    softmax[i] = {Floats{}, -__FLT_MAX__};
+    softmax[i] = query.sink_logit ? Softmax{Floats{1}, *query.sink_logit} : Softmax{Floats{}, -__FLT_MAX__};
     if (query.first < first) first = query.first;
     if (query.cell > last) last = query.cell;
     if (query.prefix > prefix) prefix = query.prefix;
@@ -121,6 +135,9 @@ void attend(const Attention& op, const QueryGroup& group, float* scratch) {
     if (start > last) break;
     const int64_t page = group.table[start / kPage];
     if (page < 0 || page >= op.pages) continue;
+    uint32_t visible[kQueries], seen = 0;
+    for (int64_t i = 0; i < n; ++i) seen |= visible[i] = visible_cells(op, group.queries[i], start);
+    if (!seen) continue;
     const PageReader<Kind> keys(op.keys, page * op.kv_heads + group.kv_head);
 
     alignas(64) float scores[kQueries * kPage];
@@ -128,13 +145,8 @@ void attend(const Attention& op, const QueryGroup& group, float* scratch) {
     for (int64_t j = 0; j < op.key_dim; j += kStrip) {
       multiply_strip([&](int k, int cell) { return keys.key(j + k, cell); }, q + j, key_width, scores, kPage, n);
     }
-    uint32_t seen = 0;
     for (int64_t i = 0; i < n; ++i) {
-      const QueryGroup::Query& query = group.queries[i];
-      const uint32_t visible = cells_below(query.prefix, start) |
-                               (cells_below(query.cell + 1, start) & ~cells_below(query.first, start));
-      softmax[i].absorb(scores + i * kPage, visible, op.softcap, out + i * width, width);
-      seen |= visible;
+      softmax[i].absorb(scores + i * kPage, visible[i], op.softcap, out + i * width, width);
     }
 
     for (int64_t j = 0; j < width; j += kRun) {

@@ -72,8 +72,8 @@ Plane plane(Any codes, Any scales, int64_t layer, int64_t width) {
 
 // The pool's four arrays come last among both operands and results, which alias them.
 ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints layer, Floats numbers,
-                     ffi::RemainingArgs, Out<Floats> out, Out<Any> keys, Out<Any> key_scales, Out<Any> values,
-                     Out<Any> value_scales, int32_t format) {
+                     Floats sink_logits, Ints chunks, ffi::RemainingArgs, Out<Floats> out, Out<Any> keys,
+                     Out<Any> key_scales, Out<Any> values, Out<Any> value_scales, int32_t format, int32_t chunk) {
   const int64_t rows = q.dimensions()[0], per_code = CacheFormat(format) == CacheFormat::Q4 ? 2 : 1;
   const int32_t* c = cells.typed_data();
   run(Attention{q.typed_data(),
@@ -98,6 +98,10 @@ ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints 
                 keys->dimensions()[1],
                 numbers.typed_data()[0],
                 numbers.typed_data()[1],
+                sink_logits.element_count() ? sink_logits.typed_data() : nullptr,
+                chunks.element_count() && chunk > 0 ? chunks.typed_data() : nullptr,
+                chunks.dimensions().back(),
+                chunk,
                 out->typed_data()});
   return ffi::Error::Success();
 }
@@ -170,13 +174,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_attention, attention,
                                   .Arg<Ints>()
                                   .Arg<Ints>()
                                   .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Ints>()
                                   .RemainingArgs()
                                   .Ret<Floats>()
                                   .Ret<Any>()
                                   .Ret<Any>()
                                   .Ret<Any>()
                                   .Ret<Any>()
-                                  .Attr<int32_t>("format"));
+                                  .Attr<int32_t>("format")
+                                  .Attr<int32_t>("chunk"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_mask, mask, ffi::Ffi::Bind().Arg<Ints>().RemainingArgs().Ret<Any>());
 

@@ -31,6 +31,8 @@ struct QueryGroup {
     const float* q;
     float* out;
     int32_t cell, first, prefix;
+    const float* sink_logit;  // or null
+    const int32_t* chunks;    // or null
   } queries[kQueries];
 };
 

@@ -71,6 +71,9 @@ struct Attention {
   Plane keys, values;  // with values.width == 0, a value is the start of its key
   int64_t rows, heads, kv_heads, key_dim, value_dim, sequences, table_width, pages;
   float scale, softcap;
+  const float* sink_logits;  // [heads], or null
+  const int32_t* chunks;     // [rows, chunk_count], or null: those that a row sees beside its own
+  int64_t chunk_count, chunk_size;
   float* out;  // [rows, heads, value_dim]
 };
 

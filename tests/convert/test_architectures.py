@@ -9,12 +9,13 @@ import pytest
 
 import jaxir
 from jaxir import ir
-from jaxir.convert.architectures import ARCHITECTURES, build_document
+from jaxir.convert.architectures import build_document
 from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.documents import DOCUMENT_KEY
 from jaxir.convert.gguf_writer import to_gguf
 from jaxir.convert.sources import open_checkpoint
 from jaxir.errors import JaxirError
+from jaxir.ir.container import APPENDIX_D
 from tests.support.data import hub_folder, reference, shared
 from tests.support.transformers_models import (
     IDS,
@@ -293,7 +294,7 @@ def nodes_of(file, op):
     return [node for part in ("block", "head") for node in document[part]["nodes"] if node["op"] == op]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", APPENDIX_D)
 def test_a_plain_file_runs_by_the_graph_of_the_specification(architecture):
     file = small(architecture)
     assert ir.parse_document(build_document(file)) == ir.parse_document(build_document(file, strict=True))

@@ -60,8 +60,8 @@ int main(int, char** argv) {
   } else if (handler == "advance") {
     advance(i(0), i(1), {&args, 2}, i(n));
   } else {
-    attention(f(0), f(1), f(2), i(3), i(4), i(5), f(6), {&args, 7}, f(n), any(n + 1), any(n + 2), any(n + 3),
-              any(n + 4), attribute(0)[0]);
+    attention(f(0), f(1), f(2), i(3), i(4), i(5), f(6), f(7), i(8), {&args, 9}, f(n), any(n + 1), any(n + 2),
+              any(n + 3), any(n + 4), attribute(0)[0], attribute(1)[0]);
   }
   for (int r = n; r < n + m; ++r) std::cout.write(stored[r].bytes.data(), stored[r].bytes.size());
 }

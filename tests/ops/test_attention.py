@@ -15,9 +15,12 @@ SHAPES = {  # heads, kv_heads, key_dim, value_dim, window, sinks, softcap
     "grouped": (6, 2, 64, 64, 0, 0, None),
     "odd": (3, 3, 13, 13, 0, 0, None),
     "window": (2, 1, 40, 40, 37, 3, 2.0),
+    "sparse": (4, 2, 16, 16, 0, 0, None),  # with CHOSEN and SINK_LOGITS
     "latent": (50, 1, 44, 36, 0, 0, None),
 }
-LENGTH, WIDTH = 150, 5
+LENGTH, WIDTH, CHUNK = 150, 5, 23
+CHOSEN = np.random.default_rng(2).random((2, LENGTH, 7)) < 0.3
+SINK_LOGITS = np.array([-9, 0.5, 3, 6], np.float32)
 
 
 @functools.cache
@@ -37,7 +40,7 @@ def run(name, format, mode, spans, stale=0):
     if stale:
         pool = Pool(pool.keys, pool.key_scales, pool.values + stale, pool.value_scales, format)
     table = jnp.asarray(np.random.default_rng(1).permutation(2 * WIDTH).reshape(2, WIDTH), jnp.int32)
-    attend = attention if mode.native else jax.jit(attention, static_argnums=10)
+    attend = attention if mode.native else jax.jit(attention, static_argnums=(10, 12))
     outputs = []
     for span in spans:
         own = np.tile([*span, -1], (2, 1))  # with a row of padding
@@ -45,7 +48,9 @@ def run(name, format, mode, spans, stale=0):
         arrays = np.arange(2)[:, None] + 0 * own, own, first, np.minimum(first, sinks), 0 * own - 1
         q, k, v = (jnp.asarray(x[:, own[0]].reshape(own.size, *x.shape[2:])) for x in case(name))
         cells = Cells(*(jnp.asarray(a, jnp.int32) for a in arrays))
-        out, pool = attend(q, k, v, pool, 1, table, cells, 0.3, softcap, None, mode)
+        more = (jnp.asarray(SINK_LOGITS), CHUNK) if name == "sparse" else ()
+        cells = cells._replace(chunks=jnp.asarray(CHOSEN[:, own[0]]) if more else None)
+        out, pool = attend(q, k, v, pool, 1, table, cells, 0.3, softcap, None, mode, *more)
         out = np.asarray(out).reshape(*own.shape, *out.shape[1:])
         assert not out[:, -1].any()
         outputs.append(out[:, :-1])
@@ -59,7 +64,11 @@ def textbook(name):
     scores = softcap * np.tanh(scores / softcap) if softcap else scores
     p, j = np.ogrid[:LENGTH, :LENGTH]
     weights = np.exp(scores) * ((j <= p) & ((j < sinks) | (j > p - (window or LENGTH))))
-    return np.einsum("bhpj,bjhd->bphd", weights / weights.sum(-1, keepdims=True), v)
+    sunk = 0
+    if name == "sparse":
+        weights *= (CHOSEN[:, p, j // CHUNK] | (j // CHUNK == p // CHUNK))[:, None]
+        sunk = np.exp(SINK_LOGITS)[:, None, None]
+    return np.einsum("bhpj,bjhd->bphd", weights / (weights.sum(-1, keepdims=True) + sunk), v)
 
 
 CHUNKS = (range(75), range(75, LENGTH))
@@ -90,7 +99,7 @@ def test_kernel_stores_and_attends_as_the_definition_does(kernels, name, format)
         np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("name", ["grouped", "window"])
+@pytest.mark.parametrize("name", ["grouped", "window", "sparse"])
 def test_kernel_gives_the_same_bits_in_any_chunking(kernels, name):
     spans = [range(1), range(1, 31), range(31, 33), range(33, 149), range(149, LENGTH)]
     np.testing.assert_array_equal(
