@@ -3,12 +3,13 @@
 These names are the public interface, with the few others that docs/api.md lists.
 """
 
+from jaxir.api.batcher import Batcher, Ticket
 from jaxir.api.llm import LLM
 from jaxir.api.load import load, load_tokenizer
 from jaxir.api.session import Session
 from jaxir.engine.decode import bind_grammars, decode
 from jaxir.engine.memory import Admission, DeniedError
-from jaxir.engine.results import Chunk, Completion
+from jaxir.engine.results import Chunk, Completion, Score
 from jaxir.errors import JaxirError, JaxirWarning, SchemaError
 from jaxir.schema import Grammar
 from jaxir.text import Tokenizer
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Admission",
+    "Batcher",
     "Chunk",
     "Completion",
     "DeniedError",
@@ -28,8 +30,10 @@ __all__ = [
     "JaxirWarning",
     "Model",
     "SchemaError",
+    "Score",
     "Session",
     "State",
+    "Ticket",
     "Tokenizer",
     "bind_grammars",
     "commit",

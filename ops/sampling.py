@@ -57,6 +57,10 @@ def sample(
     scores = jax.lax.cond(
         (sampler.temperature > 0).any(), lambda: _perturb(logits, sampler, length), lambda: logits
     )
+    return best(scores)
+
+
+def best(scores: Logits) -> Int[Array, " batch"]:
     # XLA vectorises these two reductions on a CPU, and not `argmax`. Scores that are NaN give token 0.
     ids = jnp.arange(vocab := scores.shape[1], dtype=jnp.int32)[None]
     return jnp.where(scores == scores.max(1, keepdims=True), ids, vocab).min(1) % vocab
@@ -64,11 +68,18 @@ def sample(
 
 def logprobs(logits: Logits, tokens: Int[Array, " batch"]) -> Logprobs:
     """The log-probabilities of the tokens and of the likeliest alternatives."""
-    top, top_ids = jax.lax.top_k(logits, min(MAX_ALTERNATIVES, logits.shape[1]))
-    peak = logits.max(1, keepdims=True)
-    log_total = jnp.log(_sum(jnp.exp(logits - peak)))
-    chosen = jnp.take_along_axis(logits, tokens[:, None], 1)
-    return Logprobs((chosen - peak - log_total)[:, 0], top_ids, top - peak - log_total)
+    _, top_ids = jax.lax.top_k(logits, min(MAX_ALTERNATIVES, logits.shape[1]))
+    scores = log_softmax(logits)
+    return Logprobs(
+        jnp.take_along_axis(scores, tokens[:, None], 1)[:, 0],
+        top_ids,
+        jnp.take_along_axis(scores, top_ids, 1),
+    )
+
+
+def log_softmax(logits: Logits) -> Logits:
+    shifted = logits - logits.max(1, keepdims=True)
+    return shifted - jnp.log(_sum(jnp.exp(shifted)))
 
 
 def _penalise(

@@ -8,13 +8,15 @@ from typing import Any, Literal, Unpack, overload
 import numpy as np
 from jaxtyping import Float
 
+from jaxir.api.batcher import Batcher
 from jaxir.api.chat import ChatKeywords, Messages, chat_request
-from jaxir.api.prompts import Ids, Prompt, Prompts
+from jaxir.api.prompts import Ids, Prompt, Prompts, naming
+from jaxir.api.scoring import Pairs
 from jaxir.api.session import Session
 from jaxir.engine import session_file
 from jaxir.engine.options import Keywords, Options, grammar_of
 from jaxir.engine.request import Request
-from jaxir.engine.results import Chunk, Completion
+from jaxir.engine.results import Chunk, Completion, Score
 from jaxir.engine.runner import Runner
 from jaxir.engine.scheduler import Scheduler
 from jaxir.errors import JaxirError
@@ -25,7 +27,9 @@ from jaxir.trace.model import Model
 class LLM:
     """A loaded model with its cache. Make one with `jaxir.load`. Threads may share it, and then batch."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, admission: Any = None) -> None:
+        self.admission = admission
+        """Whether the context that was configured fits in memory, and which does."""
         self._scheduler = Scheduler(runner)
         self._prompts = Prompts(runner)
         self._fingerprint = cache(partial(session_file.fingerprint, runner.model))
@@ -70,10 +74,8 @@ class LLM:
             raise JaxirError(f"there are {len(schemas)} schemas for {len(prompts)} prompts")
         options, requests = self._options(keywords), []
         for index, (prompt, schema) in enumerate(zip(prompts, schemas, strict=True)):
-            try:
+            with naming(f"prompts[{index}]"):
                 requests.append(self._request(prompt, replace(options, schema=grammar_of(schema))))
-            except JaxirError as error:
-                raise type(error)(f"prompts[{index}]: {error}") from None
         return self._scheduler.complete(requests)
 
     def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Iterator[Chunk]:
@@ -97,12 +99,19 @@ class LLM:
         request = chat_request(self._prompts, messages, stream, **keywords)
         if stream:
             return self._scheduler.stream(request)
-        (completion,) = self._scheduler.complete([request])
-        if not keywords.get("tools"):  # a template record marks calls by a token, offered tools or not
-            reply = self.model.lexicon.template.reply(completion.tokens)
-            if reply["tool_calls"]:
-                return replace(completion, text=reply["content"], tool_calls=reply["tool_calls"])
-        return completion
+        return self._scheduler.complete([request])[0]
+
+    def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Score]:
+        """The probability of each continuation after its context. What contexts share is computed once."""
+        if isinstance(pairs, str) or not isinstance(pairs, Iterable):
+            raise JaxirError(f"pairs must be a list of (context, continuation), not {type(pairs).__name__}")
+        encoded = Pairs(self._prompts, pairs, "pairs")
+        self._scheduler.finish(encoded.works)
+        return encoded.scores()
+
+    def batcher(self) -> Batcher:
+        """For continuous batching, with requests that come, go and differ in every setting."""
+        return Batcher(self._scheduler, self._prompts)
 
     def logits(self, ids: Ids) -> Float[np.ndarray, "length vocab"]:
         """The logits after each of the ids."""

@@ -1,6 +1,7 @@
 """Turns what a caller gives, text or ids, into requests for the scheduler."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from jaxtyping import ArrayLike, Int
@@ -19,7 +20,7 @@ Prompt = str | Ids
 
 class Prompts:
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+        self.runner = runner
         self.model = runner.model
 
     def ids(self, ids: Any, what: str) -> list[int]:
@@ -60,7 +61,16 @@ class Prompts:
         length = prompt.length if isinstance(prompt, Context) else len(prompt)
         if not length:
             raise JaxirError("the prompt is empty")
-        self._runner.check_fits(length, "the prompt", room=1)
+        self.runner.check_fits(length, "the prompt", room=1)
         if options.schema and not end_ids:
             raise JaxirError("a schema needs an end token to finish on, and the model has none")
-        return Request(prompt, length, options, self._runner.ctx, end_ids, streaming, text, reply)
+        return Request(prompt, length, options, self.runner.ctx, end_ids, streaming, text, reply)
+
+
+@contextmanager
+def naming(item: str) -> Iterator[None]:
+    """Say in an error which item of a list was at fault."""
+    try:
+        yield
+    except JaxirError as error:
+        raise type(error)(f"{item}: {error}") from None

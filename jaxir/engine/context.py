@@ -26,10 +26,15 @@ class Private(NamedTuple):
 
 
 class Context:
-    def __init__(self, plan: Plan, ctx: int, blank: Private, evict: bool = True) -> None:
+    def __init__(self, plan: Plan, ctx: int, blank: Private, evict: bool, shares: bool) -> None:
         self.plan = plan
         slots = [slot for slot in plan.document.slots.values() if slot.kind == "kv"]
         self.evicts = evict and bool(slots) and all(slot["evict"] for slot in slots)
+        self.shares = shares and "turn_state" not in plan.masks
+        """Whether it reads and feeds the prefix cache."""
+        self.has_private = bool(plan.recurrent) or plan.routes_depth
+        self.fork = 0
+        """A position at which prefill should pause, to leave a checkpoint for later sequences."""
         self.buffer = np.zeros(ctx, np.int32)
         self.length = 0
         self.held = 0
@@ -38,7 +43,7 @@ class Context:
         """A row for each half."""
         self.private = blank
         self._checkpoints = {0: blank}
-        self._rope_side = 0
+        self.rope_side = 0
 
     @property
     def ids(self) -> Int[np.ndarray, " length"]:
@@ -73,9 +78,9 @@ class Context:
     def settle_rope(self) -> None:
         """Start again if the length now chooses other LongRoPE factors than the rows held were given."""
         side = sum(self.length > switch for switch in self.plan.rope_switches)
-        if side != self._rope_side:
+        if side != self.rope_side:
             self.rewind(0)
-            self._rope_side = side
+            self.rope_side = side
 
     @property
     def oldest_text(self) -> int:

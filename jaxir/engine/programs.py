@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.engine import decode
 from jaxir.engine.context import Private
 from jaxir.ops.cache import Pool
+from jaxir.ops.sampling import best, log_softmax
 from jaxir.trace import state as states
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
@@ -72,6 +73,14 @@ def head(model: Model, hidden: Hidden) -> Float[Array, "rows vocab"]:
     return run_head(model, hidden)
 
 
+@jax.jit
+def score(
+    model: Model, hidden: Hidden, targets: Int[Array, " rows"]
+) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
+    logits = run_head(model, hidden)
+    return jnp.take_along_axis(log_softmax(logits), targets[:, None], 1)[:, 0], best(logits) == targets
+
+
 @partial(jax.jit, static_argnames="ctx")
 def blank_private(model: Model, ctx: int) -> Private:
     return Private(
@@ -90,3 +99,9 @@ def read_page(pools: Pools, page: Int[Array, ""]) -> Pools:
 @partial(jax.jit, donate_argnames="pools")
 def write_page(pools: Pools, page: Int[Array, ""], contents: Pools) -> Pools:
     return jax.tree.map(lambda array, new: array.at[:, page].set(new), pools, contents)
+
+
+@partial(jax.jit, donate_argnames="pools")
+def copy_page(pools: Pools, source: Int[Array, ""], target: Int[Array, ""]) -> Pools:
+    # Without the barrier, XLA fuses the read into the write, and so copies the whole pool.
+    return write_page(pools, target, jax.lax.optimization_barrier(read_page(pools, source)))

@@ -9,7 +9,8 @@ import numpy as np
 from jaxir.engine.context import Context
 from jaxir.engine.decode import MAX_BURST
 from jaxir.engine.options import Options
-from jaxir.engine.results import Chunk, FinishReason, TokenLogprob
+from jaxir.engine.results import Chunk, FinishReason, TokenLogprob, Usage
+from jaxir.engine.work import Work
 from jaxir.ops.grammar import STATE_SIZE
 from jaxir.text import TextStream
 from jaxir.text.reply_reader import Phase, ReplyReader
@@ -28,7 +29,7 @@ class Reply:
     """The tokens that end the thinking block by force."""
 
 
-class Request:
+class Request(Work):
     """`text` is None for a model without a tokenizer, whose chunks then have tokens only."""
 
     def __init__(
@@ -42,8 +43,7 @@ class Request:
         text: TextStream | None,
         reply: Reply | None,
     ) -> None:
-        self.prompt = prompt
-        """Ids, or a session's sequence, which the generation extends."""
+        super().__init__(prompt)
         self.prompt_length = prompt_length
         self.options = options.seeded()
         self.streaming = streaming
@@ -52,8 +52,7 @@ class Request:
         self.forced: list[int] = []
         """Tokens that come next, in place of drawn ones."""
         self.chunks: deque[Chunk] = deque()
-        self.finished = False
-        """Anyone may set it, to cancel: the scheduler drops the request at its next step."""
+        self._generated = 0
         self._remaining = min(ctx - prompt_length, ctx if options.max_tokens is None else options.max_tokens)
         self._burst = _BURST_WITH_STOPS if options.stop else MAX_BURST
         self._text = text
@@ -92,6 +91,7 @@ class Request:
         if reason and self._text:
             pieces.append(self._sort(self._show(len(self._unshown)) + self._text.flush(), final=True))
             reason = "stop" if self._text.stopped else reason
+        self._generated += count
         calls = self._reply.reader.tool_calls() if reason and self._reply else []
         self.chunks.append(
             Chunk(
@@ -101,6 +101,9 @@ class Request:
                 finish_reason="tool_calls" if calls and reason == "stop" else reason,
                 reasoning="".join(reasoning for reasoning, _ in pieces),
                 tool_calls=calls,
+                usage=Usage(self.prompt_length, self._generated, self.cached_tokens, self._generated)
+                if reason
+                else None,
             )
         )
         self.finished |= reason is not None

@@ -1,7 +1,7 @@
 """What a generation gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
@@ -20,8 +20,16 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class Usage:
+    """The last four say how the work was done. They do not count when results are compared."""
+
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = field(default=0, compare=False)
+    """Those of the prompt that were found in the prefix cache."""
+    passes: int = field(default=0, compare=False)
+    """Runs of the model that gave tokens. Without speculation, each gives one."""
+    drafted: int = field(default=0, compare=False)
+    accepted: int = field(default=0, compare=False)
 
     @property
     def total_tokens(self) -> int:
@@ -40,6 +48,8 @@ class Chunk:
     reasoning: str
     tool_calls: list[dict[str, Any]]
     """Whole, on the last chunk."""
+    usage: Usage | None = None
+    """On the last chunk."""
 
 
 @dataclass(frozen=True)
@@ -56,15 +66,27 @@ class Completion:
     tool_calls: list[dict[str, Any]]
 
     @staticmethod
-    def of(chunks: Sequence[Chunk], prompt_tokens: int) -> "Completion":
+    def of(chunks: Sequence[Chunk]) -> "Completion":
         tokens, last = [token for chunk in chunks for token in chunk.tokens], chunks[-1]
         assert last.finish_reason
+        assert last.usage
         return Completion(
             "".join(chunk.text for chunk in chunks),
             tokens,
             last.finish_reason,
             None if last.logprobs is None else [each for chunk in chunks for each in chunk.logprobs or ()],
-            Usage(prompt_tokens, len(tokens)),
+            last.usage,
             "".join(chunk.reasoning for chunk in chunks),
             last.tool_calls,
         )
+
+
+@dataclass(frozen=True)
+class Score:
+    logprob: float
+    """Of the whole continuation."""
+    is_greedy: bool
+    """Whether each of its tokens was the likeliest."""
+    tokens: list[int]
+    """The continuation, as it was scored."""
+    context_tokens: int

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from functools import cached_property
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxir.engine import programs
 from jaxir.engine.context import Context, Private
@@ -21,12 +22,21 @@ from jaxir.trace.step import Hidden
 
 ROW_BUCKETS = (16, 64, 256)
 HEAD_BUCKETS = (1, 16, 256)
+SCORE_BUCKETS = (4, 32)
 BATCH_BUCKETS = (1, 2, 4, 8, 16, 32)
+MAX_LANES = BATCH_BUCKETS[-1]
 _NO_GRAMMAR = np.zeros((1, STATE_SIZE), np.int32)
 
 
 def bucket(size: int, buckets: Sequence[int]) -> int:
     return next(each for each in buckets if each >= size)
+
+
+def _pick(hidden: Hidden, rows: Int[np.ndarray, " n"], buckets: Sequence[int]) -> Hidden:
+    padded = np.resize(rows, bucket(len(rows), buckets))
+    picked = jax.tree.map(lambda leaf: np.asarray(leaf)[padded], hidden)
+    picked.choice[len(rows) :] = -1
+    return picked
 
 
 class Runner:
@@ -35,9 +45,13 @@ class Runner:
     def __init__(self, model: Model, ctx: int, pages: int, pools: programs.Pools) -> None:
         self.model = model
         self.ctx = ctx
-        self.pages = Pages(pages)
+        self.pages = Pages(pages, self._copy_page)
         self.lock = threading.RLock()
         self._pools: programs.Pools | None = pools
+        self._pool_shapes = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding if a.committed else None),
+            pools,
+        )
 
     @cached_property
     def _blank(self) -> Private:
@@ -48,8 +62,8 @@ class Runner:
             else Private({}, None)
         )
 
-    def context(self, evict: bool = True) -> Context:
-        return Context(self.model.plan, self.ctx, self._blank, evict)
+    def context(self, evict: bool = True, shares: bool = False) -> Context:
+        return Context(self.model.plan, self.ctx, self._blank, evict, shares)
 
     def check_fits(self, length: int, what: str, room: int = 0) -> None:
         """Refuse a sequence that, with `room` more tokens, is longer than the context."""
@@ -65,6 +79,7 @@ class Runner:
     def prefill(self, context: Context, stop: int) -> Hidden:
         """Run the next chunk of a sequence's ids, ending at `stop` or before."""
         start, stop = context.held, min(stop, context.held + ROW_BUCKETS[-1])
+        stop = context.fork if start < context.fork < stop else stop
         tokens, positions = np.full((2, 1, bucket(stop - start, ROW_BUCKETS)), -1, np.int32)
         tokens[0, : stop - start], positions[0, : stop - start] = context.ids[start:stop], range(start, stop)
         rows = Rows._make([tokens, positions, np.zeros(1, np.int32), np.full(1, context.length, np.int32)])
@@ -76,6 +91,7 @@ class Runner:
             jax.block_until_ready((self._pools, private, hidden))
         context.advance(stop, private)
         self.pages.trim(context)
+        self.pages.remember(context)
         return hidden
 
     def catch_up(self, context: Context, logits_of_last: int = 0) -> Float[np.ndarray, "last vocab"]:
@@ -92,10 +108,19 @@ class Runner:
         return logits
 
     def _head(self, hidden: Hidden, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n vocab"]:
-        padded = np.resize(rows, bucket(len(rows), HEAD_BUCKETS))
-        picked = jax.tree.map(lambda leaf: np.asarray(leaf)[padded], hidden)
-        picked.choice[len(rows) :] = -1
-        return np.asarray(programs.head(self.model, picked))[: len(rows)]
+        return np.asarray(programs.head(self.model, _pick(hidden, rows, HEAD_BUCKETS)))[: len(rows)]
+
+    def score(
+        self, hidden: Hidden, rows: Int[np.ndarray, " n"], targets: Int[np.ndarray, " n"]
+    ) -> tuple[Float[np.ndarray, " n"], Bool[np.ndarray, " n"]]:
+        """Each target's log-probability after its row, and whether it is the likeliest token there."""
+        logprobs, greedy = np.empty(len(rows), np.float32), np.empty(len(rows), bool)
+        for start in range(0, len(rows), SCORE_BUCKETS[-1]):
+            part = slice(start, start + SCORE_BUCKETS[-1])
+            picked = _pick(hidden, rows[part], SCORE_BUCKETS)
+            scored = programs.score(self.model, picked, np.resize(targets[part], len(picked.choice)))
+            logprobs[part], greedy[part] = (np.asarray(each)[: len(rows[part])] for each in scored)
+        return logprobs, greedy
 
     def decode(
         self,
@@ -128,6 +153,10 @@ class Runner:
             with self._donating() as pools:
                 self._pools = programs.write_page(pools, np.int32(page), content)
 
+    def _copy_page(self, source: int, target: int) -> None:
+        with self._donating() as pools:
+            self._pools = programs.copy_page(pools, np.int32(source), np.int32(target))
+
     def _batch(
         self, contexts: list[Context], grammar_states: Int[np.ndarray, "lanes size"]
     ) -> programs.Batch:
@@ -145,7 +174,9 @@ class Runner:
         """If a call fails or is interrupted, the pools may be gone: every sequence then runs again."""
         try:
             if self._pools is None:
-                self._pools = programs.empty_pools(self.model.plan, self.pages.capacity, self.model.kv_format)
+                self._pools = jax.tree.map(
+                    lambda s: jnp.zeros(s.shape, s.dtype, device=s.sharding), self._pool_shapes
+                )
             yield self._pools
         except BaseException:
             self._pools = None

@@ -1,163 +1,153 @@
 """Decides what the device does next. A lone generation is a batch of one."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import jax
-import numpy as np
-from jaxtyping import Int
+from collections.abc import Iterable, Iterator, Sequence
 
 from jaxir.engine.context import Context
-from jaxir.engine.decode import MAX_BURST, Limits, Steering
+from jaxir.engine.decoder import Decoder
 from jaxir.engine.request import Request
-from jaxir.engine.results import Chunk, Completion, TokenLogprob
-from jaxir.engine.runner import BATCH_BUCKETS, Runner, bucket
-from jaxir.ops.grammar import STATE_SIZE
-from jaxir.ops.sampling import Logprobs
+from jaxir.engine.results import Chunk, Completion
+from jaxir.engine.runner import MAX_LANES, Runner
+from jaxir.engine.scoring import Scoring
+from jaxir.engine.work import Work
 
-_DEVICE_END_IDS = 16  # a burst ends early on these; the host catches any further ones
+_PATIENCE = MAX_LANES  # chunks of prefill that decoding waits for, unless someone is watching a stream
 
 
 class Scheduler:
-    """Requests run in the order of their arrival, as many at a time as lanes and pages allow.
+    """Work runs in the order of its arrival, as much at a time as lanes and pages allow.
 
     There is no thread of its own: whoever waits for a result steps the scheduler, for all.
     """
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self._waiting: deque[Request] = deque()
-        self._started: dict[Request, Context] = {}
-        self._steering: tuple[list[Request], Steering] | None = None
+        self.decoder = Decoder(runner)
+        self._waiting: deque[Work] = deque()
+        self._started: dict[Work, Context] = {}
+        self._chunks_since_decode = 0
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._started)
+
+    def admit(self, works: Iterable[Work]) -> None:
+        self._waiting.extend(works)
+
+    def step(self) -> None:
+        """One chunk of one sequence's prefill, or one burst of decoding for all that are ready."""
+        with self.runner.lock:
+            self._drop_finished()
+            if running := self._choose():
+                self._advance(running)
+            self._drop_finished()
+
+    def cancel(self, works: Iterable[Work]) -> None:
+        with self.runner.lock:
+            for work in works:
+                work.finished = True
+            self._drop_finished()
+
+    def finish(self, works: Sequence[Work]) -> None:
+        """Admit the works and run them to their ends. If one fails, the rest are cancelled."""
+        self.admit(works)
+        try:
+            for work in works:
+                while not work.finished:
+                    self.step()
+                if work.error:
+                    raise work.error
+        finally:
+            self.cancel(works)
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
-        self._waiting.extend(requests)
-        try:
-            return [Completion.of(list(self._chunks(each)), each.prompt_length) for each in requests]
-        finally:
-            self._cancel(requests)
+        self.finish(requests)
+        return [Completion.of(each.chunks) for each in requests]
 
     def stream(self, request: Request) -> Iterator[Chunk]:
-        self._waiting.append(request)
+        self.admit([request])
         try:
-            yield from self._chunks(request)
+            while True:
+                with self.runner.lock:
+                    while not (request.chunks or request.finished):
+                        self.step()
+                    if not request.chunks:
+                        break
+                    chunk = request.chunks.popleft()
+                yield chunk
+            if request.error:
+                raise request.error
         finally:
             request.finished = True  # no lock: the collector may close a generator at any moment
 
-    def _chunks(self, request: Request) -> Iterator[Chunk]:
-        while True:
-            with self.runner.lock:
-                while not request.chunks:
-                    self._step()
-                chunk = request.chunks.popleft()
-            yield chunk
-            if chunk.finish_reason:
-                return
-
-    def _cancel(self, requests: Sequence[Request]) -> None:
-        with self.runner.lock:
-            for request in requests:
-                request.finished = True
-            self._drop_finished()
-
-    def _step(self) -> None:
-        self._drop_finished()
-        running = self._choose()
-        for context in running.values():
-            context.settle_rope()
-            context.rewind(context.length - 1)
-            if context.held < context.length - 1:
-                # The newest id is left for the decode program, so that only one program samples.
-                self.runner.prefill(context, context.length - 1)
-                return
-        self._decode(running)
-        self._drop_finished()
-
     def _drop_finished(self) -> None:
-        for request in [each for each in self._started if each.finished]:
-            if (context := self._started.pop(request)) is not request.prompt:
+        for work in [each for each in self._started if each.finished]:
+            if (context := self._started.pop(work)) is not work.prompt:
                 self.runner.pages.release(context)
+            self._dropped(work)
 
-    def _choose(self) -> dict[Request, Context]:
-        """The oldest requests that fit. One that no longer does may lose its pages, and resumes later."""
-        while self._waiting and len(self._started) < BATCH_BUCKETS[-1]:
-            if not (request := self._waiting.popleft()).finished:
-                self._started[request] = self._context_for(request)
-        running, pages = {}, 0
-        for request, context in self._started.items():
-            pages += int(context.pages_needed(context.length - 1 + self._steps(request, context)).sum())
-            if pages > self.runner.pages.capacity:
-                break
-            running[request] = context
-        return running
+    def _dropped(self, work: Work) -> None:
+        self.decoder.forget(work)
+        notify, work.on_dropped = work.on_dropped, None  # which would keep a cycle alive
+        if notify:
+            notify()
 
-    def _context_for(self, request: Request) -> Context:
-        if isinstance(request.prompt, Context):
-            return request.prompt
-        context = self.runner.context()
-        context.append(request.prompt)
+    def _choose(self) -> dict[Work, Context]:
+        """The oldest works that fit. One that no longer does may lose its pages, and resumes later."""
+        while self._waiting and len(self._started) < MAX_LANES:
+            if (work := self._waiting.popleft()).finished:
+                self._dropped(work)
+            else:
+                self._started[work] = self._context_for(work)
+        started = list(self._started.items())
+        stops = {context: self._stop(work, context) for work, context in started}
+        count = self.runner.pages.fitting(stops)
+        while count < len(started) and self._recall(*started[count]):  # what it shares, it need not fit
+            count = self.runner.pages.fitting(stops)
+        return dict(started[:count])
+
+    def _context_for(self, work: Work) -> Context:
+        if isinstance(work.prompt, Context):
+            return work.prompt
+        context = self.runner.context(shares=True)
+        context.append(work.prompt)
         return context
 
-    def _steps(self, request: Request, context: Context) -> int:
-        """A burst ends at a LongRoPE switch, past which the sequence has to be run again."""
-        switches = [at - context.length + 1 for at in context.plan.rope_switches if at >= context.length]
-        return min([request.steps, *switches])
+    def _stop(self, work: Work, context: Context) -> int:
+        """The position up to which it needs pages."""
+        if isinstance(work, Scoring):
+            return work.longest
+        assert isinstance(work, Request)
+        return context.length - 1 + self.decoder.reach(work, context)
 
-    def _decode(self, running: dict[Request, Context]) -> None:
-        requests = list(running)
-        lanes = bucket(len(requests), BATCH_BUCKETS)
-        steps = {context: self._steps(request, context) for request, context in running.items()}
-        if any(request.streaming for request in requests):
-            steps = dict.fromkeys(steps, 1)
-        scored = any(request.options.logprobs is not None for request in requests)
-        limits = Limits._make(
-            [
-                _padded([[count] for count in steps.values()], (lanes, 1), 0)[:, 0],
-                _padded([list(request.end_ids) for request in requests], (lanes, _DEVICE_END_IDS), -1),
-                _padded([request.forced for request in requests], (lanes, MAX_BURST), -1),
-                np.bool_(scored),
-            ]
-        )
-        states = _padded([request.grammar_state for request in requests], (lanes, STATE_SIZE), 0)
-        generated, drawn = self.runner.decode(steps, states, self._steering_for(requests, lanes), limits)
+    def _target(self, work: Work, context: Context) -> int:
+        """The first position whose row it needs to see. Only the decode program samples, so a request
+        leaves its newest id to that."""
+        target = work.prepare(context) if isinstance(work, Scoring) else context.length - 1
+        context.settle_rope()
+        context.rewind(target)
+        return target
 
-        scores = jax.device_get(drawn.scores) if scored else drawn.scores
-        for lane, ((request, context), tokens) in enumerate(zip(running.items(), generated, strict=True)):
-            if request.options.schema:
-                request.grammar_state = np.asarray(drawn.grammar)[lane]
-            token_scores = _token_scores(scores, lane, tokens, request.options.logprobs)
-            accepted = request.accept(
-                tokens, token_scores, "error" if context.held == context.length else None
-            )
-            context.truncate(context.length - len(tokens) + accepted)
+    def _recall(self, work: Work, context: Context) -> int:
+        gained = self.runner.pages.recall(context, self._target(work, context))
+        if isinstance(work, Request) and context.length == work.prompt_length:
+            work.cached_tokens = min(work.cached_tokens + gained, context.held)
+        return gained
 
-    def _steering_for(self, requests: list[Request], lanes: int) -> Steering:
-        """Kept on the device for as long as the same requests run."""
-        if not self._steering or self._steering[0] != requests:
-            model, spare = self.runner.model, lanes - len(requests)
-            rows = [each.options.sampler(model, each.prompt_length) for each in requests]
-            sampler = jax.device_put(jax.tree.map(lambda *row: np.stack(row), *rows, *rows[:1] * spare))
-            grammars = [each.options.schema for each in requests] + [None] * spare
-            tables = model.lexicon.vocabulary.stack(grammars) if any(grammars) else None
-            self._steering = requests, Steering(sampler, tables)
-        return self._steering[1]
-
-
-def _padded(rows: Sequence[Any], shape: tuple[int, int], filler: int) -> Int[np.ndarray, "lanes size"]:
-    array = np.full(shape, filler, np.int32)
-    for target, row in zip(array, rows, strict=False):
-        target[: len(row)] = row[: len(target)]
-    return array
-
-
-def _token_scores(
-    scores: Logprobs, lane: int, tokens: list[int], alternatives: int | None
-) -> list[TokenLogprob]:
-    if alternatives is None:
-        return []
-    chosen, ids, top = (array[:, lane].tolist() for array in scores)
-    return [
-        TokenLogprob(token, chosen[step], dict(zip(ids[step][:alternatives], top[step], strict=False)))
-        for step, token in enumerate(tokens)
-    ]
+    def _advance(self, running: dict[Work, Context]) -> None:
+        ready = {
+            work: context
+            for work, context in running.items()
+            if isinstance(work, Request) and self._target(work, context) == context.held
+        }
+        behind = next((work for work in running if work not in ready), None)
+        patience = 1 if any(request.streaming for request in ready) else _PATIENCE
+        if not behind or (ready and self._chunks_since_decode >= patience):
+            self._chunks_since_decode = 0
+            self.decoder.decode(ready)
+            return
+        self._recall(behind, context := running[behind])
+        if isinstance(behind, Scoring):
+            behind.advance(self.runner, context)
+        elif context.held < context.length - 1:
+            self.runner.prefill(context, context.length - 1)
+        self._chunks_since_decode += 1

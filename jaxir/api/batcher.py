@@ -1,0 +1,108 @@
+"""Continuous batching, driven by the caller."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Unpack
+
+from jaxir.api.chat import ChatKeywords, Messages, chat_request
+from jaxir.api.prompts import Prompt, Prompts
+from jaxir.api.scoring import Pairs
+from jaxir.engine.options import Keywords, Options
+from jaxir.engine.request import Request
+from jaxir.engine.results import Completion
+from jaxir.engine.scheduler import Scheduler
+from jaxir.engine.work import Work
+from jaxir.errors import JaxirError
+
+
+class Ticket:
+    """One admitted request."""
+
+    def __init__(self, works: Sequence[Work], collect: Callable[[], Any]) -> None:
+        self._works = works
+        self._collect = collect
+
+    @property
+    def done(self) -> bool:
+        return all(work.finished for work in self._works)
+
+    @property
+    def result(self) -> Any:
+        """A `Completion`, or a list of `Score`. Raises if the request failed, was cancelled or still runs."""
+        for work in self._works:
+            if work.error:
+                raise work.error
+        if not self.done:
+            raise JaxirError("the request has not finished: call step or flush")
+        return self._collect()
+
+
+class Batcher:
+    """Make one with `LLM.batcher`. Each `admit` checks its input at once; only `step` and `flush` compute.
+
+    Up to 32 requests run together, and the rest wait in the order of their admission.
+    """
+
+    def __init__(self, scheduler: Scheduler, prompts: Prompts) -> None:
+        self._scheduler = scheduler
+        self._prompts = prompts
+        self._open: set[Ticket] = set()
+        self._changed: deque[Ticket] = deque()
+
+    def __len__(self) -> int:
+        """The tickets that `step` has yet to give back."""
+        return len(self._open)
+
+    def admit(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Ticket:
+        options = Options.parse(keywords, self._prompts.model)
+        return self._generation(self._prompts.request(self._prompts.encode(prompt), options))
+
+    def admit_chat(self, messages: Messages, **keywords: Unpack[ChatKeywords]) -> Ticket:
+        return self._generation(chat_request(self._prompts, messages, False, **keywords))
+
+    def admit_score(self, context: Prompt, continuations: Iterable[Prompt]) -> Ticket:
+        if isinstance(continuations, str) or not isinstance(continuations, Iterable):
+            raise JaxirError(f"continuations must be a list, not {type(continuations).__name__}")
+        pairs = Pairs(self._prompts, ((context, each) for each in continuations), "continuations")
+        if not pairs.works:
+            raise JaxirError("continuations is empty")
+        return self._ticket(pairs.works, pairs.scores)
+
+    def step(self) -> list[Ticket]:
+        """Do one piece of work on the device, and give the tickets that have finished."""
+        if self._open and not self._changed:
+            self._scheduler.step()
+        finished = []
+        while self._changed:
+            if (ticket := self._changed.popleft()) in self._open and ticket.done:
+                self._open.remove(ticket)
+                finished.append(ticket)
+        return finished
+
+    def cancel(self, ticket: Ticket) -> None:
+        """Stop its work and free its pages. A ticket that is done keeps its result."""
+        with self._scheduler.runner.lock:
+            for work in ticket._works:
+                if not work.finished:
+                    work.fail(JaxirError("the request was cancelled"))
+            self._scheduler.cancel(ticket._works)
+        self._open.discard(ticket)
+
+    def flush(self) -> list[Ticket]:
+        """Run until all have finished."""
+        finished = []
+        while self._open:
+            finished += self.step()
+        return finished
+
+    def _generation(self, request: Request) -> Ticket:
+        return self._ticket([request], partial(Completion.of, request.chunks))
+
+    def _ticket(self, works: Sequence[Work], collect: Callable[[], Any]) -> Ticket:
+        ticket = Ticket(works, collect)
+        for work in works:
+            work.on_dropped = partial(self._changed.append, ticket)
+        self._open.add(ticket)
+        self._scheduler.admit(works)
+        return ticket

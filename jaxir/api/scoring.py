@@ -1,0 +1,66 @@
+"""Turns pairs of a context and a continuation into work for the scheduler."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxir.api.prompts import Prompt, Prompts, naming
+from jaxir.engine.prefixes import shared_length
+from jaxir.engine.results import Score
+from jaxir.engine.scoring import Scoring
+from jaxir.errors import JaxirError
+
+
+class Pairs:
+    """`what` names the caller's list in errors."""
+
+    def __init__(self, prompts: Prompts, pairs: Iterable[tuple[Prompt, Prompt]], what: str) -> None:
+        self._prompts = prompts
+        groups: dict[tuple[int, ...], dict[int, list[int]]] = {}
+        for index, pair in enumerate(pairs):
+            with naming(f"{what}[{index}]"):
+                if not isinstance(pair, tuple | list) or len(pair) != 2:
+                    raise JaxirError("it must be a context and a continuation")
+                context, continuation = self._encode(*pair)
+            groups.setdefault(tuple(context), {})[index] = continuation
+        # In sorted order, contexts that begin alike meet while their pages are still cached.
+        self._indices = {
+            Scoring(ids, list(groups[ids].values())): list(groups[ids]) for ids in sorted(groups)
+        }
+        self.works = list(self._indices)
+
+    def scores(self) -> list[Score]:
+        found = {
+            i: each for work in self.works for i, each in zip(self._indices[work], work.scores, strict=True)
+        }
+        return [found[index] for index in range(len(found))]
+
+    def _encode(self, context: Prompt, continuation: Prompt) -> tuple[list[int], list[int]]:
+        """Texts are encoded as one, and a token that spans the boundary belongs to the continuation."""
+        prompts = self._prompts
+        before = [] if isinstance(context, str) and not context else prompts.encode(context)
+        if not isinstance(continuation, str):
+            after = prompts.ids(continuation, "the continuation")
+        elif not continuation:
+            after = []
+        elif isinstance(context, str):
+            whole, bos = prompts.encode(context + continuation), prompts.model.lexicon.tokenizer.adds_bos
+            cut = max(shared_length(np.array(before), np.array(whole)), int(bos))
+            before, after = whole[:cut], whole[cut:]
+        else:
+            after = prompts.encode(continuation, after=before or self._opening())
+        if not after:
+            raise JaxirError("the continuation is empty")
+        if max(after) >= prompts.model.plan.vocab:
+            raise JaxirError("the continuation holds a state token, which has no probability")
+        before = before or self._opening()
+        prompts.runner.check_fits(len(before) + len(after) - 1, "the pair, without its last token,")
+        return before, after
+
+    def _opening(self) -> list[int]:
+        """What stands for an empty context: BOS, or else an end token."""
+        tokenizer = self._prompts.model.lexicon.usable_tokenizer
+        ids = [tokenizer.bos_id, *sorted(tokenizer.end_ids)] if tokenizer else []
+        if not (known := [each for each in ids if each is not None]):
+            raise JaxirError("the context is empty, and the model has no BOS or end token to stand for it")
+        return known[:1]
