@@ -1,5 +1,6 @@
 """The rules for the recurrent ops, and the state that they start from."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -7,9 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxir.ir import parse_recurrence
+from jaxir.ir import Assignment, Recurrence, parse_recurrence
 from jaxir.ops import recurrent as ops
+from jaxir.ops.delta_rule import Terms, delta_rule
+from jaxir.ops.packed import Index
 from jaxir.ops.recurrent import Row, Tensors, Update
+from jaxir.ops.rowwise import rowwise
+from jaxir.trace.delta_rule import DeltaRule, as_delta_rule
 from jaxir.trace.expressions import evaluate_assignment
 from jaxir.trace.frame import Frame, Rule, Value
 from jaxir.trace.model import Model
@@ -19,7 +24,18 @@ from jaxir.trace.state import Recurrent
 
 def recur(frame: Frame, step: Step, *inputs: Value) -> Value:
     name, index = step.places["state"]
-    layer, stored, shape = frame.number(index), frame.state.recurrent[name], frame.rows.positions.shape
+    operands = frame, step, frame.state.recurrent[name], frame.number(index), inputs
+    native = frame.model.mode.native and step.node.op == "recurrence"
+    rule = as_delta_rule(parse_recurrence(step.node)) if native else None
+    stored, out = _by_delta_rule(rule, *operands) if rule else _by_rows(*operands)
+    frame.state = replace(frame.state, recurrent=frame.state.recurrent | {name: stored})
+    return out.reshape(len(inputs[0]), -1)
+
+
+def _by_rows(
+    frame: Frame, step: Step, stored: Tensors, layer: Index, inputs: Sequence[Value]
+) -> tuple[Tensors, Array]:
+    shape = frame.rows.positions.shape
     states, out = ops.recur(
         _update(frame, step),
         {tensor: array[:, layer] for tensor, array in stored.items()},
@@ -28,9 +44,36 @@ def recur(frame: Frame, step: Step, *inputs: Value) -> Value:
         frame.live.reshape(shape),
         frame.model.mode,
     )
-    stored = {tensor: array.at[:, layer].set(states[tensor]) for tensor, array in stored.items()}
-    frame.state = replace(frame.state, recurrent=frame.state.recurrent | {name: stored})
-    return out.reshape(len(inputs[0]), -1)
+    return {tensor: array.at[:, layer].set(states[tensor]) for tensor, array in stored.items()}, out
+
+
+def _by_delta_rule(
+    rule: DeltaRule, frame: Frame, step: Step, stored: Tensors, layer: Index, inputs: Sequence[Value]
+) -> tuple[Tensors, Array]:
+    recurrence, weights, mode = parse_recurrence(step.node), _weights(frame, step), frame.model.mode
+    [(name, states)] = stored.items()
+
+    def prepare(*rows: Row) -> Tensors:
+        return _assign(rule.before, weights | _inputs(recurrence, rows), recurrence)
+
+    def terms(*rows: Row) -> Terms:
+        *_, decay, probe, erase, key, value, query = prepare(*rows).values()
+        return Terms(*(x.reshape(-1, x.shape[-1]) for x in (decay, probe, erase, key, value, query)))
+
+    def finish(recalled: Array, *rows: Row) -> Array:
+        tensors = prepare(*rows) | {rule.recalled.name: recalled.reshape(rule.recalled.shape)}
+        return _assign(rule.after, tensors, recurrence)[recurrence.readout.target.name]
+
+    updated, out = delta_rule(
+        states.reshape(*states.shape[:2], -1, *states.shape[-2:]),
+        layer,
+        rowwise(terms, frame.live, mode, *inputs),
+        jnp.where(frame.live, frame.rows.sequence.repeat(frame.rows.positions.shape[1]), -1),
+        mode,
+        apart=frame.wanted is not None,  # a tree's paths want the output, and its commit the state
+    )
+    out = rowwise(finish, frame.live, mode, out, *inputs) if rule.after else out
+    return {name: updated.reshape(states.shape)}, out
 
 
 def _update(frame: Frame, step: Step) -> Update:
@@ -47,12 +90,7 @@ def _update(frame: Frame, step: Step) -> Update:
     recurrence, weights = parse_recurrence(node), _weights(frame, step)
 
     def update(state: Tensors, *rows: Row) -> tuple[Tensors, Row]:
-        tensors = weights | state
-        tensors |= {
-            each.name: row.reshape(each.shape) for each, row in zip(recurrence.inputs, rows, strict=True)
-        }
-        for let in recurrence.let:
-            tensors[let.target.name] = evaluate_assignment(let, tensors, recurrence.sizes)
+        tensors = _assign(recurrence.let, weights | state | _inputs(recurrence, rows), recurrence)
         state = {
             each.target.name: evaluate_assignment(each, tensors, recurrence.sizes)
             for each in recurrence.update
@@ -60,6 +98,17 @@ def _update(frame: Frame, step: Step) -> Update:
         return state, evaluate_assignment(recurrence.readout, tensors | state, recurrence.sizes).ravel()
 
     return update
+
+
+def _inputs(recurrence: Recurrence, rows: Sequence[Row]) -> Tensors:
+    return {each.name: row.reshape(each.shape) for each, row in zip(recurrence.inputs, rows, strict=True)}
+
+
+def _assign(lines: Sequence[Assignment], tensors: Tensors, recurrence: Recurrence) -> Tensors:
+    """The tensors, and after them those that the lines assign."""
+    for line in lines:
+        tensors = tensors | {line.target.name: evaluate_assignment(line, tensors, recurrence.sizes)}
+    return tensors
 
 
 def _weights(frame: Frame, step: Step) -> Tensors:

@@ -106,6 +106,18 @@ ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints 
   return ffi::Error::Success();
 }
 
+// `terms` are those of Terms in delta_rule.py. A second result, if there is one, aliases `states`.
+ffi::Error delta_rule(Floats states, Ints layer, Ints sequence, ffi::RemainingArgs terms, Out<Floats> out,
+                      ffi::RemainingRets after) {
+  const auto shape = states.dimensions();
+  const auto term = [&](int index) { return terms.get<Floats>(index)->typed_data(); };
+  run(DeltaRule{states.typed_data(), after.empty() ? nullptr : (*after.get<Floats>(0))->typed_data(),
+                sequence.typed_data(), term(0), term(1), term(2), term(3), term(4), term(5),
+                std::clamp<int64_t>(*layer.typed_data(), 0, shape[1] - 1), sequence.dimensions()[0], shape[0],
+                shape[1], shape[2], shape[3], shape[4], out->typed_data()});
+  return ffi::Error::Success();
+}
+
 // Hands out consecutive operands, as the members of an aggregate are initialised.
 struct Operands {
   ffi::RemainingArgs args;
@@ -184,6 +196,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_attention, attention,
                                   .Ret<Any>()
                                   .Attr<int32_t>("format")
                                   .Attr<int32_t>("chunk"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxir_delta_rule, delta_rule,
+    ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().RemainingArgs().Ret<Floats>().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_mask, mask, ffi::Ffi::Bind().Arg<Ints>().RemainingArgs().Ret<Any>());
 

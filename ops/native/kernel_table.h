@@ -10,6 +10,7 @@
 #pragma once
 
 #include "attention_kernel.h"
+#include "delta_rule_kernel.h"
 #include "linear_kernel.h"
 #include "norm_kernel.h"
 
@@ -30,6 +31,7 @@ constexpr Kernels kernel_table(const char* name) {
        kCodes<Q6_K>, kCodes<IQ4_NL>, kCodes<IQ4_XS>, kCodes<MXFP4>},
       {attend<CacheFormat::F32>, attend<CacheFormat::F16>, attend<CacheFormat::BF16>, attend<CacheFormat::Q8>,
        attend<CacheFormat::Q4>},
+      delta_rule,
       norm,
   };
 }

@@ -36,6 +36,13 @@ struct QueryGroup {
   } queries[kQueries];
 };
 
+// One head of one sequence, and where its matrix is read and written.
+struct DeltaHead {
+  int64_t sequence, index;
+  const float* before;
+  float* after;
+};
+
 using TileKernel = void(const uint8_t* tile, const Chunk& x, float* sums);  // sums: [rows, kTile]
 
 struct TileKernels {
@@ -48,6 +55,7 @@ struct Kernels {
   TileKernels multiply[int(Format::Count)];
   // scratch: count * (keys.width + padded value_dim) floats
   void (*attend[int(CacheFormat::Count)])(const Attention&, const QueryGroup&, float* scratch);
+  void (*delta_rule)(const DeltaRule&, const DeltaHead&);
   void (*norm)(const Norm&, int64_t row);
 };
 

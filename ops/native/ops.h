@@ -77,6 +77,15 @@ struct Attention {
   float* out;  // [rows, heads, value_dim]
 };
 
+struct DeltaRule {
+  const float* before;      // [batch, layers, heads, key_dim, value_dim]
+  float* after;             // the same memory, or null to leave the state as it was
+  const int32_t* sequence;  // [rows]: one outside [0, batch) gives zeros
+  const float *decay, *probe, *erase, *key, *value, *query;  // [rows, heads, key_dim or value_dim]
+  int64_t layer, rows, batch, layers, heads, key_dim, value_dim;
+  float* out;  // [rows, heads, value_dim]
+};
+
 // An array that an index out of range cannot leave.
 template <class T>
 struct Clamped {
@@ -112,6 +121,7 @@ void run(const Linear&);
 void run(const Norm&);
 void run(const Rope&);
 void run(const Attention&);
+void run(const DeltaRule&);
 void run(const Mask&);
 void run(const Advance&);
 

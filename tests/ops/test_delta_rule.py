@@ -1,0 +1,37 @@
+"""The delta rule's kernel against its plain definition."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxir.ops.delta_rule import Terms, delta_rule
+from jaxir.ops.mode import Mode
+from tests.support.models import assert_close
+
+NATIVE, PLAIN = Mode(native=True), Mode()
+SEQUENCE = jnp.array([2, 2, -1, 0, 2, -1, 0], jnp.int32)
+
+
+def operands(heads, keys, values):
+    def normal(*shape):
+        return jnp.asarray(rng.normal(size=shape) / keys**0.5, jnp.float32)
+
+    rng = np.random.default_rng(0)
+    terms = [normal(len(SEQUENCE), heads, values if name == "value" else keys) for name in Terms._fields]
+    return normal(3, 2, heads, keys, values), 1, Terms(*terms), SEQUENCE
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 23, 83)])
+def test_the_kernel_follows_the_definition(kernels, sizes, apart):
+    expected = delta_rule(*operands(*sizes), PLAIN)
+    jax.tree.map(assert_close, delta_rule(*operands(*sizes), NATIVE, apart), expected)
+
+
+def test_output_alone_copies_no_state():
+    def recalled(*given):
+        return delta_rule(*given, NATIVE, apart=True)[1]
+
+    given = operands(5, 23, 83)
+    assert jax.jit(recalled).lower(*given).compile().memory_analysis().temp_size_in_bytes < given[0].nbytes
