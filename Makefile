@@ -49,7 +49,7 @@ clean:
 
 # pip takes torch's CPU build wherever one of its indexes offers it.
 .venv/.references: | .venv/.dev
-	$(BIN)/pip install --quiet torch==2.13.0 "transformers>=5,<6" accelerate protobuf sentencepiece rwkv
+	$(BIN)/pip install --quiet torch==2.13.0 "transformers>=5,<6" accelerate protobuf sentencepiece rwkv rwkv-x==0.2.7
 	touch $@
 
 .venv-next/.installed: pyproject.toml $(KERNELS)

@@ -23,6 +23,7 @@ from jaxir.convert.architectures import (
     qwen_moe,
     rwkv7,
     rwkv7_source,
+    rwkv_x,
 )
 from jaxir.convert.architectures.config import Source
 from jaxir.convert.architectures.keys import Keys
@@ -48,6 +49,7 @@ ARCHITECTURES = {
     "qwen35": Architecture(qwen35.build, qwen35_source.SOURCES, qwen35.spare),
     "qwen35moe": Architecture(qwen35.build_moe, qwen35_source.MOE_SOURCES, qwen35.spare),
     "rwkv7": Architecture(rwkv7.build, (rwkv7_source.SOURCE,), rwkv7.spare),
+    "rwkvx": Architecture(rwkv_x.build, (rwkv_x.SOURCE,), rwkv7.spare),
     "phi3": Architecture(phi3.build, (phi3.SOURCE,)),
     "gemma2": Architecture(gemma2.build, (gemma2.SOURCE,)),
     "gemma3": Architecture(gemma3.build, gemma3.SOURCES),
