@@ -1,11 +1,12 @@
 """Random matrices that are made on the device, for timing a model that has no file."""
 
+import math
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Sharding
-from jaxtyping import Array
+from jaxtyping import Array, UInt8
 
 from jaxir.convert.checkpoint import Tensor
 from jaxir.ops.formats import Format
@@ -27,7 +28,7 @@ def random_part(
     def field(name: str, *shape: int) -> Array:
         if name == "scale":
             return jnp.full(shape, reach / 128, jnp.float16)
-        codes = jax.random.bits(jax.random.key(0), shape, jnp.uint8)
+        codes = _scrambled_bytes(shape)
         if name == "low":
             return codes
         return ((codes.astype(jnp.float32) / 128 - 1) * reach).astype(jnp.bfloat16).view(jnp.uint16)
@@ -43,3 +44,11 @@ def random_part(
         return jax.tree.map(lambda array: jnp.broadcast_to(array, (members, *array.shape)), part)
 
     return jax.jit(make, out_shardings=sharding)()
+
+
+def _scrambled_bytes(shape: tuple[int, ...]) -> UInt8[Array, "*shape"]:
+    """A hash of each byte's place. `jax.random.bits` takes 16 bytes of working memory for each."""
+    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    for _ in range(3):
+        bits = (bits ^ bits >> 16) * jnp.uint32(0x9E3779B1)
+    return (bits >> 24).astype(jnp.uint8)

@@ -41,12 +41,10 @@ def pack_model(checkpoint: Checkpoint, plan: Plan, mode: Mode, kv_format: str, w
 
 def packed_bytes(tensors: Mapping[str, Tensor], plan: Plan) -> int:
     """The memory that the weights take once loaded. Refuses a storage type that cannot be."""
-    return sum(stack_bytes(tensors, plan))
+    return sum(stack_bytes(tensors, plan, Mode(native=True)))
 
 
-def stack_bytes(
-    tensors: Mapping[str, Tensor], plan: Plan, mesh: Mesh | None = None, widen: bool = False
-) -> Iterator[int]:
+def stack_bytes(tensors: Mapping[str, Tensor], plan: Plan, mode: Mode, widen: bool = False) -> Iterator[int]:
     """The memory that each stack takes on one device."""
     for name in (name for spec in plan.stacks.values() for name in spec.tensors):
         if tensors[name].storage.name not in FORMATS:
@@ -54,15 +52,17 @@ def stack_bytes(
                 f"tensor {name!r} has the storage type {tensors[name].storage.name}, which is not supported; "
                 f"these are: {', '.join(FORMATS)}"
             )
-    splits = _splits(tensors, plan, mesh)
+
+    def size(tensor: Tensor, shape: Shape | None) -> int:
+        if not shape:
+            return 4 * math.prod(tensor.shape)
+        choices, tiles, blocks, tile_bytes = _tiled_shape(_format(tensor, widen), shape)
+        return choices * (tiles * TILE if mode.native else shape[1]) * blocks * tile_bytes // TILE
+
+    splits = _splits(tensors, plan, mode.mesh)
     for name, spec in plan.stacks.items():
-        total = sum(
-            math.prod(
-                _tiled_shape(_format(tensor, widen), spec.matrix) if spec.matrix else (4, *tensor.shape)
-            )
-            for tensor in map(tensors.__getitem__, spec.tensors)
-        )
-        yield total // mesh.shape[TENSOR] if mesh and name in splits else total
+        total = sum(size(tensors[each], spec.matrix) for each in spec.tensors)
+        yield total // mode.mesh.shape[TENSOR] if mode.mesh and name in splits else total
 
 
 def pack_stack(
@@ -101,9 +101,10 @@ def _format(tensor: Tensor, widen: bool = False) -> Format:
 def _splits(tensors: Mapping[str, Tensor], plan: Plan, mesh: Mesh | None) -> dict[str, Split]:
     """The stacks that can be divided equally, without cutting a block, and how."""
     splits: dict[str, Split] = {}
-    for name, ways in preferred_splits(plan).items() if mesh else ():
+    if mesh is None:
+        return splits
+    for name, ways in preferred_splits(plan).items():
         spec = plan.stacks[name]
-        assert mesh
         assert spec.matrix
         block = math.lcm(*(_format(tensors[each]).block for each in spec.tensors))
         for split in ways:

@@ -36,3 +36,8 @@ def test_a_new_architecture_runs(tmp_path):
 def test_the_examples_run_on_a_tiny_model(tmp_path, page):
     model = models.write_llama(tmp_path / "model.gguf", metadata={"llama.context_length": 1024})
     assert run_page(page, tmp_path, [("HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0", str(model))])
+
+
+@pytest.mark.slow
+def test_the_examples_run_on_a_mesh(tmp_path):
+    test_the_examples_run_on_a_tiny_model(tmp_path, "docs/scale.md")

@@ -26,7 +26,7 @@ class Blueprint:
     widen: bool
 
     def footprint(self) -> Footprint:
-        stacks = list(stack_bytes(self.checkpoint.tensors, self.plan, self.mode.mesh, self.widen))
+        stacks = list(stack_bytes(self.checkpoint.tensors, self.plan, self.mode, self.widen))
         page = whole_page = page_bytes(self.plan, self.kv_format)
         if mesh := self.mode.mesh:
             pools = jax.eval_shape(partial(empty_pools, self.plan, 1, self.kv_format))

@@ -59,7 +59,7 @@ def load(
 
     blueprint = Blueprint(*open_model(source, ir), mode, cache_format, widen=weights == "bf16")
     admission, pages = admit([blueprint.footprint()], ctx, cache_bytes, mode.mesh)
-    return LLM(blueprint.build(admission.effective_ctx, pages))
+    return LLM(blueprint.build(admission.effective_ctx, pages), admission)
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxir import host
-from jaxir.engine.runner import BATCH_BUCKETS
+from jaxir.engine.runner import MAX_LANES
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.host import describe_bytes
 from jaxir.ops.cache import PAGE
@@ -72,7 +72,7 @@ def size_pool(plans: Sequence[Plan], per_page: int, ctx: int | None, cache_bytes
             f"cache_bytes={cache_bytes:,} is too small: a context of {wanted if ctx else PAGE:,} tokens "
             f"needs {least * per_page:,}"
         )
-    pages = min(pages, BATCH_BUCKETS[-1] * _pages_for(plans, wanted))
+    pages = min(pages, MAX_LANES * _pages_for(plans, wanted))
     return PoolSize(min(wanted, _ctx_in(plans, pages)), pages)
 
 

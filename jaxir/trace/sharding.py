@@ -82,7 +82,7 @@ def _run_placed(rule: Rule, frame: Frame, step: Step, *inputs: Any) -> Any:
     if step.node.op == "attention":  # queries go with their rows; every copy of the pool stores all rows
         heads = along(mesh, TENSOR, step.node["kv_heads"])
         queries = constrain(inputs[0], mesh, along(mesh, DATA, len(inputs[0])), heads)
-        inputs = (queries, *constrain(inputs[1:], mesh, None, heads))
+        inputs = (queries, *constrain(inputs[1:3], mesh, None, heads), *inputs[3:])
     results = rule(frame, step, *inputs)
     if (state := frame.state) is not before:
         pools = jax.lax.with_sharding_constraint(state.pools, pool_placements(state.pools, mesh))

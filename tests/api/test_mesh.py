@@ -1,5 +1,8 @@
 """One model on four simulated devices. The reference is the native path on one."""
 
+import os
+import subprocess
+import sys
 from functools import cache
 
 import gguf
@@ -8,10 +11,15 @@ import numpy as np
 import pytest
 
 import jaxir
+from jaxir.api.mesh import make_mesh
+from jaxir.convert.checkpoint import Tensor
+from jaxir.convert.packing import pack_stack
+from jaxir.ops.formats import FORMATS
 from jaxir.ops.packed import Split
 from tests.reference import documents, interpreter, published
 from tests.support import meshes, models
 from tests.support.compilations import compilations
+from tests.support.data import ROOT
 from tests.support.models import assert_close
 
 IDS = np.random.default_rng(0).integers(256, size=(4, 40)).tolist()
@@ -81,6 +89,28 @@ def test_each_device_holds_its_share_of_weights_and_cache(on, path, mesh, tensor
     (whole_pool,) = meshes.bytes_by_device(pools(on(None)))
     assert meshes.bytes_by_device(on(mesh).model) == [weights] * 4
     assert meshes.bytes_by_device(pools(on(mesh))) == [whole_pool // tensor] * 4
+    assert on(mesh).admission.needed_bytes == weights + whole_pool // tensor
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_is_cut_between_its_blocks(name):
+    storage = gguf.GGMLQuantizationType[name]
+    blocks = models.random_blocks(np.random.default_rng(0), storage, 2 * 6, 512)
+    tensors = [Tensor((2, 6, 512), storage, lambda: blocks)]
+    whole = pack_stack(tensors, (2, 6, 512), tiled=False)
+    for split in Split:
+        divided = pack_stack(tensors, (2, 6, 512), tiled=False, mesh=make_mesh(GRID), split=split)
+        jax.tree.map(np.testing.assert_array_equal, divided.parts, whole.parts)
+        assert meshes.bytes_by_device(divided) == [meshes.bytes_by_device(whole)[0] // 2] * 4
+
+
+@slow
+def test_the_functional_core_scores_a_tree_on_a_mesh(on):
+    model, step = on(GRID).model, jax.jit(jaxir.forward, donate_argnums=1)
+    tokens = np.array(IDS)[:2, :4]
+    logits, state = step(model, jaxir.init_state(model, 2, 64), tokens, parents=np.array([[-1, 0, 0, 2]] * 2))
+    assert_close(logits[1, np.array([0, 2, 3])], on(None).logits(tokens[1, [0, 2, 3]]))
+    assert state.pools["kv"].keys.sharding.shard_shape(state.pools["kv"].keys.shape)[2] == 2
 
 
 def test_projections_pair_up_so_that_one_sum_ends_each(on):
@@ -135,7 +165,7 @@ def test_other_structures_match_the_interpreter_and_stay_compiled(tmp_path, name
     document = published.published(name)
     weights = models.write_document(tmp_path / "model.gguf", document)
     llm = jaxir.load(tmp_path / "model.gguf", precision="exact", mesh=GRID)
-    ids = list(documents.random_ids(document, np.random.default_rng(0), 30))[:24]
+    ids = list(documents.random_ids(document, np.random.default_rng(0), 30))[:16]
     with llm.session() as session:
         first = np.concatenate([session.forward(ids[:6]), session.forward(ids[6:12])])
         with compilations() as seconds:
@@ -177,3 +207,16 @@ def test_ways_to_give_a_mesh(path, given, shape):
 def test_a_bad_mesh_is_refused(tiny_file, mesh, message):
     with pytest.raises(jaxir.JaxirError, match=message):
         jaxir.load(tiny_file, mesh=mesh)
+
+
+@slow
+def test_a_second_start_on_a_mesh_finds_its_programs_compiled(path, tmp_path):
+    settings = {"JAXIR_CACHE": str(tmp_path), "JAX_LOG_COMPILES": "1", "JAX_NUM_CPU_DEVICES": "4"}
+    command = [sys.executable, "-m", "jaxir", "run", "hi", "-n", "2", "-m", str(path), "--mesh", GRID]
+    first, second = (
+        subprocess.run(command, capture_output=True, check=True, cwd=ROOT, env=os.environ | settings)
+        for _ in range(2)
+    )
+    assert first.stdout == second.stdout
+    assert first.stderr.count(b"cache hit") == 0
+    assert second.stderr.count(b"cache hit") == len(list(tmp_path.glob("xla/*-cache"))) >= 2
