@@ -1,10 +1,11 @@
-"""Perplexity over a text, in windows that do not overlap."""
+"""Perplexity over a text, in windows that do not overlap, and how far one model strays from another."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxir.api.llm import LLM
 from jaxir.engine.checks import check_integer
@@ -23,6 +24,18 @@ class Perplexity(NamedTuple):
     """How many were scored."""
 
 
+class Comparison(NamedTuple):
+    model: Perplexity
+    reference: Perplexity
+    kl_divergence: float
+    """The mean of KL(reference || model), in nats a token."""
+    kl_error: float
+    kl_99: float
+    """The 99th percentile."""
+    top1_agreement: float
+    """The share of positions at which both have the same likeliest token."""
+
+
 class Window(NamedTuple):
     ids: list[int]
     first: int
@@ -30,8 +43,45 @@ class Window(NamedTuple):
 
 
 def perplexity(llm: LLM, text: str, window: int | None = None, method: Method = "all") -> Perplexity:
-    window = min(512, llm.ctx) if window is None else window
-    check_integer("the window", window, 4, llm.ctx)
+    windows = _windows(llm, text, window, method, llm.ctx)
+    losses = [
+        _losses(*part) for each in track(windows, "Scoring", len(windows)) for part in _logprobs(llm, each)
+    ]
+    return _of_losses(np.concatenate(losses))
+
+
+def compare(
+    llm: LLM, reference: LLM, text: str, window: int | None = None, method: Method = "all"
+) -> Comparison:
+    """Runs the two side by side, so that neither's logits are kept."""
+    ctx = min(llm.ctx, reference.ctx)
+    windows = _windows(llm, text, window, method, ctx)
+    shared = min(llm.model.plan.vocab, reference.model.plan.vocab)
+    if _tokens(llm) != _tokens(reference) or windows != _windows(reference, text, window, method, ctx):
+        raise JaxirError("the two models have different tokenizers, so their predictions cannot be compared")
+    parts = []
+    for each in track(windows, "Comparing", len(windows)):
+        for (ours, targets), (theirs, _) in zip(
+            _logprobs(llm, each), _logprobs(reference, each), strict=True
+        ):
+            q, p = ours[:, :shared], theirs[:, :shared]
+            divergence = (np.exp(p) * (p - q)).sum(1, dtype=np.float64)
+            agrees = q.argmax(1) == p.argmax(1)
+            parts.append(np.stack([_losses(ours, targets), _losses(theirs, targets), divergence, agrees]))
+    losses, reference_losses, divergence, agrees = np.concatenate(parts, axis=1)
+    return Comparison(
+        _of_losses(losses),
+        _of_losses(reference_losses),
+        float(divergence.mean()),
+        _standard_error(divergence),
+        float(np.percentile(divergence, 99)),
+        float(agrees.mean()),
+    )
+
+
+def _windows(llm: LLM, text: str, window: int | None, method: Method, ctx: int) -> list[Window]:
+    window = min(512, ctx) if window is None else window
+    check_integer("the window", window, 4, ctx)
     tokenizer = llm.tokenizer
     bos = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
     if method == "llama.cpp":
@@ -41,9 +91,7 @@ def perplexity(llm: LLM, text: str, window: int | None = None, method: Method = 
     if not windows:
         needed = window if method == "llama.cpp" else 2
         raise JaxirError(f"the text is too short to score: this method needs {needed:,} tokens")
-    losses = np.concatenate([_losses(llm, each) for each in track(windows, "Scoring", len(windows))])
-    value = math.exp(losses.mean())
-    return Perplexity(value, value * float(losses.std()) / math.sqrt(max(len(losses) - 1, 1)), len(losses))
+    return windows
 
 
 def every_token(ids: Sequence[int], bos: list[int], size: int) -> list[Window]:
@@ -60,8 +108,9 @@ def second_halves(ids: Sequence[int], bos: list[int], size: int) -> list[Window]
     return [Window([*bos, *ids[at + len(bos) : at + size]], size // 2 + 1) for at in starts]
 
 
-def _losses(llm: LLM, window: Window) -> np.ndarray:
-    ids, losses = window.ids, []
+def _logprobs(llm: LLM, window: Window) -> Iterator[tuple[Float[np.ndarray, "rows vocab"], list[int]]]:
+    """The predictions for a few tokens at a time, with those tokens."""
+    ids = window.ids
     with llm.session() as session:
         if window.first > 1:
             session.forward(ids[: window.first - 1], last=0)
@@ -69,6 +118,26 @@ def _losses(llm: LLM, window: Window) -> np.ndarray:
             targets = ids[start : start + _ROWS_AT_ONCE]
             logits = session.forward(ids[start - 1 : start - 1 + len(targets)])
             logits -= logits.max(1, keepdims=True)
-            chosen = logits[np.arange(len(targets)), targets]
-            losses.append(np.log(np.exp(logits, out=logits).sum(1, dtype=np.float64)) - chosen)
-    return np.concatenate(losses)
+            logits -= np.log(np.exp(logits).sum(1, dtype=np.float64, keepdims=True)).astype(np.float32)
+            yield logits, targets
+
+
+def _losses(logprobs: Float[np.ndarray, "rows vocab"], targets: list[int]) -> Float[np.ndarray, " rows"]:
+    return -logprobs[np.arange(len(targets)), targets].astype(np.float64)
+
+
+def _of_losses(losses: Float[np.ndarray, " tokens"]) -> Perplexity:
+    value = math.exp(losses.mean())
+    return Perplexity(value, value * _standard_error(losses), len(losses))
+
+
+def _standard_error(values: Float[np.ndarray, " tokens"]) -> float:
+    return float(values.std()) / math.sqrt(max(len(values) - 1, 1))
+
+
+def _tokens(llm: LLM) -> list[bytes]:
+    """Files of one model may differ in how many spare rows follow its tokens."""
+    tokens = [llm.tokenizer.token_bytes(token) for token in range(len(llm.tokenizer))]
+    while tokens and not tokens[-1]:
+        tokens.pop()
+    return tokens
