@@ -1,13 +1,18 @@
-"""Reads text as people save it, and writes a file whole or not at all."""
+"""Reads text as people save it, and writes a file, or a line of one, whole or not at all."""
 
+import fcntl
 import json
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Self, TextIO
 
 from jaxir.errors import JaxirError
+
+_SECONDS_BETWEEN_SYNCS = 5
 
 
 @contextmanager
@@ -27,6 +32,84 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+class Journal:
+    """A file that grows by lines, and that one process holds at a time. A kill may cut its last line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._synced = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self.path.exists() and not self.path.is_file():
+            raise JaxirError(f"cannot write {self.path}: it is not a plain file")
+        with self._writing():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._was_there = self.path.exists()
+            self._file = self.path.open("ab", buffering=0)
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise JaxirError(f"another process is writing {self.path}") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            if not self._was_there and not os.fstat(self._file.fileno()).st_size:
+                self.path.unlink(missing_ok=True)
+
+    def append(self, line: bytes) -> None:
+        with self._writing():
+            while line:
+                line = line[self._file.write(line) :]
+        if time.monotonic() > self._synced + _SECONDS_BETWEEN_SYNCS:
+            self.sync()
+
+    def truncate(self, size: int) -> None:
+        with self._writing():
+            if size != os.fstat(self._file.fileno()).st_size:
+                self._file.truncate(size)
+                self.sync()
+
+    def sync(self) -> None:
+        with self._writing():
+            os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise JaxirError(f"cannot write {self.path}: {error.strerror or error}") from None
+
+
+def whole_lines(path: Path) -> Iterator[bytes]:
+    """A journal's lines, up to where a kill cut one short or a loss of power left zeros."""
+    with path.open("rb") as file:
+        for line in file:
+            if not line.endswith(b"\n") or b"\0" in line:
+                return
+            yield line
+
+
+@contextmanager
+def open_text(path: Path, name: str) -> Iterator[TextIO]:
+    """As `read_text`, to stream. Bytes that are not UTF-8 come as surrogates, and spoil only their line."""
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        with path.open(encoding=encoding, errors=errors) as text:
+            yield text
+    except OSError as error:
+        raise JaxirError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeError:
+        raise JaxirError(f"{name} is not UTF-8 or UTF-16; save it as UTF-8") from None
 
 
 def read_text(path: Path) -> str:

@@ -10,7 +10,7 @@ import typer
 
 import jaxir
 from jaxir import host
-from jaxir.cli import evaluate, files, measure, talk
+from jaxir.cli import batch, evaluate, files, measure, talk
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -20,11 +20,13 @@ for command in (
     talk.chat,
     files.convert,
     files.inspect,
+    batch.batch,
     evaluate.perplexity,
     measure.bench,
     measure.conformance,
 ):
     app.command()(command)
+app.command("eval")(evaluate.evaluate)
 
 
 def _show_version(asked: bool) -> None:

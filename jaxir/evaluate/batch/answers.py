@@ -1,0 +1,194 @@
+"""Turns each row into requests, and their results into the row's answer."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from jaxir.api import openai_format
+from jaxir.api.batcher import Batcher, Ticket
+from jaxir.api.llm import LLM
+from jaxir.engine.checks import check_integer
+from jaxir.engine.results import Completion, Score
+from jaxir.errors import JaxirError
+from jaxir.evaluate.batch.admission import Admission, Overflow
+from jaxir.evaluate.batch.rows import CHAT, SAMPLING, SUBJECTS, Json, Row
+from jaxir.evaluate.identity import derived_seed
+from jaxir.evaluate.pipeline import Admitted, run_in_order
+
+Finish = Callable[[list[Any]], Json]
+
+_INTEGERS = ("n", "max_tokens", "top_k", "seed", "repeat_window", "logprobs", "reasoning_budget")
+_OPENAI_FIELDS = ("id", "custom_id", "method", "url", "body")
+_SHAPES = [
+    {"prompt"},
+    {"messages"},
+    *({start, end} for start in ("context", "messages") for end in ("continuation", "choices")),
+]
+
+
+class Answerer:
+    def __init__(self, llm: LLM, defaults: Json, overflow: Overflow) -> None:
+        self._llm = llm
+        self._defaults = defaults
+        self._overflow = overflow
+
+    def answer_all(self, rows: Iterable[Row]) -> Iterator[Json]:
+        return run_in_order(self._llm, rows, self._admit)
+
+    def _admit(self, batcher: Batcher, row: Row) -> Admitted[Json]:
+        admission = Admission(self._llm, batcher, self._overflow)
+        try:
+            if row.problem:
+                raise JaxirError(row.problem)
+            finish = self._admit_openai(admission, row) if row.is_openai else self._admit_own(admission, row)
+        except Exception as error:  # of any kind, or else this row would stop every attempt to resume
+            for ticket in admission.tickets:
+                batcher.cancel(ticket)
+            failure = _failure(row, error)
+            return list[Ticket](), lambda: failure
+
+        def answer() -> Json:
+            try:
+                found = finish([ticket.result for ticket in admission.tickets])
+            except JaxirError as error:
+                return _failure(row, error)
+            return _answer(row, found | ({"cut_tokens": admission.cut} if admission.cut else {}))
+
+        return admission.tickets, answer
+
+    def _admit_own(self, admission: Admission, row: Row) -> Finish:
+        given = {name: row.fields[name] for name in _used(row) if row.fields.get(name) is not None}
+        given |= {n: int(v) for n in _INTEGERS if isinstance(v := given.get(n), float) and v.is_integer()}
+        if (subjects := given.keys() & SUBJECTS) not in _SHAPES:
+            raise JaxirError(
+                "a row needs prompt, or messages, or continuation or choices after context or messages; "
+                f"this one has {' and '.join(sorted(subjects)) or 'none of these'}"
+            )
+        if len(subjects) == 2:
+            return self._admit_scoring(admission, given)
+        check_integer("n", n := given.get("n", 1), 1, openai_format.MAX_CHOICES)
+        keywords = {name: given[name] for name in given.keys() & (SAMPLING | CHAT)}
+        if "prompt" in given and (name := min(keywords.keys() & CHAT, default=None)):
+            raise JaxirError(f"{name} needs messages, not a prompt")
+        for each in self._draws(row, keywords, n):
+            admission.generate(given[min(subjects)], "messages" in given, each)
+        return lambda completions: _columns(list(map(_generated, completions)), n > 1)
+
+    def _admit_scoring(self, admission: Admission, given: Json) -> Finish:
+        choices = given["choices"] if "choices" in given else [given["continuation"]]
+        if not isinstance(choices, list) or not 0 < len(choices) <= openai_format.MAX_CHOICES:
+            raise JaxirError(
+                f'choices must be a JSON list of 1 to {openai_format.MAX_CHOICES:,} texts, such as ["a", "b"]'
+            )
+        for choice in choices:
+            if not choice or not isinstance(choice, str | list):
+                name = "each choice" if "choices" in given else "continuation"
+                raise JaxirError(f"{name} must be some text or token ids, not {choice!r}")
+        if "messages" in given:
+            admission.score(admission.conversation(given["messages"], given.get("template")), choices)
+        else:
+            admission.score(given["context"], choices)
+        return partial(self._scored, choices, "choices" in given)
+
+    def _scored(self, choices: list[Any], many: bool, results: list[list[Score]]) -> Json:
+        scores = [score for result in results for score in result]
+        logprobs = [score.logprob for score in scores]
+        _check_finite(logprobs)
+        texts = [each if isinstance(each, str) else self._llm.tokenizer.decode(each) for each in choices]
+        parts = [
+            {
+                "logprobs" if many else "logprob": score.logprob,
+                "is_greedy": score.is_greedy,
+                "prompt_tokens": score.context_tokens,
+                "completion_tokens": len(score.tokens),
+                "completion_bytes": len(text.encode()),
+            }
+            for score, text in zip(scores, texts, strict=True)
+        ]
+        return _columns(parts, many) | ({"best": logprobs.index(max(logprobs))} if many else {})
+
+    def _admit_openai(self, admission: Admission, row: Row) -> Finish:
+        call = openai_format.read_request(row.fields.get("url"), row.fields["body"])
+        for prompt in call.prompts:
+            for each in self._draws(row, call.keywords, call.n):
+                admission.generate(prompt, call.chat, each)
+
+        def finish(completions: list[Completion]) -> Json:
+            for each in completions:
+                _check(each)
+            body = openai_format.response_body(call, completions, self._llm.tokenizer, str(row.id), created=0)
+            return {"response": {"status_code": 200, "request_id": str(row.id), "body": body}, "error": None}
+
+        return finish
+
+    def _draws(self, row: Row, keywords: Json, n: int) -> list[Json]:
+        """The id counts as text, so that a row draws the same from CSV as from JSON."""
+        seed = keywords.get("seed", derived_seed(self._defaults["seed"], str(row.id)))
+        seeds = [seed, *(derived_seed(seed, index) for index in range(1, n))]
+        return [self._defaults | keywords | {"seed": each} for each in seeds]
+
+
+def _used(row: Row) -> set[str]:
+    """The fields that are read. The others are copied to the answer."""
+    if row.is_openai:
+        return set(_OPENAI_FIELDS)
+    scores = row.fields.get("choices") is not None or row.fields.get("continuation") is not None
+    return {"id", *SUBJECTS, *(["template"] if scores else SAMPLING | CHAT | {"n"})}
+
+
+def _answer(row: Row, found: Json) -> Json:
+    answer = {"id": row.id, **({"custom_id": row.fields.get("custom_id")} if row.is_openai else {}), **found}
+    used = _used(row)
+    for name, value in row.fields.items():
+        if name not in used:
+            key = name
+            while key in answer or key == "error" or (key != name and key in row.fields):
+                key = f"input_{key}"
+            answer[key] = value
+    return answer
+
+
+def _failure(row: Row, error: Exception) -> Json:
+    if not isinstance(error, JaxirError):
+        error = JaxirError(f"{type(error).__name__}: {error}")
+    message = f"line {row.line}: {error}"
+    if row.is_openai:
+        return _answer(
+            row, {"response": None, "error": openai_format.error_object(error) | {"message": message}}
+        )
+    return _answer(row, {"error": message})
+
+
+def _generated(completion: Completion) -> Json:
+    _check(completion)
+    found = {
+        "text": completion.text,
+        "finish_reason": completion.finish_reason,
+        "prompt_tokens": completion.usage.prompt_tokens,
+        "completion_tokens": completion.usage.completion_tokens,
+        "completion_bytes": len(completion.text.encode()),
+    }
+    found |= {name: value for name in ("reasoning", "tool_calls") if (value := getattr(completion, name))}
+    if (scores := completion.logprobs) is not None:
+        found |= {"tokens": completion.tokens, "logprobs": [each.logprob for each in scores]}
+        if any(each.top for each in scores):
+            found["top_logprobs"] = [list(each.top.items()) for each in scores]
+    return found
+
+
+def _columns(parts: list[Json], many: bool) -> Json:
+    """With several results, each field is a list."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: [part.get(name) for part in parts] for name in names} if many else parts[0]
+
+
+def _check(completion: Completion) -> None:
+    if completion.finish_reason == "error":
+        raise JaxirError("the schema and the token sets together left no legal token")
+    _check_finite(each.logprob for each in completion.logprobs or ())
+
+
+def _check_finite(logprobs: Iterable[float]) -> None:
+    if not all(map(math.isfinite, logprobs)):
+        raise JaxirError("the model gave a log-probability that is not a finite number")

@@ -1,0 +1,66 @@
+"""A job's output: a JSON line for each row, in order, so that the file itself says how far the job got."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jaxir.evaluate.batch.rows import Json, Row
+from jaxir.files import whole_lines
+
+_LISTED_FAILURES = 5
+_LINE_BREAKS = {ord(each): f"\\u{ord(each):04x}" for each in "\x85\u2028\u2029"}  # as some readers take them
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    failed: int = 0
+    failures: list[str] = field(default_factory=list)
+    """The first few."""
+    size: int = 0
+    """The bytes that those rows take. Whatever follows them was cut off in the writing."""
+    answered: str = ""
+    """A digest of the input of the rows that did not fail."""
+    foreign: int | None = None
+    """The first line that is not the answer to its row."""
+
+
+def encode(answer: Json) -> bytes:
+    text = json.dumps(answer, ensure_ascii=False).translate(_LINE_BREAKS)
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def read_answers(path: Path) -> Iterator[Json]:
+    return (answer for answer, _ in _parsed(path) if answer)
+
+
+def tally(rows: Iterable[Row], path: Path) -> Tally:
+    """Goes through what has been written, beside the rows that it answers."""
+    found, digest, remaining = Tally(), hashlib.sha256(), iter(rows)
+    for answer, size in _parsed(path):
+        row = next(remaining, None)
+        if not row or "id" not in answer or (not answer.get("error") and answer["id"] != row.id):
+            found.foreign = found.rows + 1
+            break
+        found.rows += 1
+        found.size += size
+        if not (error := answer.get("error")):
+            digest.update(row.canonical())
+            continue
+        found.failed += 1
+        if len(found.failures) < _LISTED_FAILURES:
+            message = error.get("message") if isinstance(error, dict) else error
+            found.failures.append(f"id {json.dumps(answer['id'])}: {message}")
+    found.answered = digest.hexdigest()
+    return found
+
+
+def _parsed(path: Path) -> Iterator[tuple[Json, int]]:
+    for line in whole_lines(path):
+        try:
+            answer = json.loads(line)
+        except (ValueError, RecursionError):
+            answer = None
+        yield answer if isinstance(answer, dict) else {}, len(line)

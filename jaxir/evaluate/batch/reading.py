@@ -1,0 +1,76 @@
+"""Streams the rows of a file, and tells its format from its content."""
+
+import json
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from jaxir.errors import JaxirError
+from jaxir.evaluate.batch import json_rows, tables
+from jaxir.evaluate.batch.rows import MAX_DEPTH, SUBJECTS, Json, Row, too_deep
+from jaxir.files import open_text
+
+_HEAD_CHARACTERS, _HEAD_LINES = 2**20, 100
+_OBJECT = re.compile(r"\s*\{")
+_SPREAD_OUT = re.compile(r"\s*(\[\s*[{\]]|[\[{]\s*$)")
+_UNDECODED = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each iteration reads the file again, so that memory does not grow with it."""
+
+    path: Path
+    name: str
+
+    def __iter__(self) -> Iterator[Row]:
+        with open_text(self.path, self.name) as file:
+            for number, (line, read) in enumerate(self._entries(file), 1):
+                if isinstance(read, str):
+                    yield Row(number, line, problem=read)
+                elif too_deep(read):
+                    yield Row(number, line, problem=f"it is nested more than {MAX_DEPTH} deep")
+                elif _UNDECODED.search(json.dumps(read, ensure_ascii=False)):
+                    yield Row(number, line, read, "it is not valid Unicode; save the file as UTF-8")
+                else:
+                    yield Row(number, line, read)
+
+    def _entries(self, file: TextIO) -> Iterator[tuple[int, Json | str]]:
+        """Each row's line, with its fields or with what is wrong with it."""
+        head = file.read(_HEAD_CHARACTERS).split("\n")
+        file.seek(0)
+        filled = [(index, line) for index, line in enumerate(head) if line.strip()][:_HEAD_LINES]
+        for index, line in filled:
+            if index == filled[0][0] and _SPREAD_OUT.match(line):
+                return json_rows.read_values(file, self.name)
+            if _OBJECT.match(line):
+                return json_rows.read_lines(file)
+            if header := tables.read_header(line, self.name):
+                return tables.read_table(file, header, index)
+        if not filled:
+            return iter(())
+        if self.path.suffix.lower() == ".jsonl" and "\0" not in head[0]:
+            return json_rows.read_lines(file)
+        raise JaxirError(
+            f"{self.name} is not JSON Lines, a JSON array of objects, or CSV whose header has one of "
+            f"the columns {', '.join(SUBJECTS)}"
+        )
+
+
+@contextmanager
+def open_rows(path: Path) -> Iterator[Rows]:
+    """A pipe, or `-` for standard input, can be read only once, and so is copied to a file first."""
+    if str(path) != "-" and not path.is_fifo():
+        yield Rows(path, str(path))
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        with path.open("rb") if path.is_fifo() else nullcontext(sys.stdin.buffer) as source:
+            shutil.copyfileobj(source, copy)
+        copy.flush()
+        yield Rows(Path(copy.name), "the input")

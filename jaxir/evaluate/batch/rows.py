@@ -1,0 +1,66 @@
+"""A row of a job's input, and the names of the fields that mean something."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxir.api.chat import ChatKeywords
+from jaxir.engine.options import Keywords
+
+Json = dict[str, Any]
+
+MAX_CHARACTERS = 2**25
+MAX_DEPTH = 200
+
+SUBJECTS = ("prompt", "messages", "context", "continuation", "choices")
+"""These say what kind of row it is."""
+SAMPLING = frozenset(Keywords.__annotations__) - {"draft"}
+CHAT = frozenset(ChatKeywords.__annotations__) - frozenset(Keywords.__annotations__)
+SETTINGS = SAMPLING | CHAT | {"n"}
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    """Its line in a file with no header and no blank lines, from 1."""
+    line: int
+    """Where it starts in the file as it is."""
+    fields: Json = field(default_factory=dict)
+    problem: str | None = None
+    """Why it could not be read."""
+
+    @property
+    def is_openai(self) -> bool:
+        return "body" in self.fields and self.fields.keys().isdisjoint(SUBJECTS)
+
+    @property
+    def id(self) -> Any:
+        names = ("custom_id", "id") if self.is_openai else ("id",)
+        return next((self.fields[name] for name in names if self.fields.get(name) is not None), self.number)
+
+    def canonical(self) -> bytes:
+        """The same however the file was saved."""
+        return json.dumps([self.number, self.fields, self.problem is None]).encode()
+
+
+def _finite_or_text(literal: str) -> float | str:
+    return value if math.isfinite(value := float(literal)) else literal
+
+
+# Data frames write a missing value as NaN, and their text may hold a raw tab.
+DECODER = json.JSONDecoder(
+    strict=False,
+    parse_float=_finite_or_text,
+    parse_constant=lambda literal: None if literal == "NaN" else literal,
+)
+
+
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        if not level:
+            return False
+    return True

@@ -1,0 +1,114 @@
+"""Rows as CSV, the way that spreadsheets save it."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple, TextIO
+
+from jaxir.errors import JaxirError
+from jaxir.evaluate.batch.rows import DECODER, MAX_CHARACTERS, SETTINGS, SUBJECTS, Json
+
+_KNOWN = {"id", *SUBJECTS, *SETTINGS}
+_TEXT = {"id", "prompt", "context", "continuation"}
+_TEXT_OR_JSON = {"stop": list, "tool_choice": dict}
+_FRACTIONS = {"temperature", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"}
+_FRACTION = re.compile(r"[-+]?\d*[.,]\d+")
+_NO_DELIMITER = "\x1f"  # in a lone column, a comma is only a comma
+
+
+class Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    spaced: bool
+    """Whether a space follows each delimiter, and so is no part of the cell."""
+
+
+def read_header(line: str, file_name: str) -> Header | None:
+    """The line as a header, if it names a column that a row needs. Titles above a header do not."""
+    headers = []
+    for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
+        with suppress(csv.Error):
+            names = list(map(_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
+            if not set(names).isdisjoint(SUBJECTS):
+                spaced = line.count(f"{delimiter} ") == len(names) - 1 > 0
+                headers.append(Header(names, delimiter, spaced))
+    if not (header := max(headers, key=lambda each: len(each.names), default=None)):
+        return None
+    if repeated := next((name for name in header.names if name and header.names.count(name) > 1), None):
+        raise JaxirError(f"{file_name} has two columns named {repeated!r}")
+    return header
+
+
+def read_table(file: TextIO, header: Header, lines_above: int) -> Iterator[tuple[int, Json | str]]:
+    for line, cells in _records(islice(file, lines_above + 1, None), header, lines_above + 2):
+        if isinstance(cells, str):
+            yield line, cells
+        elif "".join(cells).strip() and not _repeats(header, cells):
+            yield line, _fields(header.names, cells)
+
+
+def _records(lines: Iterator[str], header: Header, line: int) -> Iterator[tuple[int, list[str] | str]]:
+    """A quote that never closes spoils its own line only: those that it swallowed are read again."""
+    again: deque[str] = deque()
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        while text := again.popleft() if again else next(lines, ""):
+            taken.append(text)
+            yield text
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    while True:
+        reader = csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+        try:
+            yield line, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield line, f"it is not valid CSV ({error}); quote the whole cell, and double each quote in it"
+            again.extendleft(reversed(taken[1:]))
+            del taken[1:]
+        line += len(taken)
+        taken.clear()
+
+
+def _repeats(header: Header, cells: list[str]) -> bool:
+    """Joined files have a header each."""
+    return len(cells) == len(header.names) > 1 and list(map(_name, cells)) == header.names
+
+
+def _name(cell: str) -> str:
+    name = cell.lstrip("\ufeff").strip()
+    return known if (known := re.sub(r"[ -]", "_", name.lower())) in _KNOWN else name
+
+
+def _fields(names: list[str], cells: list[str]) -> Json | str:
+    if "".join(cells[len(names) :]).strip():
+        return f"it has {len(cells)} cells under {len(names)} columns; quote a cell that holds the delimiter"
+    fields: Json = {}
+    for index, (name, cell) in enumerate(zip(names, cells + [""] * len(names), strict=False), 1):
+        if name not in _KNOWN:
+            if name or cell:
+                fields[name or f"column_{index}"] = cell
+        elif cell if name in _TEXT or name in _TEXT_OR_JSON else cell.strip():
+            fields[name] = _value(name, cell)
+    if "context" in names and fields.keys().isdisjoint(("prompt", "messages")):
+        fields.setdefault("context", "")
+    return fields
+
+
+def _value(name: str, cell: str) -> Any:
+    """A cell that is not what its column needs stays text, for the check of that field to refuse."""
+    if name in _TEXT:
+        return cell
+    text = cell.strip()
+    if name in _FRACTIONS and _FRACTION.fullmatch(text):
+        return float(text.replace(",", "."))
+    with suppress(ValueError, RecursionError):
+        value = DECODER.decode(text.lower() if text.lower() in ("true", "false") else text)
+        if isinstance(value, _TEXT_OR_JSON.get(name, object)):
+            return value
+    return cell

@@ -1,0 +1,173 @@
+"""The harness's requests as ids, by the rules of its `hf` back end, so that the results can be compared."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from itertools import groupby, islice
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from jaxir.api.llm import LLM
+from jaxir.api.load import load
+from jaxir.convert.sources import ModelSource
+from jaxir.errors import JaxirError, JaxirWarning
+from jaxir.evaluate.harness.requests import Answers, Generation, Scoring
+from jaxir.evaluate.hosts import ALONE, Hosts
+from jaxir.evaluate.identity import derived_seed, model_digest
+
+_HARNESS_KEYWORDS = ("batch_size", "max_batch_size", "device")  # which jaxir settles for itself
+_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1}
+
+
+@register_model("jaxir")
+class JaxirLM(TemplateLM):
+    """`pretrained` is an `LLM`, or what `jaxir.load` takes, with its keywords.
+
+    `seed` is for tasks that sample. `answers` is a file that keeps each result as it comes, so that a run
+    that is killed can go on from there.
+    """
+
+    def __init__(
+        self,
+        pretrained: LLM | ModelSource,
+        *,
+        seed: int = 0,
+        answers: Any = None,
+        hosts: Hosts = ALONE,
+        **keywords: Any,
+    ) -> None:
+        super().__init__()
+        keywords = {name: value for name, value in keywords.items() if name not in _HARNESS_KEYWORDS}
+        self.llm = pretrained if isinstance(pretrained, LLM) else load(pretrained, **keywords)
+        self._seed = seed
+        self._answers = Answers(self.llm, hosts, answers)
+        self._tokenizer = self.llm.tokenizer
+        self._encode = lru_cache(8)(self._tokenizer.encode)  # each choice asks for its context again
+
+    @property
+    def max_length(self) -> int:
+        return self.llm.ctx
+
+    @property
+    def eot_token_id(self) -> int:
+        if (token := self._tokenizer._vocabulary.token_id("eos")) is None:
+            raise JaxirError("the model has neither BOS nor an end token, for a text to start from")
+        return token
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
+
+    @cached_property
+    def tokenizer_name(self) -> str:
+        return f"jaxir-{model_digest(self.llm)[:16]}"
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        return self._encode(string, self._tokenizer.adds_bos and add_special_tokens is not False, True)[:]
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without a generation prompt, the last message is left open."""
+        encode = self.llm.model.lexicon.template.encode
+        try:
+            ids = encode(chat_history, add_generation_prompt=add_generation_prompt)
+        except JaxirError as error:
+            if len(rest := [each for each in chat_history if each["role"] != "system"]) == len(chat_history):
+                raise
+            ids = encode(rest, add_generation_prompt=add_generation_prompt)
+            warnings.warn(f"the system message is left out: {error}", JaxirWarning, stacklevel=1)
+        text = self._tokenizer.decode(token for token in ids if token < len(self._tokenizer))
+        if add_generation_prompt:
+            return text
+        last = chat_history[-1]["content"]
+        if (at := text.rfind(last.strip())) < 0:
+            raise JaxirError(
+                "the chat template rewrites the last message, which therefore cannot be continued"
+            )
+        kept = last.lstrip() if text.startswith(last.lstrip(), at) else last.strip()
+        return text[: at + len(kept)]
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        return super().loglikelihood(requests, disable_tqdm=True)
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, ...]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        pairs = (self._fitted(*request) for request in requests)
+        work = [
+            Scoring(key, [pair[1] for pair in group]) for key, group in groupby(pairs, lambda pair: pair[0])
+        ]
+        return [
+            (logprob, greedy) for scores in self._answers.of(work, "Scoring") for logprob, greedy in scores
+        ]
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
+        documents = [
+            list(get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1))
+            for (text,) in (request.args for request in requests)
+        ]
+        windows = [(None, *make_disjoint_window(each)) for document in documents for each in document]
+        scores = iter(self._loglikelihood_tokens(windows))
+        return [sum(logprob for logprob, _ in islice(scores, len(document))) for document in documents]
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
+        repeats: Counter[tuple[Any, ...]] = Counter()
+        work = []
+        for request in requests:
+            repeats[name := (request.task_name, request.doc_id, request.idx)] += 1
+            context, settings = request.args
+            work.append(self._generation(context, settings, derived_seed(self._seed, name, repeats[name])))
+        return [
+            postprocess_generated_text(
+                self._tokenizer.decode(tokens, special=False), each.keywords["stop"], None
+            )
+            for each, tokens in zip(work, self._answers.of(work, "Generating"), strict=True)
+        ]
+
+    def _fitted(self, texts: Any, context: list[int], continuation: list[int]) -> tuple[list[int], list[int]]:
+        if texts and not continuation and texts[1]:  # "tab" and "le" are one token, and `hf` gives up
+            whole = self.tok_encode("".join(texts))
+            shared = next(
+                (n for n, (a, b) in enumerate(zip(context, whole, strict=False)) if a != b), len(whole) - 1
+            )
+            context, continuation = whole[:shared], whole[shared:]
+        context = context or [self.prefix_token_id]
+        if not 0 < len(continuation) <= self.max_length:
+            raise JaxirError(
+                f"a continuation must have 1 to {self.max_length:,} tokens, not {len(continuation):,}"
+            )
+        return self._last(context, self.max_length + 1 - len(continuation)), continuation
+
+    def _generation(self, context: str, given: dict[str, Any], seed: int) -> Generation:
+        settings: dict[str, Any] = dict(normalize_gen_kwargs(given))
+        keywords = {
+            "max_tokens": settings.pop("max_gen_toks"),
+            "stop": list(filter(None, settings.pop("until"))),
+        }
+        if (room := self.max_length - keywords["max_tokens"]) < 1:
+            raise JaxirError(
+                f"the task generates up to {keywords['max_tokens']:,} tokens, but the context holds "
+                f"{self.max_length:,}; give a larger --ctx, or --gen-kwargs max_gen_toks=N"
+            )
+        if settings.pop("do_sample"):
+            keywords |= {"seed": seed, "temperature": 1.0}
+        if "repetition_penalty" in settings:
+            keywords |= {
+                "repeat_penalty": settings.pop("repetition_penalty"),
+                "repeat_window": self.max_length,
+            }
+        keywords |= {name: value for name, value in settings.items() if (name, value) not in _NEUTRAL.items()}
+        return Generation(self._last(self.tok_encode(context) or [self.prefix_token_id], room), keywords)
+
+    def _last(self, ids: list[int], count: int) -> list[int]:
+        if len(ids) > count:
+            message = f"some requests are cut from the left, to fit the context of {self.max_length:,} tokens"
+            warnings.warn(message, JaxirWarning, stacklevel=1)
+        return ids[-count:]

@@ -1,0 +1,21 @@
+"""What a result depends on besides its request, so that stored results are reused only where they hold."""
+
+import hashlib
+import json
+from typing import Any
+
+from jaxir.api.llm import LLM
+from jaxir.engine.session_file import fingerprint
+
+
+def model_digest(llm: LLM) -> str:
+    """Of the graph, the weights, the tokenizer and the chat template, wherever their file is."""
+    return hashlib.sha256(fingerprint(llm.model).encode() + llm.model.lexicon._identity).hexdigest()
+
+
+def arithmetic(llm: LLM) -> dict[str, Any]:
+    return {"ctx": llm.ctx, "activations": llm.model.mode.activations, "kv_format": llm.model.kv_format}
+
+
+def derived_seed(*parts: Any) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8])

@@ -1,0 +1,142 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import jaxir
+from jaxir import JaxirError
+from jaxir.cli import app
+from jaxir.files import Journal
+from tests.support import models, tasks
+from tests.support.data import hub_folder, reference
+
+os.environ.update(tasks.OFFLINE)  # which `datasets` reads as it is imported
+
+from lm_eval.api.instance import Instance
+
+from jaxir.evaluate.harness import JaxirLM, requests
+
+
+def asked(*arguments):
+    return [Instance("loglikelihood", {}, each, 0) for each in arguments]
+
+
+def logprobs(llm, ids):
+    """Of each id but the first."""
+    logits = np.float64(llm.logits(ids[:-1]))
+    return logits[range(len(logits)), ids[1:]] - np.log(np.exp(logits).sum(1))
+
+
+def test_loglikelihood_moves_spaces_and_cuts_from_the_left(tiny):
+    with pytest.warns(jaxir.JaxirWarning, match="cut from the left"):
+        found = JaxirLM(tiny).loglikelihood(asked(("a ", "bc"), ("a ", "d"), ("", "e"), ("xy" * 200, "z")))
+    expected = [(b"a bc", 3), (b"a d", 2), ([models.END, *b"e"], 1), (b"xy" * 160 + b"z", 1)]
+    assert [logprob for logprob, _ in found] == pytest.approx(
+        [logprobs(tiny, list(ids))[-count:].sum() for ids, count in expected], abs=1e-4
+    )
+
+
+def test_a_continuation_that_merges_into_its_context_is_still_scored(tmp_path):
+    tokens = models.byte_vocabulary()["tokenizer.ggml.tokens"]
+    llm = jaxir.load(
+        models.write_llama(tmp_path / "m.gguf", metadata={"tokenizer.ggml.tokens": ["ab", *tokens[1:]]})
+    )
+    ((logprob, _),) = JaxirLM(llm).loglikelihood(asked(("ta", "b")))
+    assert logprob == pytest.approx(logprobs(llm, [ord("t"), 0])[0], abs=1e-4)
+
+
+def test_a_document_of_three_windows_has_each_token_scored_once(tiny):
+    ids = np.random.default_rng(0).integers(97, 123, 700).tolist()
+    windows = [([models.END, *ids[:320]], 320), (ids[319:640], 320), (ids[-321:], 60)]
+    expected = sum(logprobs(tiny, window)[-count:].sum() for window, count in windows)
+    assert JaxirLM(tiny).loglikelihood_rolling(asked((bytes(ids).decode(),), ("",))) == pytest.approx(
+        [expected, 0]
+    )
+
+
+def test_generate_until(tiny):
+    text, model = tiny.generate("hello", max_tokens=12).text, JaxirLM(tiny)
+    stop = next(each for each in text[2:] if each.isascii())
+    sampled = {"do_sample": True, "max_gen_toks": 8}
+    stopped, *draws = model.generate_until(
+        asked(("hello", {"until": [stop], "max_gen_toks": 12}), ("hello", sampled), ("hello", sampled))
+    )
+    assert stopped == text.partition(stop)[0]
+    assert draws[0] != draws[1]
+    for settings, cause in (({"num_beams": 4}, "num_beams"), ({"max_gen_toks": 320}, "larger --ctx")):
+        with pytest.raises(JaxirError, match=cause):
+            model.generate_until(asked(("hello", settings)))
+
+
+def test_the_chat_template_can_leave_a_reply_open(tiny):
+    messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "It is"}]
+    opening = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+    assert JaxirLM(tiny).apply_chat_template(messages[:1]) == opening
+    assert JaxirLM(tiny).apply_chat_template(messages, add_generation_prompt=False) == opening + "It is"
+
+
+@pytest.mark.slow
+def test_the_command_resumes(tiny_file, tmp_path, monkeypatch):
+    def invoke(*more):
+        arguments = ["eval", "--tasks", tmp_path / "tasks", "-m", tiny_file, "--log-samples", *more]
+        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+    def interrupted(journal, line, append=Journal.append):
+        append(journal, line[:9] if (last := journal.path.read_bytes().count(b"\n") == 4) else line)
+        if last:
+            raise KeyboardInterrupt
+
+    (tmp_path / "tasks").mkdir()
+    tasks.write_task(tmp_path / "tasks", "choice", 5)
+    whole = json.loads(invoke("--json").stdout)
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "append", interrupted)
+        assert invoke("-o", tmp_path / "results.json").exit_code
+
+    ran, admit = [], requests._admit
+    monkeypatch.setattr(requests, "_admit", lambda *args: ran.append(1) or admit(*args))
+    assert "acc_norm" in invoke("-o", tmp_path / "results.json").stdout
+    assert json.loads((tmp_path / "results.json").read_text())["samples"] == whole["samples"]
+    assert (len(ran), (tmp_path / "results.json.answers").exists()) == (2, False)
+
+
+@pytest.mark.slow
+def test_a_broken_task_is_one_message(tiny, tmp_path):
+    from jaxir.evaluate.harness.tasks import find_tasks, run_tasks
+
+    with pytest.raises(JaxirError, match=r"cannot read absent\.yaml"):
+        find_tasks(["absent.yaml"])
+    path = tasks.write_task(tmp_path, "choice", 1, doc_to_text="{{absent}}")
+    with pytest.raises(JaxirError, match="'absent' is undefined"):
+        run_tasks(JaxirLM(tiny), find_tasks([str(path)]))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:some requests are cut")
+@pytest.mark.parametrize("chat", [False, True])
+def test_results_equal_those_of_the_hf_back_end(tmp_path, chat):
+    folder = hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+    reference("accelerate")
+    from lm_eval.models.huggingface import HFLM
+
+    from jaxir.evaluate.harness.tasks import find_tasks, run_tasks
+
+    kinds = ["choice", "generation"] if chat else list(tasks.KINDS)
+    found = find_tasks([str(tasks.write_task(tmp_path, kind, 2 if chat else 3)) for kind in kinds])
+    ctx = 96 if chat else 64  # so that a story takes three windows, and two examples do not fit
+    ours, theirs = (
+        run_tasks(model, found, num_fewshot=1 if chat else 2, apply_chat_template=chat, bootstrap_iters=0)
+        for model in (
+            JaxirLM(folder, precision="exact", ctx=ctx),
+            HFLM(str(folder), dtype="float32", device="cpu", max_length=ctx),
+        )
+    )
+    for kind in kinds:
+        assert ours["results"][kind] == pytest.approx(theirs["results"][kind], rel=1e-4)
+        for got, expected in zip(ours["samples"][kind], theirs["samples"][kind], strict=True):
+            assert got["arguments"] == expected["arguments"]
+            assert np.ravel(got["resps"]).tolist() == pytest.approx(
+                np.ravel(expected["resps"]).tolist(), rel=1e-4
+            )
