@@ -49,6 +49,15 @@ def read_gguf(path: Path) -> Checkpoint:
         raise JaxirError(f"{path} is one of {count} parts, and {missing[0]} is missing")
     parts = [given if part == path else _read_part(part) for part in paths]
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    for index, part in enumerate(parts):
+        if not np.array_equal(part.metadata.get("split.no", index), index):
+            raise JaxirError(f"{part.path} is not part {index + 1} of {count}, though its name says so")
+    declared = parts[0].metadata.get("split.tensors.count", len(tensors))
+    if not np.array_equal(declared, len(tensors)) or len(tensors) != sum(len(part.tensors) for part in parts):
+        raise JaxirError(
+            f"the parts of {path} are not of one model: they declare {declared} tensors, "
+            f"but hold {len(tensors)} different ones"
+        )
     metadata = {key: value for key, value in parts[0].metadata.items() if not key.startswith("split.")}
     return Checkpoint(paths[0], metadata, tensors)
 
@@ -145,6 +154,17 @@ class _Header:
     def string(self) -> str:
         return self.take(*_LENGTH.unpack(self.take(8))).decode("utf-8", "surrogateescape")
 
+    def strings(self, count: int) -> list[str]:
+        """As `string`, in a loop tight enough for a vocabulary."""
+        data, at, last, strings = self.data, self.at, len(self.data), list[str]()
+        while len(strings) < count and at + 8 <= last:
+            if (end := at + 8 + _LENGTH.unpack_from(data, at)[0]) > last:
+                break
+            strings.append(data[at + 8 : end].decode("utf-8", "surrogateescape"))
+            at = end
+        self.at = at
+        return strings + [self.string() for _ in range(count - len(strings))]  # which says what is wrong
+
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in NUMBER_TYPES:
             return self.numbers(kind, 1)[0]
@@ -160,7 +180,7 @@ class _Header:
         count = self.count("array items", item_bytes=8, limit=self.items_left)
         self.items_left -= count
         if kind == GGUFValueType.STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         return [self.value(kind, depth + 1) for _ in range(count)]
 
     def numbers(self, kind: int, count: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from jaxir import host
 from jaxir.convert.gguf_writer import TYPES, to_gguf
 from jaxir.errors import JaxirError
 
-_SETTINGS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_SETTINGS = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "rwkv_vocab*.txt", "tokenizer.model")
 _WEIGHTS = ("model.safetensors", "model-*.safetensors")
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
 _PART = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
@@ -42,7 +42,7 @@ def choose_gguf(files: Sequence[str], tag: str | None) -> list[str]:
     for name in sorted(files, key=lambda name: (len(name), name)):
         if name.endswith(".gguf") and "mmproj" not in name:
             models.setdefault(_PART.sub("", name), []).append(name)
-    for wanted in [tag.removesuffix(".gguf")] if tag else _DEFAULT_TAGS:
+    for wanted in [_PART.sub("", tag.removesuffix(".gguf") + ".gguf")] if tag else _DEFAULT_TAGS:
         for stem, parts in models.items():
             if re.search(rf"(^|[-._/]){re.escape(wanted)}$", stem, re.IGNORECASE):
                 return parts

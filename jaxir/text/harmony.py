@@ -39,7 +39,7 @@ class Harmony(Reasoning):
         last = calls.after_opener()
         if not required:
             preamble = sequence(f"{_CHANNEL}commentary{_BODY}", until(_END, _START, may_end=True))
-            last = sequence(optional(preamble), choice(last, _final(until(None, may_end=True))))
+            last = sequence(optional(preamble), choice(last, _final(until(_END, may_end=True))))
         return sequence(self._analysis(phase), last)
 
     def _analysis(self, phase: Phase) -> Syntax:

@@ -2,9 +2,12 @@
 
 import heapq
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import TypeVar
 
 Symbol = TypeVar("Symbol", str, int)
+
+WINDOW = 512
 
 
 def merge(
@@ -36,3 +39,28 @@ def merge(
         consider(previous[left], left)
         consider(left, end)
     return list(symbols.values())
+
+
+def merge_long(
+    word: str, rule: Callable[[str, str], tuple[float, str] | None], window: int = WINDOW
+) -> list[str]:
+    """What `merge` gives, a window at a time, so that a word which repeats itself costs little.
+
+    Merged parts make a merged whole exactly when the two pieces at each seam, merged alone, stay as they
+    are. The end of a window is left to the next one, which makes that all but certain.
+    """
+    if len(word) <= window:
+        return merge(word, rule)
+    merged = cache(lambda part: merge(part, rule))
+    pieces: list[str] = []
+    at = 0
+    while at < len(word):
+        part = merged(word[at : at + window])
+        if pieces and merged(pieces[-1] + part[0]) != [pieces[-1], part[0]]:
+            return merge(word, rule)
+        end = len(word) if at + window >= len(word) else at + window * 3 // 4
+        for piece in part:
+            if at < end:
+                pieces.append(piece)
+                at += len(piece)
+    return pieces

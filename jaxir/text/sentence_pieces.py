@@ -4,7 +4,7 @@ import re
 
 from jaxir.errors import JaxirError
 from jaxir.text.codec import Codec
-from jaxir.text.merging import merge
+from jaxir.text.merging import merge_long
 from jaxir.text.vocabulary import Kind, Vocabulary, stored_bytes
 
 BYTE_TOKENS = {f"<0x{byte:02X}>": byte for byte in range(256)}
@@ -17,8 +17,11 @@ class SentencePieces(Codec):
         self.space_at_start = vocabulary.flag("add_space_prefix", default=True)
         scheme = vocabulary.string("metaspace.prepend_scheme", default="always")
         self.space_after_marker = self.space_at_start and scheme != "first"
-        self._tokens = vocabulary.tokens
         self._scores = vocabulary.per_token("scores", default=0).tolist()
+        self._read_pieces(vocabulary)
+
+    def _read_pieces(self, vocabulary: Vocabulary) -> None:
+        self._tokens = vocabulary.tokens
         self._unknown = vocabulary.token_id("unknown")
 
         # With real spaces in the pieces, a "▁" in the text falls back to bytes and comes back as itself.
@@ -36,7 +39,7 @@ class SentencePieces(Codec):
         self._word_starts = re.compile(f"(?<![ {re.escape(''.join(joined - {' '}))}])(?= )")
 
     def encode(self, text: str) -> list[int]:
-        words = self._word_starts.split(text)
+        words = self._words(text)
         encoded = {word: self._encode_word(word) for word in set(words)}
         return [token for word in words for token in encoded[word]]
 
@@ -44,9 +47,12 @@ class SentencePieces(Codec):
         piece = self._tokens[token]
         return bytes([BYTE_TOKENS[piece]]) if piece in BYTE_TOKENS else stored_bytes(piece.replace("▁", " "))
 
+    def _words(self, text: str) -> list[str]:
+        return self._word_starts.split(text)
+
     def _encode_word(self, word: str) -> list[int]:
-        ids = []
-        for piece in merge(word, self._rule):
+        ids: list[int] = []
+        for piece in merge_long(word, self._rule):
             if piece in self._ids:
                 ids.append(self._ids[piece])
             elif all(byte in self._byte_ids for byte in piece.encode()):

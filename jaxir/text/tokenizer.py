@@ -5,15 +5,31 @@ from typing import Any
 
 from jaxir.errors import JaxirError
 from jaxir.text.byte_pairs import BytePairs
+from jaxir.text.character_pairs import CharacterPairs
 from jaxir.text.codec import Codec
 from jaxir.text.id_pairs import IdPairs
+from jaxir.text.longest_match import LongestMatch
+from jaxir.text.pre_tokenizers import pre_tokenizer_of
 from jaxir.text.sentence_pieces import SentencePieces
+from jaxir.text.unigrams import Unigrams
 from jaxir.text.vocabulary import PREFIX, Vocabulary, check_text, stored_bytes
+from jaxir.text.word_pieces import WordPieces
 from jaxir.text.words import Words
 
+
+def _pairs(vocabulary: Vocabulary) -> Codec:
+    pre = pre_tokenizer_of(vocabulary)
+    return BytePairs(vocabulary, pre) if pre.byte_level else CharacterPairs(vocabulary, pre)
+
+
 _CODECS: dict[str, Callable[[Vocabulary], Codec]] = {
-    "gpt2": BytePairs,
+    "gpt2": _pairs,
+    "gemma4": _pairs,
+    "whitespace": _pairs,
     "llama": SentencePieces,
+    "t5": Unigrams,
+    "bert": WordPieces,
+    "rwkv": LongestMatch,
     "bpe": IdPairs,
     "word": Words,
 }
@@ -43,7 +59,10 @@ class Tokenizer:
         self._codec = _CODECS[vocabulary.model](vocabulary)
         self._marker_ids = vocabulary.control_ids.union(vocabulary.added.ids.values())
         self.bos_id = vocabulary.token_id("bos")
-        self.adds_bos = vocabulary.flag("add_bos_token", self._codec.adds_bos) and self.bos_id is not None
+        # Gemma 4 needs BOS, though early files of it say otherwise.
+        wanted = vocabulary.flag("add_bos_token", self._codec.adds_bos) or vocabulary.model == "gemma4"
+        self.adds_bos = wanted and self.bos_id is not None
+        self._strip_before, self._strip_after = vocabulary.stripping_ids()
         self.end_ids = vocabulary.end_ids()
         self.padding_ids = frozenset(vocabulary.padding_ids())
 
@@ -75,14 +94,17 @@ class Tokenizer:
 
     def _encode_parts(self, parts: Iterable[str | int]) -> list[int]:
         """Encode runs of plain text, with the ids of control tokens between them."""
+        added = self._vocabulary.added
+        runs = [run for part in parts for run in (added.split(part) if isinstance(part, str) else [part])]
         ids: list[int] = []
-        for part in parts:
-            for run in self._vocabulary.added.split(part) if isinstance(part, str) else [part]:
-                if isinstance(run, int):
-                    ids.append(run)
-                else:
-                    spaced = self._codec.space_after_marker if ids else self._codec.space_at_start
-                    ids += self._codec.encode(" " + run if spaced else run)
+        for before, run, after in zip([None, *runs], runs, [*runs[1:], None], strict=False):
+            if isinstance(run, int):
+                ids.append(run)
+                continue
+            run = run.lstrip() if before in self._strip_after else run
+            if run := run.rstrip() if after in self._strip_before else run:
+                spaced = self._codec.space_after_marker if ids else self._codec.space_at_start
+                ids += self._codec.encode(" " + run if spaced else run)
         return ids
 
     def _reader(self, special: bool, after: Iterable[int] = ()) -> Callable[[int], bytes]:

@@ -12,6 +12,8 @@ from jaxir.errors import JaxirError
 
 PREFIX = "tokenizer.ggml."
 END_IDS_KEY = "jaxir.end_token_ids"
+STRIP_KEYS = {"lstrip": "jaxir.lstrip_token_ids", "rstrip": "jaxir.rstrip_token_ids"}
+"""The markers that swallow the white space before them, and after them."""
 EXCHANGE_MARKERS = ("<|endoftext|>", "<|user|>", "<|assistant|>")
 """In the IR's own chat vocabularies, these follow `<unk>` at ids 1 to 3."""
 
@@ -20,7 +22,12 @@ _END_MARKERS = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>",
     "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>",
 )  # fmt: skip
-_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_DEFAULT_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101},
+    "t5": {"eos": 1, "unknown": 2},
+}
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 
 class Kind(IntEnum):
@@ -68,6 +75,13 @@ class Vocabulary:
     def of_kind(self, *kinds: Kind) -> list[int]:
         return np.flatnonzero(np.isin(self.kinds, kinds)).tolist()
 
+    def utf8_ids(self, *kinds: Kind) -> dict[str, int]:
+        """The tokens of these kinds that text can hold."""
+        ids = {self.tokens[token]: token for token in self.of_kind(*kinds)}
+        if _NOT_UTF8.search("".join(ids)):
+            return {text: token for text, token in ids.items() if not _NOT_UTF8.search(text)}
+        return ids
+
     def marker_id(self, text: str) -> int | None:
         return self.controls.ids.get(text, self.added.ids.get(text))
 
@@ -77,10 +91,22 @@ class Vocabulary:
         if "<|return|>" in markers:  # in the harmony format, <|end|> closes only one part of a reply
             ends -= {markers.get("<|end|>")}
         ends.update(token for role in ("eos", "eot", "eom") if (token := self.token_id(role)) is not None)
-        listed = self._metadata.get(END_IDS_KEY, [])
+        return self._listed_ids(END_IDS_KEY).union(ends)
+
+    def stripping_ids(self) -> tuple[frozenset[int], frozenset[int]]:
+        """As `STRIP_KEYS` lists them. Other converters drop these, so Phi-3's are known by its name."""
+        before, after = map(self._listed_ids, STRIP_KEYS.values())
+        is_phi_3 = re.search(r"phi.?3", str(self._metadata.get("general.name")), re.IGNORECASE)
+        if is_phi_3 and self.model == "llama" and STRIP_KEYS["rstrip"] not in self._metadata:
+            markers = self.controls.ids | self.added.ids
+            after = frozenset(markers[text] for text in markers.keys() - {"<unk>", "<s>", "<|endoftext|>"})
+        return before, after
+
+    def _listed_ids(self, key: str) -> frozenset[int]:
+        listed = self._metadata.get(key, [])
         if not isinstance(listed, list | np.ndarray) or not all(map(self.has, listed)):
-            raise JaxirError(f"{END_IDS_KEY} must be an array of token ids")
-        return frozenset([*ends, *map(int, listed)])
+            raise JaxirError(f"{key} must be an array of token ids")
+        return frozenset(map(int, listed))
 
     def padding_ids(self) -> list[int]:
         """The placeholders for spare rows of the output. An end token is never one, whatever its type."""
@@ -97,7 +123,7 @@ class Vocabulary:
             return None
         key = f"{PREFIX}{role}_token_id"
         if key not in self._metadata:
-            default = _SENTENCEPIECE_IDS.get(role) if self.model == "llama" else None
+            default = _DEFAULT_IDS.get(self.model, {}).get(role)
             return default if self.has(default) else None
         token = self._metadata[key]
         if isinstance(token, int | np.integer) and int(token) in (-1, 2**32 - 1):  # converters' "none"
@@ -124,6 +150,12 @@ class Vocabulary:
             raise JaxirError(f"{PREFIX}{name} is missing or is not an array of strings")
         return value
 
+    def data(self, name: str) -> bytes:
+        value = self._metadata.get(PREFIX + name, np.zeros(0, np.uint8))
+        if not isinstance(value, np.ndarray) or value.dtype.itemsize != 1:
+            raise JaxirError(f"{PREFIX}{name} must be an array of bytes")
+        return value.tobytes()
+
     def per_token(self, name: str, default: int) -> np.ndarray:
         count = len(self.tokens)
         value = self._metadata.get(PREFIX + name, np.full(count, default))
@@ -138,7 +170,8 @@ class Vocabulary:
         stored = self.per_token("token_type", Kind.NORMAL)
         kinds = np.where(np.isin(stored, list(Kind)), stored, Kind.NORMAL).astype(np.int8)
         for token in np.flatnonzero(kinds == Kind.USER_DEFINED):
-            if self.tokens[token] in _END_MARKERS:
+            is_html = self.tokens[token] == "</s>" and "<eos>" in self.tokens[:4]  # Gemma's strikethrough
+            if self.tokens[token] in _END_MARKERS and not is_html:
                 kinds[token] = Kind.CONTROL
             elif self.tokens[token] == f"[PAD{token}]":
                 kinds[token] = Kind.UNUSED

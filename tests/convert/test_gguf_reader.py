@@ -63,6 +63,32 @@ def test_a_split_file_loads_from_any_part_and_names_a_missing_one(tmp_path, expe
     assert f"{second.name} is missing" in refusal(first)
 
 
+def test_the_first_part_may_hold_only_metadata(tmp_path):
+    metadata, tensors = models.llama()
+    models.write(tmp_path / "model.gguf", metadata, tensors, split_max_tensors=12, small_first_shard=True)
+    for part in tmp_path.iterdir():
+        checkpoint = read_gguf(part)
+        assert (list(checkpoint.tensors), checkpoint.metadata["llama.block_count"]) == (list(tensors), 2)
+
+
+def test_parts_that_do_not_belong_together_are_refused(tmp_path):
+    for name, size in {"a": 12, "b": 14}.items():
+        models.write(tmp_path / f"{name}.gguf", *models.llama(), split_max_tensors=size)
+    first, second, _, foreign = sorted(tmp_path.iterdir())
+    second.write_bytes(second.read_bytes()[:-1024])
+    assert f"{second.name}: the file is truncated" in refusal(first)
+    second.write_bytes(first.read_bytes())
+    assert f"{second.name} is not part 2 of 2" in refusal(first)
+    second.write_bytes(foreign.read_bytes())
+    assert "not of one model" in refusal(first)
+    assert "cannot be found by its name" in refusal(first.rename(tmp_path / "renamed.gguf"))
+
+
+def test_a_whole_byte_swapped_model_is_named(tmp_path):
+    path = models.write(tmp_path / "model.gguf", *models.llama(), endianess=gguf.GGUFEndian.BIG)
+    assert "byte-swapped" in refusal(path)
+
+
 def test_token_strings_that_are_not_utf8_load_as_bytes(tmp_path):
     tokens = [token.encode() for token in models.byte_vocabulary()["tokenizer.ggml.tokens"]]
     tokens[models.START] = b"\xff\xfe"
@@ -92,6 +118,7 @@ KEY = struct.pack("<Q", 1) + b"k"
         (header(keys=2**60), "metadata keys"),
         (header(struct.pack("<Q", 2**60)), "truncated or corrupt"),
         (header(KEY, struct.pack("<IIQ", 9, 8, 2**60)), "array items"),
+        (header(KEY, struct.pack("<IIQQ", 9, 8, 2, 2**60)), "needs 1,152,921,504,606,846,976 bytes"),
         (header(KEY, struct.pack("<I", 99)), "unknown metadata type 99"),
         (header(KEY, struct.pack("<I", 9), struct.pack("<IQ", 9, 1) * 20), "nested past the limit"),
         (header(KEY, struct.pack("<IQIQ", 1, 32, 999, 0), tensors=1, keys=0), "unknown storage type 999"),

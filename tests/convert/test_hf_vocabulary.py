@@ -1,13 +1,15 @@
 import json
 import shutil
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
+from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Regex, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, processors, trainers
 
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.errors import JaxirError
@@ -64,6 +66,65 @@ def test_vocab_and_merges_alone(tmp_path):
         shutil.copy(hub_folder("gpt2") / name, tmp_path)
     ours, text = Tokenizer(vocabulary_metadata(tmp_path, None)), "".join(FRAGMENTS)
     assert ours.encode(text, special=True) == both("gpt2")[2].encode(text)
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
+    assert vocabulary_metadata(tmp_path, None)["tokenizer.ggml.pre"] == "qwen2"
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "sentence-transformers/all-MiniLM-L6-v2"])
+def test_word_pieces_equal_transformers(tmp_path, name):
+    theirs = tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    theirs.no_padding()
+    theirs.no_truncation()
+    for file in ("vocab.txt", "tokenizer.json"):
+        shutil.copy(hf_hub_download(name, "tokenizer_config.json"), tmp_path)
+        shutil.copy(hf_hub_download(name, file), tmp_path)
+        ours, text = Tokenizer(vocabulary_metadata(tmp_path, None)), "".join(FRAGMENTS) + " 한글 [MASK]##a"
+        assert ours.encode(text, add_bos=ours.adds_bos, special=True) == theirs.encode(text).ids[:-1]
+        assert ours.decode(ours.encode("unaffable words")) == "unaffable words"
+
+
+def test_a_lone_sentencepiece_model(tmp_path):
+    sentencepiece = reference("sentencepiece")
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["".join(FRAGMENTS[:20])] * 9),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=340,
+            byte_fallback=True,
+            user_defined_symbols=["..."],
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    theirs = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    (tmp_path / "added_tokens.json").write_text('{"<|user|>": 340}')
+    ours, text = Tokenizer(vocabulary_metadata(tmp_path, 342)), "".join(FRAGMENTS).replace("...", "")
+    assert ours.encode(text, add_bos=ours.adds_bos) == theirs.encode(text, add_bos=True)
+    assert (ours.encode("<|user|>", special=True), ours.padding_ids, ours.end_ids) == ([340], {341}, {2})
+    whole = (tmp_path / "tokenizer.model").read_bytes()
+    for damaged in (whole[:-9], whole[:2000], b"", b"version https://git-lfs.github.com/spec/v1"):
+        (tmp_path / "tokenizer.model").write_bytes(damaged)
+        with pytest.raises(JaxirError, match="not a whole SentencePiece model"):
+            vocabulary_metadata(tmp_path, None)
+
+
+@pytest.mark.slow
+def test_rwkvs_vocabulary_equals_its_authors(tmp_path):
+    package = Path(reference("rwkv").__path__[0])
+    from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
+
+    theirs = TRIE_TOKENIZER(shutil.copy(package / "rwkv_vocab_v20230424.txt", tmp_path))
+    ours = Tokenizer(vocabulary_metadata(tmp_path, 65536))
+    assert all(ours.token_bytes(token) == data for token, data in theirs.idx2token.items() if token)
+    assert ours.end_ids == {0, 261}
+
+    @seeded
+    @given(texts)
+    def agree(text):
+        assert ours.encode(text) == theirs.encode(text)
+
+    agree()
 
 
 def trained(normalizer=None, pre_tokenizer=None, specials=("<s>", "</s>"), alphabet=(), **options):
@@ -85,17 +146,28 @@ def write(folder, description=None, **files):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("number", "whole_words", "name"), [("{1,3}", True, "llama-bpe"), ("", False, "qwen2")]
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+LEAD, SHORT = r"[^\r\n\p{L}\p{N}]?", "(?:'[sSdDmMtT]|'[lL][lL]|'[vVrR][eE])"
+REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+CASED = rf"{LEAD}{UPPER}*{LOWER}+{SHORT}?|{LEAD}{UPPER}+{LOWER}*{SHORT}?|\p{{N}}{{1,3}}" + REST.replace(
+    "n]*", "n/]*"
 )
-def test_split_patterns_are_recognised(tmp_path, number, whole_words, name):
-    pattern = (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-        + number
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "whole_words", "name"),
+    [
+        (SHORT + "|" + LEAD + r"\p{L}+|\p{N}{1,3}" + REST, True, "llama-bpe"),
+        (SHORT + "|" + LEAD + r"\p{L}+|\p{N}{1,3}" + REST, False, "dbrx"),
+        (SHORT + "|" + LEAD + r"\p{L}+|\p{N}{1}" + REST, False, "qwen2"),
+        (CASED, True, "gpt-4o"),
+        (CASED.replace(f"{SHORT}?", "").replace("{1,3}", ""), True, "tekken"),
+    ],
+    ids=lambda value: str(value)[:9],
+)
+def test_split_patterns_are_recognised_however_they_are_spelt(tmp_path, pattern, whole_words, name):
     steps = [
-        pre_tokenizers.Split(Regex(pattern), "isolated"),
+        pre_tokenizers.Split(Regex(pattern), "removed", invert=True),
         pre_tokenizers.ByteLevel(False, use_regex=False),
     ]
     theirs = trained(
@@ -108,29 +180,42 @@ def test_split_patterns_are_recognised(tmp_path, number, whole_words, name):
 
 
 @pytest.mark.parametrize(
-    "stages",
+    ("stages", "model_type"),
     [
-        {"normalizer": normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])},
-        {"normalizer": normalizers.Replace(" ", "▁")},
-        {"pre_tokenizer": pre_tokenizers.Metaspace(prepend_scheme="first", split=False)},
+        (
+            {"normalizer": normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])},
+            "llama",
+        ),
+        ({"normalizer": normalizers.Replace(" ", "▁")}, "gemma3"),
+        ({"pre_tokenizer": pre_tokenizers.Metaspace(prepend_scheme="first", split=False)}, "mistral"),
+        ({"normalizer": normalizers.Replace(" ", "▁")}, "gemma4_text"),
     ],
-    ids=["always", "never", "first"],
+    ids=["always", "never", "first", "merges"],
 )
-def test_sentence_piece_style(tmp_path, stages):
+def test_sentence_piece_style(tmp_path, stages, model_type):
     specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     tokenizer = trained(specials=specials, byte_fallback=True, **stages)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     description = json.loads(tokenizer.to_str())
     del description["added_tokens"][3:]
     theirs = tokenizers.Tokenizer.from_str(json.dumps(description))
-    ours = Tokenizer(vocabulary_metadata(write(tmp_path, description), None))
+    write(tmp_path, description, config={"model_type": model_type, "bos_token_id": 1})
+    ours = Tokenizer(vocabulary_metadata(tmp_path, None))
 
     @seeded
-    @given(texts.map("I".__add__))
+    @given(texts.map("I".__add__).filter(lambda text: model_type != "gemma4_text" or "\r\n" not in text))
     def agree(text):
         assert ours.encode(text, add_bos=ours.adds_bos, special=True) == theirs.encode(text).ids
 
     agree()
+
+
+def test_markers_that_swallow_white_space(tmp_path):
+    theirs = tokenizers.Tokenizer.from_str(write(tmp_path).joinpath("tokenizer.json").read_text("utf-8-sig"))
+    theirs.add_special_tokens([AddedToken("<l>", lstrip=True), AddedToken("<r>", rstrip=True)])
+    ours = Tokenizer(vocabulary_metadata(write(tmp_path, json.loads(theirs.to_str())), None))
+    text = "a \n<l> b <r>\n c<r> <s> <l>"
+    assert ours.encode(text, special=True) == theirs.encode(text).ids
 
 
 def test_roles_and_several_end_tokens(tmp_path):
@@ -169,6 +254,11 @@ def test_no_tokenizer(tmp_path):
     assert vocabulary_metadata(tmp_path, 10) == {}
 
 
+def after_split(pattern):
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return {"type": "Sequence", "pretokenizers": [split, {"type": "ByteLevel", "add_prefix_space": False}]}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -179,6 +269,8 @@ def test_no_tokenizer(tmp_path):
         ({"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True}}, "add_prefix_space"),
         ({"pre_tokenizer": {"type": "ByteLevel", "use_regex": False}}, "no known pre-tokenizer"),
         ({"pre_tokenizer": {"type": "Whitespace"}}, "Whitespace"),
+        ({"pre_tokenizer": after_split("(")}, "malformed"),
+        ({"pre_tokenizer": after_split(r"((.*)*\2*)*\2\2(?!)")}, "fails on a short text"),
         ({"pre_tokenizer": None}, "neither"),
     ],
 )

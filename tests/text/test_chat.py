@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from jaxir.errors import JaxirError
 from jaxir.text import ChatTemplate, Tokenizer, sandbox
-from tests.text.vocabularies import CONTROL, byte_pairs
+from tests.text.vocabularies import CONTROL, byte_pairs, longest_match
 
 METADATA = byte_pairs({"<|end|>": CONTROL, "<|user|>": CONTROL, "s><s": CONTROL}, add_bos_token=True)
 TOKENIZER = Tokenizer(METADATA)
@@ -76,6 +76,14 @@ def test_threads_get_their_own_prompts():
     contents = [str(n) for n in range(40)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda text: rendered("{{ messages[0].content }}", text), contents)) == contents
+
+
+@pytest.mark.parametrize("keys", [{}, {"tokenizer.chat_template": "rwkv-world"}])
+def test_rwkv_has_a_format_without_a_template(keys):
+    tokenizer = Tokenizer(longest_match())
+    chat = ChatTemplate(longest_match() | keys, tokenizer)
+    assert tokenizer.decode(chat.encode(user("Hi\n"))) == "<s>User: Hi\n\nAssistant:"
+    assert chat.stops == ("\n\nUser:",)
 
 
 def test_no_template():

@@ -1,44 +1,92 @@
+import re
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import pre_tokenizers
 
+from jaxir.convert.gguf_reader import read_gguf
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.text import Tokenizer
 from jaxir.text.lexicon import Lexicon
-from jaxir.text.merging import merge
+from jaxir.text.merging import merge, merge_long
+from jaxir.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.support.data import shared
+from tests.support.transformers_models import llama_cpp_checkout
 from tests.text.vocabularies import (
     CONTROL,
     NORMAL,
     UNUSED,
     USER_DEFINED,
     byte_pairs,
+    character_pairs,
     ggml,
     id_pairs,
+    longest_match,
     real,
     sentence_pieces,
     spell,
 )
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
-TINY = {"gpt2": byte_pairs(), "llama": sentence_pieces(), "bpe": id_pairs([(b"a", b"b"), (b"a", b"a")])}
+TINY = {
+    "gemma4": character_pairs(),
+    "rwkv": longest_match(),
+    "gpt2": byte_pairs(),
+    "llama": sentence_pieces(),
+    "bpe": id_pairs([(b"a", b"b"), (b"a", b"a")]),
+}
 tiny = pytest.mark.parametrize("tokenizer", [Tokenizer(keys) for keys in TINY.values()], ids=TINY)
 fragments = st.sampled_from(["<s>", "</s>", "<|user|>", " ", "  ", "\n", "▁", "ab", "<0x41>", "🦙"])
 texts = st.lists(fragments | st.text(max_size=4)).map("".join)
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "starcoder", "deepseek-coder"])
-def test_published_cases(name):
-    cases = shared(f"tokenizers/{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    lines = shared(f"tokenizers/{name}.gguf.out").read_text().splitlines()
+def check_published_cases(path, tokenizer):
+    separator = "\n__ggml_vocab_test__\n"
+    cases = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    lines = Path(f"{path}.out").read_text().splitlines()
     assert len(cases) > 40
     for text, line in zip(cases, lines, strict=True):
         ids = [int(token) for token in line.split()]
-        assert real(name).encode(text) == ids
-        assert real(name).decode(ids) == text
+        assert tokenizer.encode(text) == ids
+        assert "bert" in path.name or tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "starcoder", "deepseek-coder", "bert-bge"])
+def test_published_cases(name):
+    check_published_cases(shared(f"tokenizers/{name}.gguf"), real(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "command-r",
+        "deepseek-llm",
+        "falcon",
+        "gemma-4",
+        "llama-bpe",
+        "mpt",
+        "phi-3",
+        "qwen2",
+        "qwen35",
+        "refact",
+    ],
+)
+def test_llama_cpps_other_cases(name):
+    path = llama_cpp_checkout() / "models" / f"ggml-vocab-{name}.gguf"
+    check_published_cases(path, Tokenizer(read_gguf(path).metadata))
+
+
+@pytest.mark.slow
+def test_every_pre_tokenizer_that_llama_cpp_names_is_known():
+    source = (llama_cpp_checkout() / "src" / "llama-vocab.cpp").read_text()
+    names = set(re.findall(r'tokenizer_pre == "([^"]+)"', source))
+    assert len(names) > 50
+    assert names <= PRE_TOKENIZERS.keys()
 
 
 @tiny
@@ -74,7 +122,12 @@ def test_the_merge_loop_agrees_with_a_naive_one(word, ranks):
     ]:
         n = min(found)[1]
         pieces[n : n + 2] = [pieces[n] + pieces[n + 1]]
-    assert merge(word, lambda a, b: (ranks[a + b], a + b) if a + b in ranks else None) == pieces
+
+    def rule(left, right):
+        return (ranks[left + right], left + right) if left + right in ranks else None
+
+    assert merge(word, rule) == pieces
+    assert all(merge_long(word, rule, window) == pieces for window in (2, 5, 8))
 
 
 @tiny
@@ -153,11 +206,60 @@ def test_whether_prompts_start_with_bos(metadata, adds):
         ("", ["123", "4", "x", "y"]),
         ("llama-bpe", ["123", "4", "xy"]),
         ("qwen2", ["1", "2", "3", "4", "x", "y"]),
+        ("tekken", ["1", "2", "3", "4", "xy"]),
+        ("tekken-num3", ["1", "2", "3", "4", "xy"]),
+        ("gpt-4o", ["123", "4", "x", "y"]),
     ],
 )
 def test_pre_tokenizers(pre, pieces):
     tokenizer = Tokenizer(byte_pairs({"xy": NORMAL}, ["1 2", "12 3", "123 4"], pre=pre))
     assert spell(tokenizer, tokenizer.encode("1234xy")) == pieces
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-4o", "camel|Case|HTTPServer's| мир|Мир| |123|456|7|;\n/"),
+        ("tekken", "camel|Case|'s| |1|2"),
+        ("tekken-num3", "a|1|234|567|b"),
+        ("qwen35", "e\u0301a|1"),
+        ("kimi-k2", "abc|东京|の"),
+        ("deepseek-v3", "a|123|4|东京の|.py| ok"),
+        ("superbpe", "two words |12|345"),
+    ],
+)
+def test_where_words_are_cut(pre, words):
+    cut = pre_tokenizers.Sequence(PRE_TOKENIZERS[pre].splits()).pre_tokenize_str(words.replace("|", ""))
+    assert [word for word, _ in cut] == words.split("|")
+
+
+def test_gemma_4_follows_its_merges_and_always_starts_with_bos():
+    tokenizer = Tokenizer(character_pairs(add_bos_token=np.False_))
+    assert spell(tokenizer, tokenizer.encode("ab ab")) == ["ab", " a", "b"]
+    assert tokenizer.adds_bos
+
+
+def test_gemma_ends_on_a_request_for_a_result_and_not_on_html():
+    extra = {"<eos>": CONTROL, "</s>": USER_DEFINED, "<|tool_response>": USER_DEFINED}
+    assert Tokenizer(byte_pairs(extra, eos_token_id=2)).end_ids == {2, 3}
+
+
+def test_rwkv_takes_the_longest_token():
+    tokenizer = Tokenizer(longest_match())
+    assert spell(tokenizer, tokenizer.encode("abab\\n\n\né")) == ["aba", "b", "\\n", "\n\n", "é"]
+
+
+def test_unigrams_take_the_best_sum_of_scores():
+    pieces = {"<pad>": 0, "</s>": 0, "<unk>": 0, "▁": -1, "▁a": -1, "▁ab": -1, "bc": -1, "c": -5}
+    keys = {"add_space_prefix": True, "remove_extra_whitespaces": True}
+    tokenizer = Tokenizer(ggml(model="t5", tokens=list(pieces), scores=list(pieces.values()), **keys))
+    assert tokenizer.encode(" abc  ab ?? ") == [4, 6, 5, 3, 2]
+
+
+def test_phi_3s_markers_swallow_the_white_space_after_them():
+    for name, pieces in {"Phi 3.5 Mini": ["</s>", " a"], "Other": ["</s>", " ", "\n", "a"]}.items():
+        tokenizer = Tokenizer(sentence_pieces() | {"general.name": name})
+        assert spell(tokenizer, tokenizer.encode("</s>\na", special=True)) == pieces
 
 
 def test_added_tokens_are_matched_longest_first_and_stay_in_the_text():
@@ -229,7 +331,10 @@ def test_words():
     ("change", "message"),
     [
         (ggml(pre="martian"), "pre-tokenizer 'martian'"),
-        (ggml(model="bert"), "tokenizer 'bert'"),
+        (ggml(model="novel"), "tokenizer 'novel'"),
+        (ggml(model="t5", precompiled_charsmap=np.ones(3, np.uint8)), "charsmap is malformed"),
+        (ggml(model="t5", precompiled_charsmap="a"), "array of bytes"),
+        ({"jaxir.rstrip_token_ids": np.array([9999])}, "rstrip_token_ids"),
         (ggml(model=None), "model is missing"),
         (ggml(tokens=[]), "tokens is empty"),
         (ggml(tokens=np.arange(3)), "array of strings"),

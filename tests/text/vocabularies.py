@@ -44,6 +44,17 @@ def sentence_pieces(**keys):
     return ggml(model="llama", tokens=tokens, token_type=types, scores=scores, **keys)
 
 
+def character_pairs(**keys):
+    roles = {"bos_token_id": np.uint32(1), "eos_token_id": np.uint32(2)}
+    return sentence_pieces(**roles, **keys) | ggml(model="gemma4", merges=["▁ a", "a b", "▁ ▁"])
+
+
+def longest_match():
+    pieces = [bytes([byte]) for byte in range(256)] + [b"\\n", b"\n\n", "é".encode(), b"ab", b"aba", b"ababa"]
+    tokens = ["<s>", *(repr(piece)[2:-1] for piece in pieces)]
+    return ggml(model="rwkv", tokens=tokens, bos_token_id=np.uint32(0), eos_token_id=np.uint32(0))
+
+
 def id_pairs(merges=(), controls=()):
     """A "bpe" vocabulary, from merges given as pairs of earlier tokens' bytes."""
     tokens = [special.encode() for special in SPECIALS] + [bytes([byte]) for byte in range(256)]
