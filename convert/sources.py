@@ -9,6 +9,7 @@ from jaxir.convert.documents import DocumentSource, plan_for
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.hf_reader import read_folder
 from jaxir.convert.orbax_reader import OrbaxCheckpoint, is_orbax, read_orbax
+from jaxir.convert.widening import widen_rare_types
 from jaxir.errors import JaxirError
 from jaxir.trace.plan import Plan
 
@@ -21,7 +22,8 @@ def open_model(source: ModelSource | Checkpoint, ir: DocumentSource | None = Non
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
     if ir is None and isinstance(checkpoint, OrbaxCheckpoint):
         ir = checkpoint.document
-    return checkpoint, plan_for(checkpoint, ir)
+    plan = plan_for(checkpoint, ir)
+    return widen_rare_types(checkpoint), plan
 
 
 def open_checkpoint(source: ModelSource) -> Checkpoint:

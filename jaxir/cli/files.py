@@ -85,8 +85,8 @@ def _describe_model(checkpoint: Checkpoint) -> Json:
         ],
     }
     try:
-        _, plan = open_model(checkpoint)
-        weights = packed_bytes(checkpoint.tensors, plan)
+        loadable, plan = open_model(checkpoint)
+        weights = packed_bytes(loadable.tensors, plan)
     except ir.RuleError:
         raise
     except JaxirError as error:

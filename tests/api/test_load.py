@@ -85,9 +85,9 @@ def test_a_file_that_cannot_run_says_why(tmp_path, keys, message):
 
 def test_an_unsupported_storage_type_is_named(tmp_path):
     metadata, tensors = models.llama(width=256)
-    tensors["output.weight"] = np.zeros((models.VOCAB, 66), np.uint8)
-    path = models.write(tmp_path / "model.gguf", metadata, tensors, {"output.weight": Storage.IQ2_XXS})
-    assert "'output.weight' has the storage type IQ2_XXS" in refusal(path)
+    tensors["output.weight"] = np.zeros((models.VOCAB, 292), np.uint8)
+    path = models.write(tmp_path / "model.gguf", metadata, tensors, {"output.weight": Storage.Q8_K})
+    assert "'output.weight' has the storage type Q8_K" in refusal(path)
 
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_read(tiny_file, monkeypatch):
