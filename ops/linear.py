@@ -30,15 +30,19 @@ def linear(
     `choice` picks each row's matrix among the member's: an expert, or 0 where there is only one. A row
     whose choice is negative is padding, which gives zeros and, natively, costs nothing.
     """
-    members, choices = len(stacks[0].places), stacks[0].shape[0]
-    if any((len(s.places), s.shape[0], s.shape[2]) != (members, choices, x.shape[1]) for s in stacks):
-        raise ValueError(f"rows of shape {x.shape} do not fit the stacks {[s.shape for s in stacks]}")
+    check_rows(x, stacks)
     if mode.mesh:
         return tuple(_on_mesh(x, stack, member, choice, mode) for stack in stacks)
     definition = partial(_definition, mode=mode)
     if isinstance(stacks[0].parts[0], Tiled):
-        return with_gradient_of(definition, partial(_kernel, mode=mode))(x, stacks, member, choice)
+        return with_gradient_of(definition, partial(call_kernel, mode=mode))(x, stacks, member, choice)
     return definition(x, stacks, member, choice)
+
+
+def check_rows(x: Float[Array, "rows columns"], stacks: tuple[Stack, ...]) -> None:
+    members, choices = len(stacks[0].places), stacks[0].shape[0]
+    if any((len(s.places), s.shape[0], s.shape[2]) != (members, choices, x.shape[1]) for s in stacks):
+        raise ValueError(f"rows of shape {x.shape} do not fit the stacks {[s.shape for s in stacks]}")
 
 
 def _on_mesh(
@@ -108,13 +112,15 @@ def _place_in_blocks(
     return place, (jnp.arange(count)[:, None] >= ends[None]).sum(1)
 
 
-def _kernel(
+def call_kernel(
     x: Float[Array, "rows columns"],
     stacks: tuple[Stack, ...],
     member: Index,
     choice: Int[Array, " rows"],
     mode: Mode,
+    fused: tuple[Array | None, ...] = (),
 ) -> tuple[Float[Array, "rows _"], ...]:
+    """`fused` is a gain, its epsilon, a gate's other factor and a residual, each None if absent."""
     parts: list[Tiled] = []
     places = []
     for stack in stacks:
@@ -127,8 +133,10 @@ def _kernel(
             choice.astype(jnp.int32),
             jnp.int32(member),
             *(part.tiles for part in parts),
+            *(operand for operand in fused if operand is not None),
             formats=np.array([list(FORMATS).index(part.format.name) for part in parts], np.int32),
             places=np.array(places, np.int32).ravel(),
             int8=mode.activations == "int8",
+            fused=np.int32(sum(1 << bit for bit, operand in enumerate(fused) if operand is not None)),
         )
     )

@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +11,31 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxir.ir import parse_expr
-from jaxir.ops.linear import linear as multiply
+from jaxir.ops.fused import Gated, Normed, fused_linear
 from jaxir.ops.norm import norm
 from jaxir.ops.rope import rope as rotate
 from jaxir.ops.rowwise import rowwise
 from jaxir.trace import expressions
 from jaxir.trace.frame import Frame, Rule, Value
 from jaxir.trace.plan import Step
+
+
+@dataclass(frozen=True)
+class Product:
+    """A deferred `linear`."""
+
+    onto: Callable[[Value | None], tuple[Value, ...]]
+
+
+@dataclass(frozen=True)
+class Silu:
+    """A deferred `silu`."""
+
+    x: Value
+
+
+def _defers(frame: Frame, step: Step) -> bool:
+    return step.deferred and frame.model.mode.native
 
 
 def embedding(frame: Frame, step: Step, tokens: Int[Array, " rows"]) -> Value:
@@ -30,11 +50,31 @@ def pos_embedding(frame: Frame, step: Step, x: Value, positions: Int[Array, " ro
     return x + frame.look_up(step, "weight", positions)
 
 
-def linear(frame: Frame, step: Step, x: Value) -> tuple[Value, ...]:
+def linear(frame: Frame, step: Step, x: Value | Normed | Gated) -> tuple[Value, ...] | Product:
     steps = (step, *step.siblings)
     stacks = tuple(frame.model.matrices[each.places["weight"].name] for each in steps)
-    products = multiply(x, stacks, frame.number(step.places["weight"].member), frame.choice, frame.model.mode)
-    return tuple(_add_bias(frame, each, y) for each, y in zip(steps, products, strict=True))
+    member = frame.number(step.places["weight"].member)
+    multiply = partial(fused_linear, x, stacks, member, frame.choice, frame.model.mode)
+    if _defers(frame, step):
+        return Product(multiply)
+    return tuple(_add_bias(frame, each, y) for each, y in zip(steps, multiply(), strict=True))
+
+
+def add(frame: Frame, step: Step, a: Value | Product, b: Value | Product) -> Value:
+    if isinstance(b, Product):
+        return b.onto(a.onto(None)[0] if isinstance(a, Product) else a)[0]
+    return a.onto(b)[0] if isinstance(a, Product) else a + b
+
+
+def silu(frame: Frame, step: Step, x: Value) -> Value | Silu:
+    return Silu(x) if _defers(frame, step) else jax.nn.silu(x)
+
+
+def mul(frame: Frame, step: Step, a: Value | Silu, b: Value | Silu) -> Value | Gated:
+    if isinstance(a, Silu):
+        a, b = b, a
+    assert not isinstance(a, Silu)
+    return Gated(b.x, a) if isinstance(b, Silu) else a * b
 
 
 def scale(frame: Frame, step: Step, x: Value) -> Value:
@@ -50,11 +90,14 @@ def split(frame: Frame, step: Step, x: Value) -> tuple[Value, ...]:
     return tuple(part.reshape(len(x), -1) for part in parts)
 
 
-def normalise(frame: Frame, step: Step, x: Value) -> Value:
+def normalise(frame: Frame, step: Step, x: Value) -> Value | Normed:
     gain = frame.array(step, "weight")
     if offset := step.node.attributes.get("weight_offset"):
         gain += frame.number(offset)
-    return norm(x, gain, frame.optional(step, "bias"), frame.number(step.node["eps"]), frame.model.mode)
+    eps = frame.number(step.node["eps"])
+    if _defers(frame, step) and len(gain) == x.shape[1]:
+        return Normed(x, gain, jnp.float32(eps))
+    return norm(x, gain, frame.optional(step, "bias"), eps, frame.model.mode)
 
 
 def gelu(frame: Frame, step: Step, x: Value) -> Value:
@@ -120,12 +163,12 @@ RULES: dict[str, Rule] = {
     "rmsnorm": normalise,
     "layernorm": normalise,
     "gelu": gelu,
-    "silu": _elementwise(jax.nn.silu),
+    "silu": silu,
     "sigmoid": _elementwise(jax.nn.sigmoid),
     "relu": _elementwise(expressions.FUNCTIONS["relu"]),
-    "add": _elementwise(operator.add),
+    "add": add,
     "sub": _elementwise(operator.sub),
-    "mul": _elementwise(operator.mul),
+    "mul": mul,
     "mul_col": _elementwise(operator.mul),
     "affine": affine,
     "rms_row": rms_row,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxir.ir import Frozen, PerLayer
+from jaxir.trace.fusion import defer
 from jaxir.trace.plan import Loop, Place, StackSpec, Step
 
 MAX_PERIOD = 16
@@ -32,7 +33,7 @@ def roll(layers: Sequence[Layer], read_after: Iterable[str], stacks: Mapping[str
         written = {name: kind for step in steps for name, kind in step.outputs.items()}
         read = read_before_written(steps)
         kept = live | read.keys() if count > 1 else live
-        loops.append(Loop(steps, count, Frozen({n: k for n, k in written.items() if n in kept})))
+        loops.append(Loop(defer(steps, kept), count, Frozen({n: k for n, k in written.items() if n in kept})))
         live = (live - written.keys()) | read.keys()
     return loops[::-1]
 

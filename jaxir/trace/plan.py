@@ -34,6 +34,8 @@ class Step:
     """A list has the greatest length of any list in the document, which is its buffer's."""
     siblings: tuple["Step", ...] = ()
     """Later `linear` steps on the same input, which share this one's call."""
+    deferred: bool = False
+    """Whether the only step that reads its result can do its work too. See `fusion.py`."""
 
     @property
     def outputs(self) -> dict[str, Kind]:

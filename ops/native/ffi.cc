@@ -17,9 +17,16 @@ template <class Buffer>
 using Out = ffi::Result<Buffer>;
 
 // There is one result for each stack. `places` is [stacks, members, 2]: which of `parts` holds a
-// member, and where in it. A part is [members held, choices, tiles, blocks, bytes].
+// member, and where in it. A part is [members held, choices, tiles, blocks, bytes]. After the
+// parts come those of a gain, its epsilon, a gate's other factor and a residual that `fused` has a bit for.
 ffi::Error linear(Floats x, Ints choice, Ints member, ffi::RemainingArgs parts, ffi::RemainingRets results,
-                  ffi::Span<const int32_t> formats, ffi::Span<const int32_t> places, bool int8) {
+                  ffi::Span<const int32_t> formats, ffi::Span<const int32_t> places, bool int8,
+                  int32_t fused) {
+  const float* extras[4] = {};
+  for (size_t bit = 0, next = formats.size(); bit < 4; ++bit) {
+    if (fused >> bit & 1) extras[bit] = parts.get<Floats>(next++)->typed_data();
+  }
+  const auto [gain, eps, up, residual] = extras;
   const int64_t members = places.size() / results.size() / 2;
   const int64_t chosen = std::clamp<int64_t>(*member.typed_data(), 0, members - 1);
   std::vector<Projection> projections(results.size());
@@ -32,10 +39,11 @@ ffi::Error linear(Floats x, Ints choice, Ints member, ffi::RemainingArgs parts, 
     choices = shape[1];
     const int64_t tile_bytes = shape[3] * shape[4];
     const uint8_t* tiles = part.typed_data<uint8_t>() + place[1] * choices * shape[2] * tile_bytes;
-    projections[p] = {Format(formats[place[0]]), tiles, tile_bytes, out.dimensions()[1], out.typed_data()};
+    projections[p] = {Format(formats[place[0]]), tiles, tile_bytes, out.dimensions()[1], out.typed_data(),
+                      p == 0 ? residual : nullptr};
   }
   run(Linear{x.typed_data(), choice.typed_data(), x.dimensions()[0], x.dimensions()[1], choices, int8,
-             projections.data(), int64_t(projections.size())});
+             projections.data(), int64_t(projections.size()), gain, eps, up});
   return ffi::Error::Success();
 }
 
@@ -160,7 +168,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_linear, linear,
                                   .RemainingRets()
                                   .Attr<ffi::Span<const int32_t>>("formats")
                                   .Attr<ffi::Span<const int32_t>>("places")
-                                  .Attr<bool>("int8"));
+                                  .Attr<bool>("int8")
+                                  .Attr<int32_t>("fused"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxir_norm, norm,

@@ -11,6 +11,7 @@
 
 #include "attention_kernel.h"
 #include "delta_rule_kernel.h"
+#include "gate_kernel.h"
 #include "linear_kernel.h"
 #include "norm_kernel.h"
 
@@ -25,6 +26,7 @@ constexpr TileKernels kCodes{multiply_int8<QuantizedBlock<L>>, multiply_float<Qu
 constexpr Kernels kernel_table(const char* name) {
   return {
       name,
+      gate,
       quantize,
       {kFloats<Format::F32>, kFloats<Format::F16>, kFloats<Format::BF16>, kCodes<Q8_0>, kCodes<Q4_0>,
        kCodes<Q4_1>, kCodes<Q5_0>, kCodes<Q5_1>, kCodes<Q2_K>, kCodes<Q3_K>, kCodes<Q4_K>, kCodes<Q5_K>,

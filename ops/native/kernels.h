@@ -51,6 +51,7 @@ struct TileKernels {
 
 struct Kernels {
   const char* name;
+  void (*gate)(const float* x, const float* up, int64_t size, float* out);
   void (*quantize)(const float* x, int64_t runs, Int8Run* out, int64_t stride);
   TileKernels multiply[int(Format::Count)];
   // scratch: count * (keys.width + padded value_dim) floats

@@ -29,8 +29,12 @@ void make_schedule(const Linear& op, Schedule& schedule) {
       continue;
     }
     for (int64_t p = 0; p < op.projection_count; ++p) {
-      const Projection& projection = op.projections[p];
-      std::fill_n(projection.out + row * projection.outputs, projection.outputs, 0.f);
+      const auto& [format, tiles, tile_bytes, outputs, out, residual] = op.projections[p];
+      if (residual) {
+        std::copy_n(residual + row * outputs, outputs, out + row * outputs);
+      } else {
+        std::fill_n(out + row * outputs, outputs, 0.f);
+      }
     }
   }
   if (op.choices > 1) {
@@ -42,6 +46,32 @@ void make_schedule(const Linear& op, Schedule& schedule) {
       spans.push_back({i, 0, choice});
     }
     ++spans.back().rows;
+  }
+}
+
+// The row that the matrices multiply. It lasts until this thread asks for another.
+const float* input_row(const Linear& op, int64_t row) {
+  const float* x = op.x + row * op.columns;
+  if (!op.gain && !op.up) return x;
+  thread_local Scratch scratch;
+  float* out = scratch.take<float>(op.columns);
+  if (op.gain) {
+    kernels().norm({x, op.gain, nullptr, *op.eps, 1, op.columns, out}, 0);
+  } else {
+    kernels().gate(x, op.up + row * op.columns, op.columns, out);
+  }
+  return out;
+}
+
+// Write a row of a tile's sums to the result, at `at`.
+inline void emit(const Projection& p, const float* __restrict sums, int64_t at, int64_t width) {
+  float* __restrict out = p.out + at;
+  if (const float* __restrict residual = p.residual) {
+    for (int64_t i = 0; i < width; ++i) out[i] = residual[at + i] + sums[i];
+  } else if (width == kTile) {
+    std::memcpy(out, sums, sizeof(float[kTile]));  // of a known size, which needs no call
+  } else {
+    std::copy_n(sums, width, out);
   }
 }
 
@@ -80,7 +110,7 @@ void run(const Linear& op) {
   parallel_for(live, live * op.columns > 16384, [&](int64_t i) {
     const Span& span = *std::partition_point(spans.begin(), spans.end(),
                                              [&](const Span& s) { return s.start + s.rows <= i; });
-    const float* x = op.x + order[i] * op.columns;
+    const float* x = input_row(op, order[i]);
     const int64_t row = i - span.start;
     if (int8) isa.quantize(x, runs, int8 + span.start * runs + row, span.rows);
     if (floats) copy_strips(x, op.columns, floats + span.start * padded + row * kStrip, span.rows * kStrip);
@@ -93,11 +123,13 @@ void run(const Linear& op) {
     for (; tile * kTile >= p->outputs; ++p) tile -= ceil_div(p->outputs, kTile);
     const uint8_t* weights = p->tiles + (span.choice * ceil_div(p->outputs, kTile) + tile) * p->tile_bytes;
 
-    const auto out = [&](int64_t row) { return p->out + order[span.start + row] * p->outputs + tile * kTile; };
+    const auto at = [&](int64_t row) { return order[span.start + row] * p->outputs + tile * kTile; };
     const int64_t width = std::min<int64_t>(kTile, p->outputs - tile * kTile);
     for (int64_t row = 0; row < span.rows; ++row) {  // the results lie far apart, and so are not cached
-      __builtin_prefetch(out(row), 1, 2);
-      __builtin_prefetch(out(row) + width - 1, 1, 2);
+      for (const int64_t end : {at(row), at(row) + width - 1}) {
+        __builtin_prefetch(p->out + end, 1, 2);
+        if (p->residual) __builtin_prefetch(p->residual + end, 0, 2);
+      }
     }
 
     alignas(64) float sums[kChunk * kTile];
@@ -107,13 +139,7 @@ void run(const Linear& op) {
     } else {
       isa.multiply[int(p->format)].floats(weights, {floats + span.start * padded, span.rows, padded}, sums);
     }
-    for (int64_t row = 0; row < span.rows; ++row) {
-      if (width == kTile) {
-        std::memcpy(out(row), sums + row * kTile, sizeof(float[kTile]));
-      } else {
-        std::copy_n(sums + row * kTile, width, out(row));
-      }
-    }
+    for (int64_t row = 0; row < span.rows; ++row) emit(*p, sums + row * kTile, at(row), width);
   });
 }
 

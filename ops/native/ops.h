@@ -24,7 +24,8 @@ struct Projection {
   const uint8_t* tiles;  // [choices, tiles, tile_bytes]
   int64_t tile_bytes;
   int64_t outputs;
-  float* out;  // [rows, outputs]
+  float* out;             // [rows, outputs]
+  const float* residual;  // likewise: added to the product, unless null
 };
 
 struct Linear {
@@ -34,6 +35,8 @@ struct Linear {
   bool int8;  // quantise x for the quantised formats
   const Projection* projections;
   int64_t projection_count;
+  const float *gain, *eps;  // unless null, the rows are the RMS norm of x
+  const float* up;          // unless null, they are silu(x) * up
 };
 
 struct Norm {

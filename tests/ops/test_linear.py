@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType as Storage
 from jaxir.convert.checkpoint import Tensor
 from jaxir.convert.packing import pack_stack
 from jaxir.ops.formats import FORMATS
+from jaxir.ops.fused import Gated, Normed, fused_linear
 from jaxir.ops.linear import linear
 from jaxir.ops.mode import Mode
 from tests.support.models import assert_close, random_blocks
@@ -123,15 +124,48 @@ def test_plain_takes_each_rows_choice_from_mixed_formats():
         assert_chosen_products(multiply(x, stacks, member, choice), values, member, x, choice)
 
 
-@pytest.mark.parametrize("mode", [EXACT, INT8], ids=["exact", "int8"])
-def test_a_row_does_not_depend_on_its_neighbours(kernels, mode):
-    packed, _ = stack(["Q4_K"], 100, 512, tiled=True)
-    x = inputs(140, 512)
-    (together,) = linear(x, (packed,), 0, first(140), mode)
-    for row in (0, 77, 139):
+@pytest.mark.parametrize(("name", "mode"), [("Q4_K", EXACT), ("Q4_K", INT8), ("Q2_K", INT8), ("Q8_0", INT8)])
+def test_a_row_does_not_depend_on_its_neighbours(kernels, name, mode):
+    packed, _ = stack([name], 100, 512, tiled=True)
+    x = inputs(141, 512)
+    (together,) = linear(x, (packed,), 0, first(141), mode)
+    for row in (0, 77, 128, 140):
         np.testing.assert_array_equal(
             linear(x[row : row + 1], (packed,), 0, first(1), mode)[0][0], together[row]
         )
+
+
+@pytest.mark.parametrize("name", ["F32", "Q8_0"])
+def test_kernel_fuses_a_norm_a_gate_and_a_residual(kernels, name):
+    packed, values = stack([name], 37, columns := odd_columns(name), tiled=True)
+    x, up, (gain, *_) = jnp.split(inputs(15, columns), 3)
+    x, residual, choice = x.at[0, :2].set([100.0, -100.0]), inputs(5, 37), jnp.array([0, 0, -1, 0, 0])
+    wide = np.float64(x)
+    for rows, computed in (
+        (
+            Normed(x, gain, jnp.float32(0.5)),
+            wide / np.sqrt((wide**2).mean(1, keepdims=True) + 0.5) * gain[None],
+        ),
+        (Gated(x, up), wide / (1 + np.exp(-wide)) * up),
+    ):
+        expected = np.asarray(computed) @ values[0, 0].T * (np.asarray(choice) >= 0)[:, None]
+        summed, alone = fused_linear(rows, (packed, packed), 0, choice, EXACT, residual)
+        assert_close(alone, expected)
+        assert_close(summed, expected + residual)
+
+
+def test_a_fused_product_has_the_gradient_of_its_parts():
+    packed, values = stack(["Q8_0"], 37, 64, tiled=True)
+    x, up = jnp.split(inputs(6, 64), 2)
+
+    def fused(x, up, residual):
+        return fused_linear(Gated(x, up), (packed,), 0, first(3), EXACT, residual)[0].sum()
+
+    def plain(x, up, residual):
+        return (residual + (jax.nn.silu(x) * up) @ values[0, 0].T).sum()
+
+    got, expected = (jax.jit(jax.grad(f, (0, 1, 2)))(x, up, inputs(3, 37)) for f in (fused, plain))
+    jax.tree.map(assert_close, got, expected)
 
 
 def test_kernel_maps_and_differentiates():
