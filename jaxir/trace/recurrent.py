@@ -1,6 +1,6 @@
 """The rules for the recurrent ops, and the state that they start from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +10,7 @@ from jaxtyping import Array, Int
 
 from jaxir.ir import Assignment, Recurrence, parse_recurrence
 from jaxir.ops import recurrent as ops
+from jaxir.ops.convolution import convolve
 from jaxir.ops.delta_rule import Terms, delta_rule
 from jaxir.ops.packed import Index
 from jaxir.ops.recurrent import Row, Tensors, Update
@@ -25,11 +26,19 @@ from jaxir.trace.state import Recurrent
 def recur(frame: Frame, step: Step, *inputs: Value) -> Value:
     name, index = step.places["state"]
     operands = frame, step, frame.state.recurrent[name], frame.number(index), inputs
-    native = frame.model.mode.native and step.node.op == "recurrence"
-    rule = as_delta_rule(parse_recurrence(step.node)) if native else None
-    stored, out = _by_delta_rule(rule, *operands) if rule else _by_rows(*operands)
+    stored, out = _method(frame, step)(*operands)
     frame.state = replace(frame.state, recurrent=frame.state.recurrent | {name: stored})
     return out.reshape(len(inputs[0]), -1)
+
+
+def _method(frame: Frame, step: Step) -> Callable[..., tuple[Tensors, Array]]:
+    """A kernel, where one fits."""
+    node, native = step.node, frame.model.mode.native
+    if native and node.op == "conv1d_causal":
+        return _by_convolution
+    if native and node.op == "recurrence" and (rule := as_delta_rule(parse_recurrence(node))):
+        return partial(_by_delta_rule, rule)
+    return _by_rows
 
 
 def _by_rows(
@@ -47,6 +56,16 @@ def _by_rows(
     return {tensor: array.at[:, layer].set(states[tensor]) for tensor, array in stored.items()}, out
 
 
+def _by_convolution(
+    frame: Frame, step: Step, stored: Tensors, layer: Index, inputs: Sequence[Value]
+) -> tuple[Tensors, Array]:
+    weight, bias = frame.array(step, "weight"), frame.optional(step, "bias")
+    updated, y = convolve(
+        stored["x"], layer, _sequences(frame), inputs[0], weight, frame.model.mode, _apart(frame)
+    )
+    return {"x": updated}, y if bias is None else y + bias[None]
+
+
 def _by_delta_rule(
     rule: DeltaRule, frame: Frame, step: Step, stored: Tensors, layer: Index, inputs: Sequence[Value]
 ) -> tuple[Tensors, Array]:
@@ -57,23 +76,25 @@ def _by_delta_rule(
         return _assign(rule.before, weights | _inputs(recurrence, rows), recurrence)
 
     def terms(*rows: Row) -> Terms:
-        *_, decay, probe, erase, key, value, query = prepare(*rows).values()
-        return Terms(*(x.reshape(-1, x.shape[-1]) for x in (decay, probe, erase, key, value, query)))
+        tensors = list(prepare(*rows).values())[-len(Terms._fields) :]
+        return Terms(*(x.reshape(-1, x.shape[-1]) for x in tensors))
 
     def finish(recalled: Array, *rows: Row) -> Array:
         tensors = prepare(*rows) | {rule.recalled.name: recalled.reshape(rule.recalled.shape)}
         return _assign(rule.after, tensors, recurrence)[recurrence.readout.target.name]
 
-    updated, out = delta_rule(
-        states.reshape(*states.shape[:2], -1, *states.shape[-2:]),
-        layer,
-        rowwise(terms, frame.live, mode, *inputs),
-        jnp.where(frame.live, frame.rows.sequence.repeat(frame.rows.positions.shape[1]), -1),
-        mode,
-        apart=frame.wanted is not None,  # a tree's paths want the output, and its commit the state
-    )
-    out = rowwise(finish, frame.live, mode, out, *inputs) if rule.after else out
-    return {name: updated.reshape(states.shape)}, out
+    prepared = rowwise(terms, frame.live, mode, *inputs)
+    updated, out = delta_rule(states, layer, _sequences(frame), prepared, mode, _apart(frame))
+    return {name: updated}, rowwise(finish, frame.live, mode, out, *inputs) if rule.after else out
+
+
+def _sequences(frame: Frame) -> Int[Array, " rows"]:
+    return jnp.where(frame.live, frame.rows.sequence.repeat(frame.rows.positions.shape[1]), -1)
+
+
+def _apart(frame: Frame) -> bool:
+    """A tree's paths want only the output, and its commit only the state."""
+    return frame.wanted is not None
 
 
 def _update(frame: Frame, step: Step) -> Update:

@@ -114,15 +114,32 @@ ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints 
   return ffi::Error::Success();
 }
 
-// `terms` are those of Terms in delta_rule.py. A second result, if there is one, aliases `states`.
+// A second result, if there is one, aliases `states`.
+Fold fold(Floats states, Ints layer, Ints sequence, Out<Floats> out, ffi::RemainingRets after) {
+  const auto shape = states.dimensions();
+  return {states.typed_data(),
+          after.empty() ? nullptr : (*after.get<Floats>(0))->typed_data(),
+          sequence.typed_data(),
+          std::clamp<int64_t>(*layer.typed_data(), 0, shape[1] - 1),
+          sequence.dimensions()[0],
+          shape[0],
+          shape[1],
+          out->typed_data()};
+}
+
+ffi::Error convolution(Floats states, Ints layer, Ints sequence, Floats x, Floats weight, Out<Floats> out,
+                       ffi::RemainingRets after) {
+  run(Convolution{fold(states, layer, sequence, out, after), x.typed_data(), weight.typed_data(),
+                  states.dimensions()[2], states.dimensions()[3]});
+  return ffi::Error::Success();
+}
+
+// `terms` are those of Terms in delta_rule.py.
 ffi::Error delta_rule(Floats states, Ints layer, Ints sequence, ffi::RemainingArgs terms, Out<Floats> out,
                       ffi::RemainingRets after) {
-  const auto shape = states.dimensions();
   const auto term = [&](int index) { return terms.get<Floats>(index)->typed_data(); };
-  run(DeltaRule{states.typed_data(), after.empty() ? nullptr : (*after.get<Floats>(0))->typed_data(),
-                sequence.typed_data(), term(0), term(1), term(2), term(3), term(4), term(5),
-                std::clamp<int64_t>(*layer.typed_data(), 0, shape[1] - 1), sequence.dimensions()[0], shape[0],
-                shape[1], shape[2], shape[3], shape[4], out->typed_data()});
+  run(DeltaRule{fold(states, layer, sequence, out, after), term(0), term(1), term(2), term(3), term(4),
+                term(5), out->dimensions()[1], terms.get<Floats>(1)->dimensions()[2], out->dimensions()[2]});
   return ffi::Error::Success();
 }
 
@@ -205,6 +222,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_attention, attention,
                                   .Ret<Any>()
                                   .Attr<int32_t>("format")
                                   .Attr<int32_t>("chunk"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_convolution, convolution,
+                              ffi::Ffi::Bind()
+                                  .Arg<Floats>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Ret<Floats>()
+                                  .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxir_delta_rule, delta_rule,

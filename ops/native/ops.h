@@ -80,13 +80,24 @@ struct Attention {
   float* out;  // [rows, heads, value_dim]
 };
 
-struct DeltaRule {
-  const float* before;      // [batch, layers, heads, key_dim, value_dim]
+struct Fold {
+  const float* before;      // [batch, layers, ...]
   float* after;             // the same memory, or null to leave the state as it was
   const int32_t* sequence;  // [rows]: one outside [0, batch) gives zeros
-  const float *decay, *probe, *erase, *key, *value, *query;  // [rows, heads, key_dim or value_dim]
-  int64_t layer, rows, batch, layers, heads, key_dim, value_dim;
-  float* out;  // [rows, heads, value_dim]
+  int64_t layer, rows, batch, layers;
+  float* out;  // [rows, ...]
+};
+
+// The state is [past, channels].
+struct Convolution : Fold {
+  const float *x, *weight;  // [rows, channels] and [channels, past + 1]
+  int64_t past, channels;
+};
+
+// The state is [heads, key_dim, value_dim].
+struct DeltaRule : Fold {
+  const float *value, *decay, *probe, *erase, *key, *query;  // [rows, heads, value_dim or key_dim]
+  int64_t heads, key_dim, value_dim;
 };
 
 // An array that an index out of range cannot leave.
@@ -124,6 +135,7 @@ void run(const Linear&);
 void run(const Norm&);
 void run(const Rope&);
 void run(const Attention&);
+void run(const Convolution&);
 void run(const DeltaRule&);
 void run(const Mask&);
 void run(const Advance&);

@@ -56,6 +56,8 @@ int main(int, char** argv) {
     norm(f(0), f(1), f(2), {&args, 3}, f(n));
   } else if (handler == "rope") {
     rope(f(0), f(1), i(2), f(3), f(4), f(n), f(n + 1), attribute(0)[0]);
+  } else if (handler == "convolution") {
+    convolution(f(m > 1 ? n + 1 : 0), i(1), i(2), f(3), f(4), f(n), {&rets, 1});
   } else if (handler == "delta_rule") {
     delta_rule(f(m > 1 ? n + 1 : 0), i(1), i(2), {&args, 3}, f(n), {&rets, 1});
   } else if (handler == "mask") {

@@ -1,10 +1,11 @@
-"""The delta rule's kernel against its plain definition."""
+"""The recurrences that have kernels: each against its plain definition."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxir.ops.convolution import convolve
 from jaxir.ops.delta_rule import Terms, delta_rule
 from jaxir.ops.mode import Mode
 from tests.support.models import assert_close
@@ -19,14 +20,23 @@ def operands(heads, keys, values):
 
     rng = np.random.default_rng(0)
     terms = [normal(len(SEQUENCE), heads, values if name == "value" else keys) for name in Terms._fields]
-    return normal(3, 2, heads, keys, values), 1, Terms(*terms), SEQUENCE
+    return normal(3, 2, heads, keys, values), 1, SEQUENCE, Terms(*terms)
 
 
 @pytest.mark.parametrize("apart", [False, True])
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 23, 83)])
-def test_the_kernel_follows_the_definition(kernels, sizes, apart):
+def test_delta_rule(kernels, sizes, apart):
     expected = delta_rule(*operands(*sizes), PLAIN)
     jax.tree.map(assert_close, delta_rule(*operands(*sizes), NATIVE, apart), expected)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize(("past", "channels"), [(1, 1), (4, 300)])
+def test_convolution(kernels, past, channels, apart):
+    rng, shapes = np.random.default_rng(0), [(3, 2, past, channels), (7, channels), channels * (past + 1)]
+    states, x, weight = (jnp.asarray(rng.normal(size=shape), jnp.float32) for shape in shapes)
+    given = states, 1, SEQUENCE, x, weight
+    jax.tree.map(assert_close, convolve(*given, NATIVE, apart), convolve(*given, PLAIN))
 
 
 def test_output_alone_copies_no_state():
