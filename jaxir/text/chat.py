@@ -1,7 +1,7 @@
 """Turns a conversation into the ids of a prompt, and says in what format the reply will come."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,6 @@ from jaxir.text.harmony import Harmony
 from jaxir.text.quoting import Quoting
 from jaxir.text.reasoning import REASONINGS, THINK_TAGS, Reasoning
 from jaxir.text.record import Record
-from jaxir.text.replies import parse_reply
 from jaxir.text.resolution import RECORD_KEY, resolve_record
 from jaxir.text.state_tokens import StateTokens
 from jaxir.text.tokenizer import Tokenizer
@@ -97,18 +96,6 @@ class ChatTemplate:
             quoting.restore(part) if isinstance(part, str) else part for part in parts
         )
         return StateTokens(self._metadata, self._tokenizer).insert(ids)
-
-    def reply(self, ids: Iterable[int]) -> dict[str, Any]:
-        """The `content` and `tool_calls` of the generated ids, which may end on their end token."""
-        ids = list(ids)
-        if ids and ids[-1] in self.end_ids:
-            ids.pop()
-        decode = self._tokenizer.decode
-        if not (self._record and self._record.has_tools):
-            return {"content": decode(ids, special=False), "tool_calls": []}
-        call = self._record.markup["tool_call"]
-        parsed = parse_reply(ids, self._vocabulary.marker_id(call["open"]), decode, call["join"])
-        return parsed or {"content": decode(ids), "tool_calls": []}
 
     @cached_property
     def _record(self) -> Record | None:

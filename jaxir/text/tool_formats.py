@@ -102,15 +102,18 @@ HARMONY = ToolFormat(
     (either("", _CALL_CHANNEL), " to=functions."),
     (
         either("", _CALL_CHANNEL),
-        either("", " json", " code", " <|constrain|>json", "<|constrain|>json"),
+        either("", " json", " code", (either(" ", ""), "<|constrain|>", either("json", " json"))),
         "<|message|>",
     ),
     "",
     None,
 )
 
-# The first format whose signs are all in a template is its format.
-_SIGNS = {
+# The first format whose signs are all in a template is its format. None is one that only looks known.
+_SIGNS: dict[tuple[str, ...], ToolFormat | None] = {
+    ("<arg_key>",): None,
+    ("<invoke name=",): None,
+    ("<seed:tool_call>",): None,
     ("<|channel|>", "<|call|>"): HARMONY,
     ("<|tool_call>",): GEMMA_4,
     ("<function=", "<parameter="): QWEN_XML,

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import jaxir
 from jaxir.convert.gguf_reader import read_gguf
 from tests.support import models
+from tests.support.transformers_models import reference_logits, tiny_model
 
 IDS = [5, 9, 200, 17]
 
@@ -87,6 +88,32 @@ def test_parts_that_do_not_belong_together_are_refused(tmp_path):
 def test_a_whole_byte_swapped_model_is_named(tmp_path):
     path = models.write(tmp_path / "model.gguf", *models.llama(), endianess=gguf.GGUFEndian.BIG)
     assert "byte-swapped" in refusal(path)
+
+
+@pytest.mark.slow
+def test_eight_heads_over_two_give_the_same_logits_from_gguf_and_from_safetensors(tmp_path):
+    model = tiny_model("llama", num_attention_heads=8, num_key_value_heads=2, hidden_size=64)
+    model.save_pretrained(tmp_path / "folder")
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), {}
+    for name, weight in model.state_dict().items():
+        rows = weight.numpy()
+        if "q_proj" in name or "k_proj" in name:  # GGUF interleaves the two halves of each head
+            rows = rows.reshape(-1, 2, 4, 64).swapaxes(1, 2).reshape(-1, 64)
+        tensors[names.get_name(name, try_suffixes=[".weight"])] = rows
+    metadata = {
+        "general.architecture": "llama",
+        "llama.block_count": 2,
+        "llama.context_length": 64,
+        "llama.embedding_length": 64,
+        "llama.feed_forward_length": 48,
+        "llama.attention.head_count": 8,
+        "llama.attention.head_count_kv": 2,
+        "llama.attention.layer_norm_rms_epsilon": model.config.rms_norm_eps,
+    }
+    ids = IDS[:2] * 4
+    for source in (tmp_path / "folder", models.write(tmp_path / "model.gguf", metadata, tensors)):
+        logits = jaxir.load(source, precision="exact").logits(ids)
+        np.testing.assert_allclose(logits, reference_logits(model, ids), atol=1e-4, rtol=0)
 
 
 def test_token_strings_that_are_not_utf8_load_as_bytes(tmp_path):

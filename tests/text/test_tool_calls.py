@@ -32,9 +32,10 @@ def test_a_reply_is_sorted_alike_however_it_arrives(pieces, phase, size):
     assert read([text[at : at + size] for at in range(0, len(text), size)]) == read([text])
 
 
-def test_a_template_with_another_call_format_is_named_not_guessed():
+@pytest.mark.parametrize("markup", ["<calls>", "<tool_call><arg_key>"])
+def test_a_template_with_another_call_format_is_named_not_guessed(markup):
     with pytest.raises(JaxirError, match="format that is not supported"):
-        tool_formats.of_jinja("{% for call in message.tool_calls %}<calls>")
+        tool_formats.of_jinja("{% for call in message.tool_calls %}" + markup)
 
 
 def calls_of(format, parameters):
