@@ -1,6 +1,7 @@
 """Writes a model as a standard GGUF file."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,8 +19,9 @@ from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor
 from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource, plan_for
 from jaxir.convert.gguf_reader import NUMBER_TYPES
 from jaxir.convert.packing import packed_bytes
+from jaxir.convert.portability import llama_cpp_differences
 from jaxir.convert.sources import ModelSource, open_checkpoint
-from jaxir.errors import JaxirError
+from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.files import replacing
 from jaxir.progress import track
 from jaxir.trace.plan import Plan
@@ -33,8 +35,12 @@ TYPES = {
 }
 _ARCHITECTURE = "general.architecture"
 _VALUE_TYPES = {dtype: GGUFValueType(kind) for kind, dtype in NUMBER_TYPES.items()}
-_KEPT_EXACT = {("pos_embedding", "weight"), ("moe_ffn", "router"), ("depth_route", "weight")}
-_ROUTER = "ffn_gate_inp.weight"
+_KEPT_EXACT = {
+    ("pos_embedding", "weight"),
+    ("moe_ffn", "router"),
+    ("experts", "router.weight"),
+    ("depth_route", "weight"),
+}
 _CHUNK_VALUES = 2**20
 
 
@@ -72,6 +78,9 @@ def to_gguf(
         if checkpoint.tensors[name].storage != Storage.MXFP4
     }
     write_gguf(path, metadata, checkpoint.tensors, storages)
+    if _builds(checkpoint, plan.document) and (differences := "; ".join(llama_cpp_differences(checkpoint))):
+        message = f"llama.cpp will not run {path.name} as jaxir does: it {differences}"
+        warnings.warn(message, JaxirWarning, stacklevel=2)
     return path
 
 
@@ -143,7 +152,7 @@ def _storages(plan: Plan, storage: Storage) -> dict[str, Storage]:
                 if role == "state":
                     continue
                 spec, target = plan.stacks[name], finest
-                if not spec.matrix or (each.node.op, role) in _KEPT_EXACT or name.endswith(_ROUTER):
+                if not spec.matrix or (each.node.op, role) in _KEPT_EXACT:
                     target = Storage.F32
                 elif spec.matrix[2] % gguf.GGML_QUANT_SIZES[target][0]:
                     target = Storage.F16

@@ -25,7 +25,7 @@ def residual_block(keys: Keys, attention: list[Json], feed_forward: list[Json]) 
 def llama_like(keys: Keys, pairing: str, feed_forward: list[Json], window: int = 0) -> Json:
     """With biases and query and key norms if the file has them."""
     attention = [
-        *(projection(keys, "h", f"attn_{x}", x, bias=keys.has(BLOCK + "attn_q.bias")) for x in "qkv"),
+        *nodes.qkv(keys, bias=keys.has(BLOCK + "attn_q.bias")),
         *(nodes.head_norms(keys) if keys.has(BLOCK + "attn_q_norm.weight") else []),
         rope.rotation(keys, pairing, **rope.scaling(keys)),
         nodes.attention(keys, window),

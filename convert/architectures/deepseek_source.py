@@ -30,6 +30,7 @@ def _keys(config: Config) -> dict[str, Any]:
         "attention.key_length_mla": config.count("qk_nope_head_dim") + turned,
         "attention.value_length_mla": config.count("v_head_dim"),
         "attention.kv_lora_rank": rank,
+        "attention.q_lora_rank": config.count("q_lora_rank", 0, least=0),  # llama.cpp wants it even if 0
         "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
         "rope.dimension_count": turned,
         "leading_dense_block_count": config.count("first_k_dense_replace", 0, least=0),
@@ -38,8 +39,6 @@ def _keys(config: Config) -> dict[str, Any]:
         "expert_weights_scale": config.number("routed_scaling_factor", 1),
         "expert_weights_norm": config.flag("norm_topk_prob", False),
     }
-    if config.has("q_lora_rank"):
-        keys["attention.q_lora_rank"] = config.count("q_lora_rank")
     if config.rope.has("mscale_all_dim"):
         keys["rope.scaling.yarn_log_multiplier"] = np.float32(
             0.1 * float(config.rope.number("mscale_all_dim"))

@@ -24,6 +24,10 @@ def shared_expert(keys: Keys, *weighting: Json) -> list[Json]:
 
 
 def experts(keys: Keys, renormalise: bool, **routing: Any) -> Json:
+    if _has_fused_experts(keys):
+        if routing or not renormalise:
+            raise keys.unsupported("the experts' gate and up matrices in one tensor")
+        return free_experts(keys, "x * sigmoid(x) * a")
     return node(
         "moe_ffn",
         "h2",
@@ -38,14 +42,18 @@ def experts(keys: Keys, renormalise: bool, **routing: Any) -> Json:
     )
 
 
-def routed_experts(keys: Keys, gate: str, out: str = "f") -> Json:
-    """Experts that `moe_ffn` cannot describe. The router's logits are in route, and `gate` is an `expr`."""
+def free_experts(keys: Keys, gate: str, reads: str = "h2 h2", out: str = "f") -> Json:
+    """Experts that `moe_ffn` cannot describe. `gate` is an `expr`, and the router reads the second value."""
 
     def part(name: str) -> Json:
-        weight, bias = (f"{BLOCK}ffn_{name}_exps.{ending}" for ending in ("weight", "bias"))
+        weight, bias = (f"{BLOCK}ffn_{name}.{ending}" for ending in ("weight", "bias"))
         return {"weight": weight, "bias": bias if keys.has(bias) else None}
 
-    fused = keys.has(BLOCK + "ffn_gate_up_exps.weight")
-    parts = {"up": part("gate_up")} if fused else {"gate": part("gate"), "up": part("up")}
-    top_k = keys.integer("expert_used_count")
-    return node("experts", "h2 route", out, **parts, down=part("down"), top_k=top_k, expr=gate)
+    parts = {"router": part("gate_inp"), "down": part("down_exps"), "up": part("gate_up_exps")}
+    if not _has_fused_experts(keys):
+        parts |= {"gate": part("gate_exps"), "up": part("up_exps")}
+    return node("experts", reads, out, **parts, top_k=keys.integer("expert_used_count"), expr=gate)
+
+
+def _has_fused_experts(keys: Keys) -> bool:
+    return any(keys.extra.has(BLOCK + "ffn_gate_up_exps.weight", i) for i in range(keys.layers))

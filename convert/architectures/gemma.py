@@ -39,7 +39,7 @@ def attention(keys: Keys, local: list[bool], window: int, layers_of_27b: int, **
 
 def document(keys: Keys, positions: list[Json], attend: Json, logit_cap: float) -> Json:
     mixing = [
-        *(projection(keys, "h", f"attn_{x}", x) for x in "qkv"),
+        *nodes.qkv(keys),
         *positions,
         attend,
         projection(keys, "a", "attn_output", "o"),

@@ -101,9 +101,8 @@ def _mixture(keys: Keys) -> list[Json]:
         rms_norm(keys, "f", BLOCK + "post_ffw_norm_1", "f"),
         rms_norm(keys, "x", "", "r") | {"weight": BLOCK + "ffn_gate_inp.scale"},
         node("affine", "r", "r", scale=1 / math.sqrt(keys.width), shift=0),
-        linear("r", BLOCK + "ffn_gate_inp", "route"),
         rms_norm(keys, "x", BLOCK + "pre_ffw_norm_2", "h2"),
-        feed_forward.routed_experts(keys, _GATED_GELU, "e") | {"scales": BLOCK + "ffn_down_exps.scale"},
+        feed_forward.free_experts(keys, _GATED_GELU, "h2 r", "e") | {"scales": BLOCK + "ffn_down_exps.scale"},
         rms_norm(keys, "e", BLOCK + "post_ffw_norm_2", "e"),
         node("add", "f e", "f"),
     ]

@@ -8,6 +8,7 @@ import numpy as np
 from jaxir.convert.architectures import gemma
 from jaxir.convert.architectures.config import Config, Source, decoder_keys, head_dim
 from jaxir.convert.architectures.gemma4 import PERIOD
+from jaxir.convert.architectures.rope_config import rope_keys
 from jaxir.convert.checkpoint import Tensor
 from jaxir.errors import JaxirError
 from jaxir.ir.limits import MAX_LAYERS, check_limit
@@ -83,25 +84,21 @@ def _global_layers(config: Config) -> Config:
 def _rope_keys(config: Config, far: Config) -> dict[str, Any]:
     near = config.section("rope_parameters").section("sliding_attention")
     near.require("rope_type", "default")
-    far.rope.require("rope_type", "proportional", "linear", "default")
-    keys: dict[str, Any] = {
-        "rope.dimension_count": head_dim(far),
+    if far.rope.text("rope_type") == "proportional":  # the rest of it is in the frequency factors
+        linear = {"rope_type": "linear" if far.rope.has("factor") else "default", "partial_rotary_factor": 1}
+        far = far.replacing({"full_attention": {**far.rope.values, **linear}, "rope_parameters": None})
+    return rope_keys(far) | {
         "rope.dimension_count_swa": head_dim(config),
-        "rope.freq_base": far.rope.number("rope_theta"),
         "rope.freq_base_swa": near.number("rope_theta", 10000),
     }
-    if far.rope.text("rope_type") == "linear":
-        far.rope.require("partial_rotary_factor", 1)
-    if far.rope.text("rope_type") != "default" and far.rope.has("factor"):
-        keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": far.rope.number("factor")}
-    return keys
 
 
 def _frequency_factors(config: Config) -> dict[str, np.ndarray]:
     """Proportional RoPE spaces the frequencies over the whole head, and turns only the fastest pairs."""
     far = _global_layers(config)
-    share = far.rope.number("partial_rotary_factor", 1) if far.rope.text("rope_type") == "proportional" else 1
-    size = head_dim(far)
+    if far.rope.text("rope_type") == "yarn":
+        return {}
+    size, share = head_dim(far), far.rope.number("partial_rotary_factor", 1)
     return {"rope_freqs.weight": np.where(np.arange(size // 2) < np.float32(size) * share // 2, 1, _STILL)}
 
 

@@ -21,14 +21,13 @@ def build(keys: Keys) -> Json:
     window = per_layer(keys.integer("attention.sliding_window") if each else 0 for each in local)
     block = [
         rms_norm(keys, "x", BLOCK + "attn_norm", "h"),
-        *(projection(keys, "h", f"attn_{x}", x) for x in "qkv"),
+        *nodes.qkv(keys),
         rope.rotation(keys, "neox", **rope.scaling(keys, yarn_truncates=False)),
         nodes.attention(keys, window, sink_logits=BLOCK + "attn_sinks.weight"),
         projection(keys, "a", "attn_output", "o"),
         node("add", "x o", "x"),
         rms_norm(keys, "x", BLOCK + "post_attention_norm", "h2"),
-        projection(keys, "h2", "ffn_gate_inp", "route"),
-        feed_forward.routed_experts(keys, _GATE),
+        feed_forward.free_experts(keys, _GATE),
         node("add", "x f", "x"),
     ]
     return nodes.document(

@@ -8,7 +8,7 @@ from jaxir.convert.architectures.recurrences import recurrence, slots
 RECURRENT = "attention.recurrent_layers"
 _DRAFTING = (
     "attn_norm attn_q attn_k attn_v attn_q_norm attn_k_norm attn_output post_attention_norm "
-    "ffn_gate ffn_up ffn_down ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_down_exps "
+    "ffn_gate ffn_up ffn_down ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_gate_up_exps ffn_down_exps "
     "ffn_gate_inp_shexp ffn_gate_shexp ffn_up_shexp ffn_down_shexp nextn.eh_proj nextn.enorm nextn.hnorm "
     "nextn.embed_tokens nextn.shared_head_head nextn.shared_head_norm"
 )

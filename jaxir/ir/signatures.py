@@ -220,6 +220,7 @@ OPS: Mapping[str, Signature] = {
     "unit_rms": _op(1, group=_COUNT.under("10"), eps=_REAL),
     "experts": _op(
         2,
+        router=_AFFINE,
         gate=or_null(_AFFINE),
         up=_AFFINE,
         down=_AFFINE,

@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from jaxir.ir import parse_expr
 from jaxir.ops.mixtures import Routing, choose_experts
@@ -23,23 +24,25 @@ def unit_rms(frame: Frame, step: Step, x: Value) -> Value:
     return norm(x, gain, None, frame.number(step.node["eps"]), frame.model.mode)
 
 
-def experts(frame: Frame, step: Step, x: Value, logits: Value) -> Value:
+def experts(frame: Frame, step: Step, x: Value, routed: Value) -> Value:
     node, mode = step.node, frame.model.mode
+
+    def project(rows: Value, part: str, choice: Int[Array, " rows"]) -> Value:
+        y = frame.multiply(rows, step, f"{part}.weight", choice)
+        bias = frame.optional(step, f"{part}.bias")
+        return y if bias is None else y + bias.reshape(-1, y.shape[1])[choice]
+
+    logits = project(routed, "router", frame.choice)
     routing = Routing(node["top_k"], sigmoid=False, renormalise=True)
     chosen, gates = rowwise(partial(choose_experts, bias=None, routing=routing), frame.live, mode, logits)
     if "scales" in step.places:
         gates *= frame.array(step, "scales")[chosen]
     choice = jnp.where(frame.live[:, None], chosen, -1).ravel()
 
-    def project(rows: Value, part: str) -> Value:
-        y = frame.multiply(rows, step, f"{part}.weight", choice)
-        bias = frame.optional(step, f"{part}.bias")
-        return y if bias is None else y + bias.reshape(-1, y.shape[1])[choice]
-
     copies = jnp.repeat(x, routing.top_k, 0)
-    up = project(copies, "up")
-    halves = [project(copies, "gate"), up] if node["gate"] else jnp.split(up, 2, 1)
-    outputs = project(expressions.evaluate_rows(parse_expr(node["expr"], 2), halves), "down")
+    up = project(copies, "up", choice)
+    halves = [project(copies, "gate", choice), up] if node["gate"] else jnp.split(up, 2, 1)
+    outputs = project(expressions.evaluate_rows(parse_expr(node["expr"], 2), halves), "down", choice)
     return rowwise(
         lambda g, y: (g[:, None] * y).sum(0), frame.live, mode, gates, outputs.reshape(*gates.shape, -1)
     )

@@ -17,7 +17,7 @@ _MATRICES = {
     "mla_attention": ("k_b", "v_b"),
     "moe_ffn": ("router", "experts.gate", "experts.up", "experts.down"),
     "depth_route": ("weight",),
-    "experts": ("gate.weight", "up.weight", "down.weight"),
+    "experts": ("router.weight", "gate.weight", "up.weight", "down.weight"),
 }
 _INPUTS = {"tokens": Kind(1), "pos": Kind(1)}
 

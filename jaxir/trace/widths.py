@@ -99,7 +99,7 @@ def _widths(node: Node, check: "_Checker", document: Document) -> list[int]:
 
 
 def _experts(node: Node, check: "_Checker") -> int:
-    width, count = check.widths
+    width, (count, _) = check.widths[0], check.matrix("router.weight", columns=check.widths[1])
     if node["top_k"] > count:
         raise check.misfit(f"top_k, {node['top_k']}, is more than the {count} experts", "10")
     out, inner = check.matrix("down.weight", count)
@@ -107,7 +107,7 @@ def _experts(node: Node, check: "_Checker") -> int:
     for part in ("gate", "up") if node["gate"] else ("up",):
         check.matrix(f"{part}.weight", count, rows, width)
         check.sizes(**{f"{part}.bias": count * rows})
-    check.sizes(scales=count, **{"down.bias": count * out})
+    check.sizes(scales=count, **{"router.bias": count, "down.bias": count * out})
     return out
 
 

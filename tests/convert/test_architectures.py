@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ from tests.support.transformers_models import (
     tiny_model,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::jaxir.errors.JaxirWarning")  # no tensor may go unread
+pytestmark = pytest.mark.filterwarnings("error:.*tensors that the graph never reads")
 
 
 def rope(kind="default", theta=100.0, **settings):
@@ -146,6 +147,26 @@ def test_safetensors_give_the_logits_of_transformers(model_type, settings, tmp_p
     assert_same_logits(tmp_path, model)
 
 
+def test_a_recurrent_model_gives_the_same_in_any_chunks(tmp_path):
+    tiny_model("mamba", **MAMBA).save_pretrained(tmp_path)
+    llm = jaxir.load(tmp_path, ctx=64)
+    session = llm.session()
+    chunks = [session.forward(IDS[start:end]) for start, end in pairwise([0, 4, 7, 8, 10])]
+    np.testing.assert_array_equal(np.concatenate(chunks), llm.logits(IDS[:10]))
+
+
+def test_a_window_survives_a_cut_and_ids_or_positions_out_of_range(tmp_path):
+    tiny_model("mistral", sliding_window=4).save_pretrained(tmp_path)
+    llm = jaxir.load(tmp_path, ctx=64)
+    session = llm.session()
+    session.forward(IDS * 2)
+    session.truncate(10)
+    for refused in ([3, 96], [-1], [3] * 55):
+        with pytest.raises(JaxirError):
+            session.forward(refused)
+    np.testing.assert_array_equal(session.forward([7]), llm.logits([*IDS[:10], 7])[-1:])
+
+
 @pytest.fixture(scope="module")
 def tokenizers(tmp_path_factory):
     """The converter insists on a tokenizer that it knows: GPT-2's, or SentencePiece's, by family."""
@@ -169,6 +190,7 @@ def test_llama_cpps_files_give_the_logits_of_transformers(model_type, settings, 
 
 
 @pytest.mark.parametrize(("model_type", "settings"), cases(MODELS | LOST_BY_LLAMA_CPP))
+@pytest.mark.filterwarnings("ignore:llama.cpp will not run")
 def test_a_converted_file_keeps_the_graph_and_weights_of_its_folder(model_type, settings, tmp_path):
     tiny_model(model_type, **settings).save_pretrained(tmp_path)
     written = open_checkpoint(to_gguf(tmp_path, tmp_path / "model.gguf", type="f32"))
@@ -381,6 +403,7 @@ def test_what_the_specification_overlooks_is_honoured_except_by_rule_38(architec
         (small("gemma3", {"attention.sliding_window_pattern": np.ones(2)}), "a flag for each layer"),
         (small("phi3", tensors="rope_factors_long.weight"), "only one of"),
         (small("phi3", tensors="blk.0.ffn_gate_inp.weight"), "mixture of experts"),
+        (small("qwen2moe", tensors="blk.0.ffn_gate_up_exps.weight"), "in one tensor"),
         (small("mamba", {"ssm.dt_b_c_rms": True}), "Falcon-Mamba"),
         (small("deepseek2", {"expert_gating_func": 3}), "expert_gating_func 3"),
         (small("deepseek2", {"attention.temperature_scale": 0.1}), "temperature_scale"),

@@ -16,7 +16,7 @@ from tests.support.data import reference
 from tests.support.transformers_models import IDS, llama_cpp_convert, tiny_model
 from tests.support.trees import check_tree
 
-pytestmark = pytest.mark.filterwarnings("error::jaxir.errors.JaxirWarning")  # no tensor may go unread
+pytestmark = pytest.mark.filterwarnings("error:.*tensors that the graph never reads")
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 GEMMA = {
@@ -139,6 +139,7 @@ def test_llama_cpps_files_give_the_logits_of_transformers(name, tokenizers, tmp_
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.filterwarnings("ignore:llama.cpp will not run")
 def test_a_converted_file_keeps_the_graph_and_weights_of_its_folder(name, tmp_path):
     saved(name, tmp_path)
     written = open_checkpoint(to_gguf(tmp_path, tmp_path / "model.gguf", type="f32"))
@@ -147,6 +148,20 @@ def test_a_converted_file_keeps_the_graph_and_weights_of_its_folder(name, tmp_pa
     for key, tensor in folder.tensors.items():
         assert written.tensors[key].storage == tensor.storage
         np.testing.assert_array_equal(written.tensors[key].read(), tensor.read())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        rope("yarn", factor=4.0, original_max_position_embeddings=16),
+        rope("proportional", factor=3.0, partial_rotary_factor=0.5),
+    ],
+    ids=["yarn", "linear"],
+)
+def test_gemma_scales_the_positions_of_its_global_layers(scaled, tmp_path):
+    settings = GEMMA["rope_parameters"] | {GLOBAL: scaled["rope_parameters"]}
+    assert_same_logits(tmp_path, saved("gemma4-unified", tmp_path, rope_parameters=settings))
 
 
 def test_gemma_loads_as_it_is_published(tmp_path):

@@ -23,7 +23,7 @@ from tests.ir.documents import (
 )
 from tests.support.data import ROOT
 
-EXPERTS = {part: {"weight": part, "bias": f"{part} bias"} for part in ("up", "down")}
+EXPERTS = {part: {"weight": part, "bias": f"{part} bias"} for part in ("router", "up", "down")}
 EXTENDED = document(
     [
         node("slice", "x", "k", start=layers(0, 4), size=4),
@@ -35,7 +35,7 @@ EXTENDED = document(
     [kv("kv")],
 )
 SHAPES = {"embd": (10, 8), "sinks": (2,), "scales": (4,), "up": (4, 6, 8), "down": (4, 8, 3)}
-SHAPES |= {"up bias": (4, 6), "down bias": (4, 8)}
+SHAPES |= {"router": (4, 4), "router bias": (4,), "up bias": (4, 6), "down bias": (4, 8)}
 
 
 def test_shared_layers_use_one_cache_and_chunks_bound_the_context():

@@ -59,13 +59,13 @@ def llama_cpp_checkout():
     return Path(checkout)
 
 
-def llama_cpp_convert(folder, out, outtype="f32"):
+def llama_cpp_convert(folder, out, outtype="f32", options=()):
     """Write `out` with llama.cpp's unmodified converter, and return its path."""
     script = llama_cpp_checkout() / "convert_hf_to_gguf.py"
     reference("transformers")
     with tempfile.TemporaryDirectory() as staged:
         _stage(Path(folder), Path(staged))
-        command = [sys.executable, script, staged, "--outfile", out, "--outtype", outtype]
+        command = [sys.executable, script, staged, "--outfile", out, "--outtype", outtype, *options]
         result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     return Path(out)
