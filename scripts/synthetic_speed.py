@@ -1,7 +1,7 @@
 """Time hybrids and mixtures of experts against llama.cpp, on random weights. Use an otherwise idle machine.
 
-Each model has its published width and Q4_K_M's mix of types. It keeps some of its layers, and the same
-share of its vocabulary, so that the head takes its usual part of the time.
+Each model has its published width and Q4_K_M's mix of types. It keeps some of its experts, some of its
+layers, and as much of its vocabulary, so that the head takes its usual part of the time.
 
 python scripts/synthetic_speed.py --llama-bench llama.cpp/build/bin/llama-bench [Qwen3.5-4B ...]
 """
@@ -12,6 +12,7 @@ import os
 import shlex
 import statistics
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -185,6 +186,7 @@ def main() -> None:
     given = parser.parse_args()
     if unknown := set(given.models) - MODELS.keys():
         parser.error(f"there is no model {unknown.pop()}; these are: {', '.join(MODELS)}")
+    warnings.filterwarnings("ignore", "results have no text")
     os.environ["JAXIR_NUM_THREADS"] = str(given.threads)
 
     print(f"{given.threads} threads. Median tokens/s, {given.rounds} rounds:\n")
