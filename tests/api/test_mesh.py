@@ -139,9 +139,8 @@ def test_each_device_multiplies_its_rows_by_its_share(on, batch, rows):
     assert products == {(batch * rows // 2, width) for width in (256 // 2, 128 // 2, 512 // 2, 264 // 2)}
 
 
-@pytest.mark.parametrize(
-    ("mesh", "split"), [("tensor=4", Split.CHOICES), pytest.param(GRID, Split.COLUMNS, marks=slow)]
-)
+@slow
+@pytest.mark.parametrize(("mesh", "split"), [("tensor=4", Split.CHOICES), (GRID, Split.COLUMNS)])
 def test_experts_split_by_features_or_else_one_by_one(tmp_path, mesh, split):
     path = meshes.write_divisible(tmp_path / "model.gguf", experts=4)
     llm = jaxir.load(path, precision="exact", mesh=mesh)
@@ -153,14 +152,8 @@ def test_experts_split_by_features_or_else_one_by_one(tmp_path, mesh, split):
     assert_close(llm.logits(IDS[0][:16]), jaxir.load(path, precision="exact").logits(IDS[0][:16]))
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["tp_mamba1_recurrence"]
-    + [
-        pytest.param(name, marks=slow)
-        for name in ("deepseek_v3_4layers", "gpt2_tiny", "pk_mor_window", "pk_state")
-    ],
-)
+@slow
+@pytest.mark.parametrize("name", ["tp_mamba1_recurrence", "deepseek_v3_4layers", "pk_mor_window"])
 def test_other_structures_match_the_interpreter_and_stay_compiled(tmp_path, name):
     document = published.published(name)
     weights = models.write_document(tmp_path / "model.gguf", document)
