@@ -7,15 +7,19 @@
 namespace jaxir {
 namespace {
 
-constexpr int kPrefetchAhead = 12288;
+constexpr int kPrefetchStep = 4096, kPrefetchSteps = 3, kFewRows = 4;
 
-// Ask for part `part` of `Parts` of what lies a fixed distance past this block. It goes to the second
-// level of cache, which can await many more lines than the first, and so fills while the core computes.
+// Ask for part `part` of `Parts` of what lies some way past this block. It goes to the second level of
+// cache, which can await many more lines than the first, and so fills while the core computes. Few rows
+// ask faster than memory answers, and the processor drops the excess, so they ask again as a line nears.
 template <class Block, int Parts>
-INLINE void prefetch(const Block& block, int part) {
+INLINE void prefetch(const Block& block, int part, int64_t rows) {
   constexpr int kLines = ceil_div(Block::kBytes, 64 * Parts);
-  const uintptr_t start = uintptr_t(block.bytes) + kPrefetchAhead + part * kLines * 64;
-  UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch((const void*)(start + line * 64), 0, 2);
+  const int last = rows > kFewRows ? kPrefetchSteps : 1;
+  ROLLED for (int step = kPrefetchSteps; step >= last; --step) {
+    const uintptr_t start = uintptr_t(block.bytes) + step * kPrefetchStep + part * kLines * 64;
+    UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch((const void*)(start + line * 64), 0, 2);
+  }
 }
 
 void quantize(const float* x, int64_t runs, Int8Run* out, int64_t stride) {
@@ -107,7 +111,7 @@ void multiply_int8(const uint8_t* tile, const Chunk& x, float* sums) {
   for (int64_t b = 0; b < blocks; ++b) {
     const Block block{tile + b * Block::kBytes};
     for (int run = 0; run < kRuns; ++run, a += rows) {
-      prefetch<Block, kRuns>(block, run);
+      prefetch<Block, kRuns>(block, run, rows);
       for (int column = 0; column < kTile; column += kInt8Vectors * kLanes) {
         const DecodedRun<Block> weights(block, run, column);
         uint64_t row = 0;
@@ -130,7 +134,7 @@ void multiply_float(const uint8_t* tile, const Chunk& x, float* sums) {
   for (int64_t b = 0; b < blocks; ++b) {
     const Block block{tile + b * Block::kBytes};
     for (int strip = 0; strip < kStrips; ++strip, a += rows * kStrip) {
-      prefetch<Block, kStrips>(block, strip);
+      prefetch<Block, kStrips>(block, strip, rows);
       multiply_strip([&](int k, int column) { return block.value(strip, k, column); }, a, kStrip, sums, kTile,
                      rows);
     }
