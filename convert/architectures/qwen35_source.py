@@ -1,5 +1,6 @@
 """Reads Qwen3.5 from safetensors: a text model, or the text part of a multimodal one."""
 
+import math
 import re
 from typing import Any
 
@@ -81,8 +82,8 @@ def _with_heads_reordered(config: Config, kind: str, tensor: Tensor) -> Tensor:
     if not start and kind not in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt", "ssm_out"):
         return tensor
     axis = len(tensor.shape) - 1 if kind == "ssm_out" else 0
-    values = np.arange(start, tensor.shape[axis]).reshape(key_heads, heads // key_heads, -1)
-    order = np.concatenate([np.arange(start), values.swapaxes(0, 1).ravel()])
+    order = np.arange(math.prod(tensor.shape[axis : axis + 1]))
+    order[start:] = order[start:].reshape(key_heads, heads // key_heads, -1).swapaxes(0, 1).ravel()
     return rearranged(tensor, lambda w: w.take(order, axis))
 
 

@@ -72,7 +72,7 @@ def prepare(config: Config, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         tensors[first.replace("lerp_r", "lerp_fused")] = stacked(parts)
     for name, tensor in tensors.items():
         if name.endswith(".time_mix_lerp_fused.weight"):
-            tensors[name] = rearranged(tensor, lambda w: w.reshape(-1, 1, 1, w.shape[-1]))
+            tensors[name] = rearranged(tensor, lambda w: np.atleast_2d(w)[:, None, None])
     for n in range(3):  # llama.cpp insists on these, in those shapes, though nothing reads them
         if stand_in := tensors.get(f"blk.0.time_mix_a{n}.weight"):
             tensors[f"blk.0.time_mix_v{n}.weight"] = stand_in

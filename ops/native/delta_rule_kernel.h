@@ -12,6 +12,7 @@ INLINE void delta_rule_strip(const DeltaRule& op, const DeltaHead& head, int64_t
   const int64_t keys = op.key_dim, width = op.value_dim;
   const float* before = head.before + at;
   float* after = head.after + at;
+  bool cold = true;
   for (int64_t row = 0; row < op.rows; ++row) {
     if (op.sequence[row] != head.sequence) continue;
     const int64_t place = row * op.heads + head.index;
@@ -22,7 +23,9 @@ INLINE void delta_rule_strip(const DeltaRule& op, const DeltaHead& head, int64_t
     Lanes held[Count] = {}, recalled[Count] = {}, value[Count];
     UNROLL for (int v = 0; v < Count; ++v) value[v] = load<Lanes>(op.value + place * width + at + v * kStep);
     for (int64_t i = 0; i < keys; ++i) {
-      UNROLL for (int v = 0; v < Count; ++v) held[v] += probe[i] * load<Lanes>(before + i * width + v * kStep);
+      UNROLL for (int v = 0; v < Count; ++v) {
+        held[v] += probe[i] * load<Lanes>(before + i * width + v * kStep);
+      }
     }
     for (int64_t i = 0; i < keys; ++i) {
       const float d = decay[i], e = erase[i], k = key[i], q = query[i];
@@ -30,10 +33,12 @@ INLINE void delta_rule_strip(const DeltaRule& op, const DeltaHead& head, int64_t
         const Lanes next = d * load<Lanes>(before + i * width + v * kStep) + e * held[v] + k * value[v];
         store(after + i * width + v * kStep, next);
         recalled[v] += q * next;
+        if (cold) __builtin_prefetch(before + (keys + i) * width + v * kStep, 0, 2);  // the next head
       }
     }
     UNROLL for (int v = 0; v < Count; ++v) store(op.out + place * width + at + v * kStep, recalled[v]);
     before = after;
+    cold = false;
   }
 }
 

@@ -12,6 +12,8 @@ from jaxir.convert.architectures import build_document
 from jaxir.convert.gguf_writer import to_gguf
 from jaxir.convert.sources import open_checkpoint
 from jaxir.errors import JaxirError
+from jaxir.ir import parse_recurrence
+from jaxir.trace.delta_rule import as_delta_rule
 from tests.support import models
 from tests.support.data import hub_folder, reference
 from tests.support.rwkv_models import as_fla, rwkv_logits, save_rwkv, tiny_weights
@@ -22,6 +24,7 @@ from tests.support.transformers_models import (
     reference_logits,
     tiny_model,
 )
+from tests.support.trees import check_tree
 
 pytestmark = pytest.mark.filterwarnings("error::jaxir.errors.JaxirWarning")  # no tensor may go unread
 
@@ -168,6 +171,19 @@ def test_qwen_from_llama_cpps_converter(kind, tmp_path):
     assert_logits(load(written), reference_logits(model))
 
 
+def test_both_matrix_states_run_as_the_delta_rule(rwkv_folder, tmp_path):
+    tiny_qwen("qwen3_5").save_pretrained(tmp_path)
+    for folder, slot in (rwkv_folder, "wkv"), (tmp_path, "delta"):
+        [node] = [n for n in load(folder).model.plan.document.block if n.attributes.get("state") == slot]
+        assert as_delta_rule(parse_recurrence(node))
+
+
+@pytest.mark.slow
+def test_a_hybrid_gives_a_tree_the_bits_of_plain_decoding(tmp_path):
+    tiny_qwen("qwen3_5").save_pretrained(tmp_path)
+    check_tree(load(tmp_path).model)
+
+
 @pytest.mark.slow
 def test_plain_xla_gives_the_same_logits(rwkv_folder, tmp_path):
     (qwen := tiny_qwen("qwen3_5")).save_pretrained(tmp_path)
@@ -184,6 +200,7 @@ def test_plain_xla_gives_the_same_logits(rwkv_folder, tmp_path):
     [
         ({"linear_num_value_heads": 5}, "does not fit"),
         ({"layer_types": ["linear_attention"]}, "a flag for each layer"),
+        ({"linear_key_head_dim": 2**30, "linear_num_key_heads": 2**30}, "does not fit"),
         ({"attn_output_gate": False}, "attn_output_gate"),
     ],
 )
