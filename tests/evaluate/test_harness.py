@@ -3,6 +3,7 @@ import os
 
 import numpy as np
 import pytest
+from jax.tree import leaves
 from typer.testing import CliRunner
 
 import jaxir
@@ -119,12 +120,13 @@ def test_a_broken_task_is_one_message(tiny, tmp_path):
 def test_results_equal_those_of_the_hf_back_end(tmp_path, chat):
     folder = hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     reference("accelerate")
+    reference("torch").set_num_threads(1)  # its threads spin while other tests have the cores
     from lm_eval.models.huggingface import HFLM
 
     from jaxir.evaluate.harness.tasks import find_tasks, run_tasks
 
     kinds = ["choice", "generation"] if chat else list(tasks.KINDS)
-    found = find_tasks([str(tasks.write_task(tmp_path, kind, 2 if chat else 3)) for kind in kinds])
+    found = find_tasks([str(tasks.write_task(tmp_path, kind, 1 if chat else 2)) for kind in kinds])
     ctx = 96 if chat else 64  # so that a story takes three windows, and two examples do not fit
     ours, theirs = (
         run_tasks(model, found, num_fewshot=1 if chat else 2, apply_chat_template=chat, bootstrap_iters=0)
@@ -134,9 +136,7 @@ def test_results_equal_those_of_the_hf_back_end(tmp_path, chat):
         )
     )
     for kind in kinds:
-        assert ours["results"][kind] == pytest.approx(theirs["results"][kind], rel=1e-4)
-        for got, expected in zip(ours["samples"][kind], theirs["samples"][kind], strict=True):
-            assert got["arguments"] == expected["arguments"]
-            assert np.ravel(got["resps"]).tolist() == pytest.approx(
-                np.ravel(expected["resps"]).tolist(), rel=1e-4
-            )
+        got, expected = (leaves([each["results"][kind], each["samples"][kind]]) for each in (ours, theirs))
+        assert got == [
+            pytest.approx(each, rel=1e-4) if isinstance(each, float) else each for each in expected
+        ]

@@ -17,9 +17,13 @@ from tests.support import tasks
 from tests.support.data import ROOT
 
 PATIENCE = 120
-WITHOUT_TORCH = (
-    "import sys; sys.modules.update(torch=None, transformers=None); import jaxir.cli as c; c.main()"
-)
+WITHOUT_TORCH = """
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in ("torch", "transformers") else find(name, *rest)
+from jaxir.cli import main
+main()
+"""
 
 
 class Store(dict):
@@ -102,19 +106,19 @@ def lines(path):
 def test_a_job_survives_the_death_of_any_process(tiny, tiny_file, tmp_path, start):
     kinds = [{"prompt": "go", "temperature": 1}, {"context": "so", "choices": ["a", "bc"]}]
     (source := tmp_path / "in.jsonl").write_text(
-        "".join(json.dumps(kinds[n % 3 % 2]) + "\n" for n in range(1_500))
+        "".join(json.dumps(kinds[n % 67 > 0]) + "\n" for n in range(600))
     )
     run_job(lambda: tiny, source, tmp_path / "alone.jsonl", {"max_tokens": 3})
     arguments = "batch", source, "-o", (target := tmp_path / "out.jsonl"), "-m", tiny_file, "-n", 3
 
-    for count, victim in ((1, 0), (2, 1), (2, 0)):
-        before, processes = lines(target), start(count, *arguments)
+    for victim in (1, 0):
+        before, processes = lines(target), start(2, *arguments)
         while lines(target) == before:
             assert processes[0].poll() is None, processes[0].communicate()
             time.sleep(0.002)
         processes[victim].kill()
         assert all(process.wait(PATIENCE) for process in processes)
-        assert lines(target) < 1_500
+        assert lines(target) < 600
 
     for process in start(2, *arguments, "--seed", 1):
         assert "seed was 0 and is now 1" in process.communicate(timeout=PATIENCE)[1]

@@ -80,6 +80,11 @@ def test_a_bad_record_spoils_only_itself(read):
     assert (rows[2].line, rows[2].fields) == (4, {"id": "3", "prompt": "fine"})
 
 
+def test_a_point_that_may_group_thousands_is_not_guessed(read):
+    (row,) = read("prompt;max_tokens;top_p\na;2.000;0.500\n")
+    assert row.fields == {"prompt": "a", "max_tokens": "2.000", "top_p": 0.5}
+
+
 def test_commas_in_a_lone_column_and_spaces_after_delimiters(read):
     assert [row.fields["prompt"] for row in read('prompt\nHello, you\n"a, b"\n')] == ["Hello, you", "a, b"]
     assert read('context, continuation\na, " b"\n')[0].fields == {"context": "a", "continuation": " b"}

@@ -16,6 +16,7 @@ _TEXT = {"id", "prompt", "context", "continuation"}
 _TEXT_OR_JSON = {"stop": list, "tool_choice": dict}
 _FRACTIONS = {"temperature", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"}
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+")
+_GROUPED = re.compile(r"\d+\.\d{3}")  # "2.000" may be two, or two thousand
 _NO_DELIMITER = "\x1f"  # in a lone column, a comma is only a comma
 
 
@@ -107,6 +108,8 @@ def _value(name: str, cell: str) -> Any:
     text = cell.strip()
     if name in _FRACTIONS and _FRACTION.fullmatch(text):
         return float(text.replace(",", "."))
+    if _GROUPED.fullmatch(text):
+        return cell
     with suppress(ValueError, RecursionError):
         value = DECODER.decode(text.lower() if text.lower() in ("true", "false") else text)
         if isinstance(value, _TEXT_OR_JSON.get(name, object)):
