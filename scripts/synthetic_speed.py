@@ -180,8 +180,8 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--llama-bench", required=True, help="the binary, with any flags of its own")
     parser.add_argument("--threads", type=int, default=host.thread_count())
-    parser.add_argument("--prefill", type=int, default=128)
-    parser.add_argument("--decode", type=int, default=64)
+    parser.add_argument("--prefill", type=int, default=64)
+    parser.add_argument("--decode", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     if unknown := set(given.models) - MODELS.keys():
