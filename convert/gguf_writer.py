@@ -21,6 +21,7 @@ from jaxir.convert.gguf_reader import NUMBER_TYPES
 from jaxir.convert.packing import packed_bytes
 from jaxir.convert.portability import llama_cpp_differences
 from jaxir.convert.sources import ModelSource, open_checkpoint
+from jaxir.convert.widening import loadable
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.files import replacing
 from jaxir.progress import track
@@ -62,7 +63,7 @@ def to_gguf(
     storage, file_type = TYPES[type.lower()]
     checkpoint = open_checkpoint(source)
     plan = plan_for(checkpoint, ir)
-    packed_bytes(checkpoint.tensors, plan)
+    packed_bytes(loadable(checkpoint.tensors), plan)
     metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith(DOCUMENT_KEY)}
     metadata["general.file_type"] = np.uint32(file_type)
     metadata["general.quantization_version"] = np.uint32(gguf.GGML_QUANT_VERSION)

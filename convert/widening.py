@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 
 import gguf
@@ -14,26 +15,31 @@ from jaxir.errors import JaxirWarning
 from jaxir.ops.formats import FORMATS
 
 
-def _is_rare(storage: Storage) -> bool:
-    """Whether gguf-py can dequantise this type and jaxir cannot keep it packed."""
-    return storage.name not in FORMATS and _dequantizes(storage)
-
-
 def widen_rare_types(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint with F32 in their place, and a warning that gives the cost. Nothing is read yet."""
-    rare = {name: tensor for name, tensor in checkpoint.tensors.items() if _is_rare(tensor.storage)}
+    tensors = loadable(checkpoint.tensors)
+    rare = {name: tensor for name, tensor in checkpoint.tensors.items() if tensors[name] is not tensor}
     if not rare:
         return checkpoint
-    widened = {name: _as_f32(tensor) for name, tensor in rare.items()}
     types = ", ".join(sorted({tensor.storage.name for tensor in rare.values()}))
-    before, after = (host.describe_bytes(sum(t.nbytes for t in each.values())) for each in (rare, widened))
+    before, after = (host.describe_bytes(sum(each[name].nbytes for name in rare)) for each in (rare, tensors))
     warnings.warn(
         f"the tensors of type {types} in {checkpoint.path.name} are widened to F32, and take {after} of "
         f"memory in place of {before}; a file of another type, such as Q2_K or IQ4_XS, would stay packed",
         JaxirWarning,
         stacklevel=2,
     )
-    return replace(checkpoint, tensors={**checkpoint.tensors, **widened})
+    return replace(checkpoint, tensors=tensors)
+
+
+def loadable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors, with F32 for each type that gguf-py can dequantise and jaxir cannot keep packed."""
+    return {
+        name: tensor
+        if tensor.storage.name in FORMATS or not _dequantizes(tensor.storage)
+        else _as_f32(tensor)
+        for name, tensor in tensors.items()
+    }
 
 
 def _as_f32(tensor: Tensor) -> Tensor:

@@ -6,7 +6,9 @@ import pytest
 from gguf import GGMLQuantizationType as Storage
 
 import jaxir
+from jaxir.convert import to_gguf
 from jaxir.convert.checkpoint import Checkpoint, Tensor
+from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.widening import widen_rare_types
 from jaxir.errors import JaxirWarning
 from jaxir.ops.formats import FORMATS
@@ -50,3 +52,12 @@ def test_every_rare_type_loads_bit_for_bit(tmp_path):
     assert loaded.keys() == expected.keys()
     for name, values in loaded.items():
         assert np.asarray(values).tobytes() == expected[name].tobytes(), storages[name].name
+
+
+def test_a_rare_type_converts(tmp_path):
+    metadata, tensors = models.llama(layers=1, width=256)
+    path = models.write(tmp_path / "rare.gguf", metadata, tensors, {"output.weight": Storage.TQ2_0})
+    converted = to_gguf(path, tmp_path / "f32.gguf", type="f32")
+    before, after = (read_gguf(each).tensors["output.weight"] for each in (path, converted))
+    assert (before.storage, after.storage) == (Storage.TQ2_0, Storage.F32)
+    np.testing.assert_array_equal(after.values(), before.values())
