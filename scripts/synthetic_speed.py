@@ -10,6 +10,7 @@ import argparse
 import math
 import os
 import shlex
+import shutil
 import statistics
 import tempfile
 import warnings
@@ -18,14 +19,12 @@ from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
-from compare_llama_cpp import peer_rates
+from compare_llama_cpp import Peer, Sizes, measure
 from gguf import GGMLQuantizationType as Storage
 
-import jaxir
 from jaxir import host
 from jaxir.convert.checkpoint import Tensor
 from jaxir.convert.gguf_writer import write_gguf
-from jaxir.evaluate.speed import decode_rate, prefill_rate
 
 RNG = np.random.default_rng(0)
 KEY_HEADS, STATE, PERIOD, TOP_K = 16, 128, 4, 8
@@ -33,7 +32,7 @@ KEY_HEADS, STATE, PERIOD, TOP_K = 16, 128, 4, 8
 BLOCKS = {Storage.Q4_K: (0, 260, [7.5]), Storage.Q5_K: (0, 530, [15.5]), Storage.Q6_K: (208, 1370, [])}
 
 
-class Sizes(NamedTuple):
+class Shape(NamedTuple):
     architecture: str
     layers: int
     vocab: int
@@ -47,10 +46,10 @@ class Sizes(NamedTuple):
 
 
 MODELS = {
-    "Qwen3.5-0.8B": Sizes("qwen35", 24, 248320, 1024, 3584, 8, 2, 256, delta_heads=16),
-    "Qwen3.5-4B": Sizes("qwen35", 8, 248320 // 4, 2560, 9216, 16, 4, 256, delta_heads=32),
-    "Qwen3-30B-A3B": Sizes("qwen3moe", 6, 151936 // 8, 2048, 768, 32, 4, 128, experts=64),
-    "Qwen3.5-35B-A3B": Sizes("qwen35moe", 8, 248320 // 5, 2048, 512, 16, 2, 256, delta_heads=32, experts=64),
+    "Qwen3.5-0.8B": Shape("qwen35", 24, 248320, 1024, 3584, 8, 2, 256, delta_heads=16),
+    "Qwen3.5-4B": Shape("qwen35", 8, 248320 // 4, 2560, 9216, 16, 4, 256, delta_heads=32),
+    "Qwen3-30B-A3B": Shape("qwen3moe", 6, 151936 // 8, 2048, 768, 32, 4, 128, experts=64),
+    "Qwen3.5-35B-A3B": Shape("qwen35moe", 8, 248320 // 5, 2048, 512, 16, 2, 256, delta_heads=32, experts=64),
 }
 
 
@@ -76,7 +75,7 @@ def ones(size: int) -> Tensor:
     return Tensor.of(np.ones(size))
 
 
-def layer(m: Sizes, i: int) -> dict[str, Tensor]:
+def layer(m: Shape, i: int) -> dict[str, Tensor]:
     edge = m.layers // 8
     finer = Storage.Q6_K if i < edge or i >= 7 * m.layers // 8 or (i - edge) % 3 == 2 else Storage.Q4_K
     tensors = {
@@ -118,7 +117,7 @@ def layer(m: Sizes, i: int) -> dict[str, Tensor]:
     return {f"blk.{i}.{name}": tensor for name, tensor in named.items()}
 
 
-def metadata(m: Sizes) -> dict[str, Any]:
+def metadata(m: Shape) -> dict[str, Any]:
     counts = {
         "block_count": m.layers,
         "vocab_size": m.vocab,
@@ -147,7 +146,7 @@ def metadata(m: Sizes) -> dict[str, Any]:
     return general | {f"{m.architecture}.{key}": value for key, value in keys.items()}
 
 
-def write(path: Path, m: Sizes) -> None:
+def write(path: Path, m: Shape) -> None:
     tensors = {
         "token_embd.weight": quantised(Storage.Q6_K, m.vocab, m.width),
         "output_norm.weight": ones(m.width),
@@ -158,15 +157,13 @@ def write(path: Path, m: Sizes) -> None:
 
 
 def compare(name: str, path: Path, given: argparse.Namespace) -> None:
-    sizes = ["-t", given.threads, "-p", given.prefill, "-n", given.decode, "-r", 1, "-o", "json"]
-    command = [*shlex.split(given.llama_bench), "-m", str(path), *map(str, sizes)]
-    llm = jaxir.load(path, ctx=given.prefill + given.decode + 2)
-    llm.generate([0] * given.prefill, max_tokens=2)
-    rounds = [
-        [[prefill_rate(llm, given.prefill), decode_rate(llm, given.decode)], peer_rates(command)]
-        for _ in range(given.rounds)
-    ]
-    for work, (ours, theirs) in zip(("prefill", "decode"), np.transpose(rounds), strict=True):
+    binary, *flags = shlex.split(given.llama_bench)
+    peer = Peer("llama.cpp", [str(Path(shutil.which(binary) or binary).absolute()), *flags])
+    sizes = Sizes(given.threads, given.prefill, given.decode, batch=0, held=0)
+    rates = measure(path, [peer], [sizes] * given.rounds)
+    for work, engines in rates.items():
+        ours = np.array(engines["jaxir"])
+        theirs = np.array(rates["decode" if work == "stream" else work][peer.name])
         ratios = ours / theirs
         print(
             f"| {name} | {work} | {statistics.median(ours):.1f} | {statistics.median(theirs):.1f} "
@@ -193,7 +190,7 @@ def main() -> None:
     print("| Model | Work | jaxir | llama.cpp | Ratio (range) |\n|---|---|---|---|---|")
     for name in given.models:
         with tempfile.TemporaryDirectory() as folder:
-            write(path := Path(folder) / "model.gguf", MODELS[name])
+            write(path := Path(folder) / f"{name}.gguf", MODELS[name])
             compare(name, path, given)
 
 
