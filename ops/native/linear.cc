@@ -63,10 +63,19 @@ const float* input_row(const Linear& op, int64_t row) {
   return out;
 }
 
+// A chunk's rows of results lie far apart, so the processor does not foresee what the next tile touches.
+__attribute__((always_inline)) inline void prefetch_next_tile(const float* row) {
+  for (const int column : {kTile, kTile + kTile / 2}) {
+    __builtin_prefetch((const void*)(uintptr_t(row) + column * sizeof(float)), 0, 2);
+  }
+}
+
 // Write a row of a tile's sums to the result, at `at`.
 inline void emit(const Projection& p, const float* __restrict sums, int64_t at, int64_t width) {
   float* __restrict out = p.out + at;
+  prefetch_next_tile(out);
   if (const float* __restrict residual = p.residual) {
+    prefetch_next_tile(residual + at);
     for (int64_t i = 0; i < width; ++i) out[i] = residual[at + i] + sums[i];
   } else if (width == kTile) {
     std::memcpy(out, sums, sizeof(float[kTile]));  // of a known size, which needs no call
@@ -123,15 +132,6 @@ void run(const Linear& op) {
     for (; tile * kTile >= p->outputs; ++p) tile -= ceil_div(p->outputs, kTile);
     const uint8_t* weights = p->tiles + (span.choice * ceil_div(p->outputs, kTile) + tile) * p->tile_bytes;
 
-    const auto at = [&](int64_t row) { return order[span.start + row] * p->outputs + tile * kTile; };
-    const int64_t width = std::min<int64_t>(kTile, p->outputs - tile * kTile);
-    for (int64_t row = 0; row < span.rows; ++row) {  // the results lie far apart, and so are not cached
-      for (const int64_t end : {at(row), at(row) + width - 1}) {
-        __builtin_prefetch(p->out + end, 1, 2);
-        if (p->residual) __builtin_prefetch(p->residual + end, 0, 2);
-      }
-    }
-
     alignas(64) float sums[kChunk * kTile];
     std::fill_n(sums, span.rows * kTile, 0.f);
     if (takes_int8(*p)) {
@@ -139,7 +139,10 @@ void run(const Linear& op) {
     } else {
       isa.multiply[int(p->format)].floats(weights, {floats + span.start * padded, span.rows, padded}, sums);
     }
-    for (int64_t row = 0; row < span.rows; ++row) emit(*p, sums + row * kTile, at(row), width);
+    const int64_t width = std::min<int64_t>(kTile, p->outputs - tile * kTile);
+    for (int64_t row = 0; row < span.rows; ++row) {
+      emit(*p, sums + row * kTile, order[span.start + row] * p->outputs + tile * kTile, width);
+    }
   });
 }
 
