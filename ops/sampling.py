@@ -4,6 +4,7 @@ A draw depends only on its key, position and logits. XLA may sum floats in an or
 the batch, so every sum here is of integers. The vocabulary is never sorted.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -41,23 +42,48 @@ class Logprobs(NamedTuple):
 
 
 def sample(
-    logits: Logits, sampler: Sampler, history: Int[Array, "batch ctx"], length: Int[Array, " batch"]
+    logits: Logits,
+    sampler: Sampler,
+    history: Int[Array, "batch ctx"],
+    length: Int[Array, " batch"],
+    amend: Callable[[Logits], Logits] | None = None,
 ) -> Int[Array, " batch"]:
     """The token for position `length` of each row, given the tokens before it in `history`.
 
     Penalties and bias come first, then temperature, top-k, top-p and min-p. Temperature 0 is greedy.
+    `amend` may change the log-odds that result, before the draw, which is the best after adding noise.
     """
+    logits, drawing = adjust(logits, sampler, history, length), sampler.temperature > 0
+
+    def perturb() -> Logits:
+        odds = temper(logits, sampler)
+        odds = amend(odds) if amend else odds
+        return jnp.where(drawing[:, None], odds + noise(sampler, length, odds.shape[1]), logits)
+
+    return best(jax.lax.cond(drawing.any(), perturb, lambda: logits))
+
+
+def adjust(
+    logits: Logits, sampler: Sampler, history: Int[Array, "batch ctx"], length: Int[Array, " batch"]
+) -> Logits:
+    """Penalties, then bias."""
     penalised = (
         (sampler.repeat_penalty != 1) | (sampler.presence_penalty != 0) | (sampler.frequency_penalty != 0)
     )
     logits = jax.lax.cond(
         penalised.any(), lambda: _penalise(logits, sampler, history, length), lambda: logits
     )
-    logits += sampler.bias
-    scores = jax.lax.cond(
-        (sampler.temperature > 0).any(), lambda: _perturb(logits, sampler, length), lambda: logits
-    )
-    return best(scores)
+    return logits + sampler.bias
+
+
+def noise(sampler: Sampler, position: Int[Array, " batch"], vocab: int) -> Logits:
+    """Gumbel noise. The best of log-odds plus it is a draw from them, and the next best draw without replacement."""
+
+    def row(key: UInt32[Array, "2"], position: Int[Array, ""]) -> Float[Array, " vocab"]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, (vocab,), jnp.float32)
+
+    return jax.vmap(row)(sampler.key, position)
 
 
 def best(scores: Logits) -> Int[Array, " batch"]:
@@ -99,8 +125,8 @@ def _penalise(
     return jnp.where(counts > 0, logits - cost, logits)
 
 
-def _perturb(logits: Logits, sampler: Sampler, length: Int[Array, " batch"]) -> Logits:
-    """Scores whose largest is a draw from the filtered distribution (the Gumbel-max trick)."""
+def temper(logits: Logits, sampler: Sampler) -> Logits:
+    """Log-odds after temperature and the filters, with 0 for the best."""
     vocab = logits.shape[1]
     drawing = sampler.temperature > 0
     scaled = (logits - logits.max(1, keepdims=True)) / jnp.where(drawing, sampler.temperature, 1)[:, None]
@@ -118,13 +144,7 @@ def _perturb(logits: Logits, sampler: Sampler, length: Int[Array, " batch"]) -> 
     scaled = jax.lax.cond(by_k.any(), top_k, lambda: scaled)
     by_p = drawing & (sampler.top_p < 1)
     scaled = jax.lax.cond(by_p.any(), top_p, lambda: scaled)
-    scaled = jnp.where(scaled >= jnp.log(sampler.min_p)[:, None], scaled, -jnp.inf)
-
-    def noise(key: UInt32[Array, "2"], position: Int[Array, ""]) -> Float[Array, " vocab"]:
-        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, (vocab,), jnp.float32)
-
-    return jnp.where(drawing[:, None], scaled + jax.vmap(noise)(sampler.key, length), logits)
+    return jnp.where(scaled >= jnp.log(sampler.min_p)[:, None], scaled, -jnp.inf)
 
 
 def _keep_top(

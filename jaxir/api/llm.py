@@ -14,11 +14,13 @@ from jaxir.api.prompts import Ids, Prompt, Prompts, naming
 from jaxir.api.scoring import Pairs
 from jaxir.api.session import Session
 from jaxir.engine import session_file
+from jaxir.engine.memory import Admission
 from jaxir.engine.options import Keywords, Options, grammar_of
 from jaxir.engine.request import Request
 from jaxir.engine.results import Chunk, Completion, Score
 from jaxir.engine.runner import Runner
 from jaxir.engine.scheduler import Scheduler
+from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError
 from jaxir.text import Tokenizer
 from jaxir.trace.model import Model
@@ -27,10 +29,12 @@ from jaxir.trace.model import Model
 class LLM:
     """A loaded model with its cache. Make one with `jaxir.load`. Threads may share it, and then batch."""
 
-    def __init__(self, runner: Runner, admission: Any = None) -> None:
+    def __init__(
+        self, runner: Runner, admission: Admission | None = None, drafts: Defaults | None = None
+    ) -> None:
         self.admission = admission
         """Whether the context that was configured fits in memory, and which does."""
-        self._scheduler = Scheduler(runner)
+        self._scheduler = Scheduler(runner, drafts or Defaults())
         self._prompts = Prompts(runner)
         self._fingerprint = cache(partial(session_file.fingerprint, runner.model))
 

@@ -1,58 +1,27 @@
-"""The decode step, and the two loops around it: a scan for callers, and a burst for the engine."""
+"""Decoding as one scan, for a caller's own `jit`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from jaxir.engine.checks import check_integer
 from jaxir.engine.options import Options, grammar_of
+from jaxir.engine.steering import NO_LEGAL_TOKEN, NO_TOKEN, Steering, Tokens
 from jaxir.errors import JaxirError
-from jaxir.ops import grammar as grammars
 from jaxir.ops.grammar import Tables
-from jaxir.ops.sampling import Logprobs, Sampler, logprobs, sample
+from jaxir.ops.sampling import Sampler
 from jaxir.trace.forward import DEAD_END, admit
 from jaxir.trace.model import Model
-from jaxir.trace.state import Rows, State, next_rows
+from jaxir.trace.state import State
 from jaxir.trace.step import run_head, run_trunk
 
-MAX_BURST = 16
-NO_TOKEN, NO_LEGAL_TOKEN = -1, -2
 _NUMERIC = set(Sampler._fields) - {"key", "prompt_length", "bias"}
 _SETTINGS = _NUMERIC | {"logit_bias", "allowed_tokens", "banned_tokens"}
-
-Tokens = Int[Array, " batch"]
-
-
-class Steering(NamedTuple):
-    """What chooses each sequence's tokens. A batch with no grammar runs a program with no masks."""
-
-    sampler: Sampler
-    tables: Tables | None
-
-
-def _step(
-    model: Model, state: State, rows: Rows, steering: Steering, forced: Tokens
-) -> tuple[Tokens, Float[Array, "batch vocab"], State]:
-    """Run one row for each sequence and draw what follows it, unless a token is `forced`."""
-    sampler, tables = steering
-    hidden, state = run_trunk(model, state, rows)
-    logits = run_head(model, hidden)
-    if tables is not None:
-        sampler = sampler._replace(
-            bias=jnp.where(grammars.mask(tables, state.grammar, model.mode), sampler.bias, -jnp.inf)
-        )
-    tokens = sample(logits, sampler, state.tokens, state.length)
-    legal = jnp.take_along_axis(sampler.bias, tokens[:, None], 1)[:, 0] > -jnp.inf
-    tokens = jnp.where(forced >= 0, forced, jnp.where(legal, tokens, NO_LEGAL_TOKEN))
-    tokens = jnp.where(rows.positions[:, 0] >= 0, tokens, NO_TOKEN)
-    if tables is not None:
-        state = replace(state, grammar=grammars.advance(tables, state.grammar, tokens, model.mode))
-    return tokens, logits, state
 
 
 def bind_grammars(model: Model, schemas: Sequence[Any]) -> Tables:
@@ -96,7 +65,13 @@ def decode(
     if grammar is not None and len(grammar.base) != batch:
         raise JaxirError(f"there are {len(grammar.base)} grammars for {batch} sequences")
     return _scan(
-        model, state, tokens.astype(jnp.int32).ravel(), key, _settings(model, sampling), grammar, steps
+        model,
+        state.without_tree(),
+        tokens.astype(jnp.int32).ravel(),
+        key,
+        _settings(model, sampling),
+        grammar,
+        steps,
     )
 
 
@@ -131,9 +106,9 @@ def _scan(
     def body(carry: tuple[Tokens, State], _: None) -> tuple[tuple[Tokens, State], Tokens]:
         tokens, state = carry
         rows, state = admit(model, state, tokens[:, None], (tokens != NO_TOKEN).astype(jnp.int32))
-        drawn, _logits, state = _step(
-            model, state, rows, Steering(sampler, tables), jnp.full(batch, NO_TOKEN)
-        )
+        hidden, state = run_trunk(model, state, rows)
+        position = jnp.where(rows.positions[:, 0] >= 0, state.length, -1)
+        drawn, state = Steering(sampler, tables).draw(run_head(model, hidden), state, position, model.mode)
         state = replace(state, error=state.error | jnp.where(drawn == NO_LEGAL_TOKEN, DEAD_END, 0))
         drawn = jnp.maximum(drawn, NO_TOKEN)
         return (
@@ -143,40 +118,3 @@ def _scan(
 
     (_, state), generated = jax.lax.scan(body, (tokens, state), length=steps)
     return generated.T, state
-
-
-class Limits(NamedTuple):
-    """What the host decides for one burst."""
-
-    steps: Int[Array, " batch"]
-    end_ids: Int[Array, "batch ends"]
-    forced: Int[Array, "batch burst"]
-    wants_logprobs: Bool[Array, ""]
-
-
-class Drawn(NamedTuple):
-    tokens: Int[Array, "burst batch"]
-    scores: Logprobs
-    grammar: Int[Array, "batch grammar_state"]
-
-
-def burst(
-    model: Model, state: State, tokens: Tokens, steering: Steering, limits: Limits
-) -> tuple[Drawn, State]:
-    """Up to `MAX_BURST` steps. Their number is data, so that streaming and batch work share a program."""
-    shapes = jax.eval_shape(logprobs, steering.sampler.bias, tokens)
-    no_scores = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
-
-    def body(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        index, going, tokens, state, record = carry
-        rows = next_rows(state, tokens[:, None], going.astype(jnp.int32))
-        tokens, logits, state = _step(model, state, rows, steering, limits.forced[:, index])
-        scores = jax.lax.cond(limits.wants_logprobs, logprobs, lambda *_: no_scores, logits, tokens)
-        record = jax.tree.map(lambda past, new: past.at[index].set(new), record, (tokens, scores))
-        going = (tokens >= 0) & (index + 1 < limits.steps) & (tokens[:, None] != limits.end_ids).all(1)
-        return index + 1, going, tokens, state, record
-
-    blank = jax.tree.map(lambda a: jnp.full((MAX_BURST, *a.shape), NO_TOKEN, a.dtype), (tokens, no_scores))
-    start = (jnp.int32(0), limits.steps > 0, tokens, state, blank)
-    *_, state, (generated, scores) = jax.lax.while_loop(lambda carry: carry[1].any(), body, start)
-    return Drawn(generated, scores, state.grammar), state

@@ -1,5 +1,6 @@
 """Runs one burst of decoding for a batch of requests, and hands each its tokens."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,59 +8,94 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from jaxir.engine.burst import MAX_PASSES, Limits, most_tokens
 from jaxir.engine.context import Context
-from jaxir.engine.decode import MAX_BURST, Limits, Steering
 from jaxir.engine.request import Request
 from jaxir.engine.results import TokenLogprob
-from jaxir.engine.runner import BATCH_BUCKETS, Runner, bucket
+from jaxir.engine.runner import BATCH_BUCKETS, Runner, Side, bucket, run_burst
+from jaxir.engine.speculation.pace import Round
+from jaxir.engine.speculation.speculator import Setup, Speculator
+from jaxir.engine.steering import NO_TOKEN, Steering
 from jaxir.engine.work import Work
 from jaxir.ops.grammar import STATE_SIZE
 from jaxir.ops.sampling import Logprobs
 
 _DEVICE_END_IDS = 16  # a burst ends early on these; the host catches any further ones
+_STREAM_SECONDS = 0.05  # between a stream's updates, where passes are shorter: each trip to the host costs
 
 
 class Decoder:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, speculator: Speculator) -> None:
         self.runner = runner
+        self.speculator = speculator
         self._steering: tuple[list[Request], Steering] | None = None
+        self._pass_seconds = _STREAM_SECONDS
 
     def forget(self, work: Work) -> None:
+        self.speculator.forget(work)
         if self._steering and work in self._steering[0]:
             self._steering = None
 
     def reach(self, request: Request, context: Context) -> int:
-        """A burst ends at a LongRoPE switch, past which the sequence has to be run again."""
-        switches = [at - context.length + 1 for at in context.plan.rope_switches if at >= context.length]
-        return min([request.steps, *switches])
+        """The most tokens that a burst may give it."""
+        return min(request.room(context), most_tokens(self.speculator.size([request])))
 
     def decode(self, running: dict[Request, Context]) -> None:
-        requests = list(running)
-        lanes = bucket(len(requests), BATCH_BUCKETS)
-        steps = {context: self.reach(request, context) for request, context in running.items()}
-        if any(request.streaming for request in requests):
-            steps = dict.fromkeys(steps, 1)
-        scored = any(request.options.logprobs is not None for request in requests)
-        limits = Limits._make(
+        """Each sequence holds all but its newest id."""
+        requests, lanes = list(running), bucket(len(running), BATCH_BUCKETS)
+        reach = [self.reach(*each) for each in running.items()]
+        stops = {
+            context: context.held + count for context, count in zip(running.values(), reach, strict=True)
+        }
+        side = Side(self.runner, [*stops, *[self.runner.idle] * (lanes - len(stops))], stops)
+        states = _padded([request.grammar_state for request in requests], (lanes, STATE_SIZE), 0)
+        steering, limits = self._steering_for(requests, lanes), self._limits(requests, reach, lanes)
+
+        def run(setup: Setup | None, limits: Limits = limits) -> Any:
+            sides = [side, setup.side] if setup and setup.side else [side]
+            return sides, run_burst(sides, states, steering, limits, setup.drafting if setup else None)
+
+        once = limits._replace(passes=np.minimum(limits.passes, 1))  # type: ignore[arg-type]
+        setup = self.speculator.set_up(running, reach, lanes, lambda trial: run(trial, once))
+        start = time.perf_counter()
+        sides, (drawn, grammar_states, results) = run(setup)
+        seconds, scored = time.perf_counter() - start, bool(limits.wants_logprobs)
+
+        scores, passes = jax.device_get((drawn.scores if scored else None, drawn.passes))
+        columns, most_passes = np.asarray(drawn.tokens).tolist(), 1
+        for lane, (request, context) in enumerate(running.items()):
+            tokens = [token for token in columns[lane] if token != NO_TOKEN]
+            context.append([token for token in tokens if token >= 0])
+            for each, (held, privates) in zip(sides, results, strict=True):
+                if each.contexts[lane] in each.stops:
+                    own = each.contexts[lane]
+                    own.append(context.ids[own.length :].tolist())
+                    own.advance(held[lane], privates[lane])
+            if request.options.schema:
+                request.grammar_state = np.asarray(grammar_states)[lane]
+            if setup:
+                rounds = self.speculator.rounds(request, passes, lane, tokens, setup.costs)
+            else:
+                rounds = [Round([0], [-1], [1.0], False, [token]) for token in tokens]
+            request.accept(rounds, _token_scores(scores, lane, tokens, request.options.logprobs))
+            context.truncate(request.length)
+            most_passes = max(most_passes, len(rounds))
+        self._pass_seconds = seconds / most_passes
+
+    def _limits(self, requests: list[Request], reach: list[int], lanes: int) -> Limits:
+        shared = [MAX_PASSES, *filter(None, map(self.speculator.most_passes, requests))]
+        if streams := [request for request in requests if request.streaming]:
+            waiting = any(request.length == request.prompt_length for request in streams)
+            shared.append(1 if waiting else max(round(_STREAM_SECONDS / self._pass_seconds), 1))
+        return Limits._make(
             [
-                _padded([[count] for count in steps.values()], (lanes, 1), 0)[:, 0],
+                _padded([[count] for count in reach], (lanes, 1), 0)[:, 0],
+                _padded([[min(request.may_pass, *shared)] for request in requests], (lanes, 1), 0)[:, 0],
                 _padded([list(request.end_ids) for request in requests], (lanes, _DEVICE_END_IDS), -1),
-                _padded([request.forced for request in requests], (lanes, MAX_BURST), -1),
-                np.bool_(scored),
+                _padded([request.forced[:MAX_PASSES] for request in requests], (lanes, MAX_PASSES + 1), -1),
+                np.bool_(any(request.options.logprobs is not None for request in requests)),
             ]
         )
-        states = _padded([request.grammar_state for request in requests], (lanes, STATE_SIZE), 0)
-        generated, drawn = self.runner.decode(steps, states, self._steering_for(requests, lanes), limits)
-
-        scores = jax.device_get(drawn.scores) if scored else drawn.scores
-        for lane, ((request, context), tokens) in enumerate(zip(running.items(), generated, strict=True)):
-            if request.options.schema:
-                request.grammar_state = np.asarray(drawn.grammar)[lane]
-            token_scores = _token_scores(scores, lane, tokens, request.options.logprobs)
-            accepted = request.accept(
-                tokens, token_scores, "error" if context.held == context.length else None
-            )
-            context.truncate(context.length - len(tokens) + accepted)
 
     def _steering_for(self, requests: list[Request], lanes: int) -> Steering:
         """Kept on the device for as long as the same requests run."""
@@ -85,7 +121,7 @@ def _token_scores(
 ) -> list[TokenLogprob]:
     if alternatives is None:
         return []
-    chosen, ids, top = (array[:, lane].tolist() for array in scores)
+    chosen, ids, top = (array[lane, : len(tokens)].tolist() for array in scores)
     return [
         TokenLogprob(token, chosen[step], dict(zip(ids[step][:alternatives], top[step], strict=False)))
         for step, token in enumerate(tokens)

@@ -1,6 +1,5 @@
 """The keywords of a generation, checked, and as the arrays that the sampler takes."""
 
-import difflib
 import json
 import re
 import secrets
@@ -13,7 +12,10 @@ from typing import Any, TypedDict
 import numpy as np
 
 from jaxir.engine.checks import check_integer, check_number, token_ids
+from jaxir.engine.speculation.drafters import RequestDraft, request_draft
+from jaxir.engine.speculation.policy import Policy
 from jaxir.errors import JaxirError
+from jaxir.ir.errors import suggest
 from jaxir.ops.sampling import MAX_ALTERNATIVES, Sampler
 from jaxir.schema import Grammar
 from jaxir.trace.model import Model
@@ -44,6 +46,10 @@ class Keywords(TypedDict, total=False):
     end_tokens: Collection[int] | None
     ignore_eos: bool
     schema: Any
+    draft: RequestDraft
+    draft_policy: str | None
+    max_passes: int | None
+    max_drafted: int | None
 
 
 @dataclass(frozen=True)
@@ -66,19 +72,25 @@ class Options:
     end_tokens: tuple[int, ...] = ()
     ignore_eos: bool = False
     schema: Grammar | None = None
+    draft: RequestDraft = None
+    draft_policy: Policy | None = None
+    max_passes: int | None = None
+    max_drafted: int | None = None
 
     @staticmethod
     def parse(keywords: Mapping[str, Any], model: Model) -> "Options":
         """None stands for the default, except that `max_tokens=None` runs to the end of the context."""
         known = [each.name for each in fields(Options)]
         for name in keywords.keys() - known:
-            close = difflib.get_close_matches(name, known, n=1)
-            raise JaxirError(f"unknown keyword {name!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+            raise JaxirError(f"unknown keyword {name!r}{suggest(name, known)}")
         given = {name: value for name, value in keywords.items() if value is not None or name == "max_tokens"}
         vocab = model.plan.vocab
         for name in given.keys() & {"allowed_tokens", "banned_tokens", "end_tokens"}:
             given[name] = tuple(token_ids(name, given[name], vocab))
         given["schema"] = grammar_of(given.get("schema"))
+        given["draft"] = request_draft(given.get("draft"))
+        if "draft_policy" in given:
+            given["draft_policy"] = Policy.parse(given["draft_policy"])
         if isinstance(given.get("logprobs"), bool):
             given["logprobs"] = 0 if given["logprobs"] else None
         options = replace(
@@ -87,13 +99,16 @@ class Options:
             stop=_stops(given.get("stop", ()), vocab),
         )
         options._check()
-        if not np.isfinite(options._bias(model)).any():
+        restricted = options.allowed_tokens is not None or options.banned_tokens or options.logit_bias
+        if restricted and not np.isfinite(options._bias(model)).any():
             raise JaxirError("allowed_tokens, banned_tokens and logit_bias leave no token to generate")
         return options
 
     def _check(self) -> None:
         for name, least, most in (
             ("max_tokens", 0, np.inf),
+            ("max_passes", 0, np.inf),
+            ("max_drafted", 0, np.inf),
             ("top_k", 0, 2**31 - 1),
             ("seed", -(2**63), 2**64 - 1),
             ("repeat_window", 0, 2**31 - 1),

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxir.engine import decode
+from jaxir.engine.burst import Burst, Drawn, Limits
 from jaxir.engine.context import Private
+from jaxir.engine.speculation.proposals import Drafting
+from jaxir.engine.steering import Steering
 from jaxir.ops.cache import Pool
 from jaxir.ops.sampling import best, log_softmax
 from jaxir.trace import state as states
@@ -50,12 +52,31 @@ def prefill(model: Model, pools: Pools, batch: Batch, rows: Rows) -> tuple[Pools
     return state.pools, _privates(state), hidden
 
 
+class Outcome(NamedTuple):
+    """What a burst leaves of one model's sequences, besides the pools."""
+
+    held: Int[Array, " batch"]
+    private: list[Private]
+
+
 def _burst(
-    model: Model, pools: Pools, batch: Batch, steering: decode.Steering, limits: decode.Limits
-) -> tuple[Pools, list[Private], decode.Drawn]:
-    newest = jnp.take_along_axis(batch.ids, batch.held[:, None], 1)[:, 0]
-    drawn, state = decode.burst(model, batch.state(pools), newest, steering, limits)
-    return state.pools, _privates(state), drawn
+    models: Sequence[Model],
+    pools: Sequence[Pools],
+    batches: Sequence[Batch],
+    steering: Steering,
+    limits: Limits,
+    drafting: Drafting | None,
+) -> tuple[list[Pools], list[Outcome], Drawn, Int[Array, "batch grammar_state"]]:
+    """The target comes first in the lists, then the draft model if there is one."""
+    states = [batch.state(own) for batch, own in zip(batches, pools, strict=True)]
+    loop, draft = Burst(models[0], steering, limits), (models[1], states[1]) if len(models) > 1 else None
+    if drafting is None:
+        drawn, states[0] = loop.plain(states[0])
+    else:
+        drawn, states[0], draft_state = loop.speculative(states[0], drafting, *(draft or (None, None)))
+        states[1:] = [draft_state] if draft_state else []
+    outcomes = [Outcome(state.length, _privates(state)) for state in states]
+    return [state.pools for state in states], outcomes, drawn, states[0].grammar
 
 
 # Beside the kernels, what is left of a decode step is too small to repay waking XLA's own threads.
@@ -64,8 +85,8 @@ _native_burst = jax.jit(_burst, donate_argnames="pools", compiler_options=_ONE_T
 _plain_burst = jax.jit(_burst, donate_argnames="pools")
 
 
-def burst(model: Model, *operands: Any) -> tuple[Pools, list[Private], decode.Drawn]:
-    return (_native_burst if model.mode.native else _plain_burst)(model, *operands)
+def burst(models: Sequence[Model], *operands: Any) -> Any:
+    return (_native_burst if models[0].mode.native else _plain_burst)(models, *operands)
 
 
 @jax.jit

@@ -1,21 +1,25 @@
 """One generation in progress: takes the tokens that the device drew, and decides where it ends."""
 
+import sys
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
+from jaxir.engine.burst import MAX_PASSES
 from jaxir.engine.context import Context
-from jaxir.engine.decode import MAX_BURST
 from jaxir.engine.options import Options
 from jaxir.engine.results import Chunk, FinishReason, TokenLogprob, Usage
+from jaxir.engine.speculation.pace import Round
+from jaxir.engine.steering import NO_LEGAL_TOKEN
 from jaxir.engine.work import Work
 from jaxir.ops.grammar import STATE_SIZE
 from jaxir.text import TextStream
 from jaxir.text.reply_reader import Phase, ReplyReader
 
-_BURST_WITH_STOPS = 4  # only the host sees a stop, so a burst may run this far past one
+_PASSES_WITH_STOPS = 4  # only the host sees a stop, so a burst may run this far past one
 
 
 @dataclass
@@ -44,7 +48,8 @@ class Request(Work):
         reply: Reply | None,
     ) -> None:
         super().__init__(prompt)
-        self.prompt_length = prompt_length
+        self.prompt_length = self.length = prompt_length
+        self.unseeded = options.seed is None
         self.options = options.seeded()
         self.streaming = streaming
         self.end_ids = {*options.end_tokens, *(() if options.ignore_eos and not options.schema else end_ids)}
@@ -52,63 +57,102 @@ class Request(Work):
         self.forced: list[int] = []
         """Tokens that come next, in place of drawn ones."""
         self.chunks: deque[Chunk] = deque()
-        self._generated = 0
+        self.rounds: list[Round] | None = None
+        """Set it to a list to keep a record of the passes."""
+        self._passes = self._drafted = self._accepted = 0
         self._remaining = min(ctx - prompt_length, ctx if options.max_tokens is None else options.max_tokens)
-        self._burst = _BURST_WITH_STOPS if options.stop else MAX_BURST
         self._text = text
         self._reply = reply
         self._stop_sequences = [list(stop) for stop in options.stop if not isinstance(stop, str)]
         self._unshown: list[int] = []  # tokens that may turn out to begin a stop sequence
         self._force_if_due()
-        if not self._remaining:
-            self.accept([], [], "length")
+        if not self._remaining or not self.may_pass:
+            self._queue([], [], ("", ""), "length")
 
     @property
-    def steps(self) -> int:
-        """How many tokens the device may draw before the host has to see them."""
-        reply, steps = self._reply, min(self._burst, self._remaining)
-        if reply and reply.budget is not None and reply.reader.phase in (Phase.MAY_THINK, Phase.THINKING):
-            return min(steps, max(reply.budget, 1))
-        return steps
+    def may_pass(self) -> int:
+        """How many passes the device may make before the host has to see their tokens."""
+        most = _PASSES_WITH_STOPS if self.options.stop else MAX_PASSES
+        return most if self.options.max_passes is None else min(most, self.options.max_passes - self._passes)
 
-    def accept(
-        self, tokens: list[int], scores: list[TokenLogprob], otherwise: FinishReason | None = None
-    ) -> int:
-        """Queue a chunk of as many of the tokens as belong to the result, and say how many that is.
+    @property
+    def may_draft(self) -> int:
+        return sys.maxsize if self.options.max_drafted is None else self.options.max_drafted - self._drafted
 
-        If they do not end the generation, it ends for the reason `otherwise`, if there is one.
+    def room(self, context: Context) -> int:
+        """How many tokens the device may draw before the host has to see them.
+
+        Past a LongRoPE switch, the sequence has to be run again.
         """
-        pieces, reason = [], None
-        for index, token in enumerate(tokens):
-            if self.forced:
-                del self.forced[0]
-                scores[index : index + 1] = [TokenLogprob(token, 0.0, {})]
-            text, reason = self._push(token)
-            pieces.append(self._sort(text))
-            if reason:
-                break
-        count, reason = len(pieces), reason or otherwise
+        limits = [
+            self._remaining,
+            *(at - self.length + 1 for at in context.plan.rope_switches if at >= self.length),
+        ]
+        if (
+            (reply := self._reply)
+            and reply.budget is not None
+            and reply.reader.phase in (Phase.MAY_THINK, Phase.THINKING)
+        ):
+            limits.append(max(reply.budget, 1))
+        return min([*limits, MAX_PASSES] if self.forced else limits)
+
+    def accept(self, rounds: Sequence[Round], scores: list[TokenLogprob]) -> None:
+        """Queue a chunk for each token that belongs to the result, which `length` then counts."""
+        remaining_scores = iter(scores)
+        for each in rounds:
+            if self.finished:
+                return
+            self._passes += 1
+            self._drafted += len(each.tokens) - 1
+            if self.rounds is not None:
+                self.rounds.append(each)
+            for index, token in enumerate(each.emitted, 1):
+                self._accepted += index > 1 and token != NO_LEGAL_TOKEN
+                self._take(
+                    token, list(islice(remaining_scores, 1)), index == len(each.emitted) and not self.may_pass
+                )
+                if self.finished:
+                    return
+        self._force_if_due()
+
+    def _take(self, token: int, scores: list[TokenLogprob], is_last: bool) -> None:
+        if token == NO_LEGAL_TOKEN:
+            self._queue([], [], ("", ""), "error")
+            return
+        if self.forced:
+            del self.forced[0]
+            scores = [TokenLogprob(token, 0.0, {})]
+        self.length += 1
+        text, reason = self._push(token)
+        self._queue([token], scores, self._sort(text), reason or ("length" if is_last else None))
+
+    def _queue(
+        self,
+        tokens: list[int],
+        scores: list[TokenLogprob],
+        piece: tuple[str, str],
+        reason: FinishReason | None,
+    ) -> None:
+        pieces, usage = [piece], None
         if reason and self._text:
             pieces.append(self._sort(self._show(len(self._unshown)) + self._text.flush(), final=True))
             reason = "stop" if self._text.stopped else reason
-        self._generated += count
+        if reason:
+            sizes = self.prompt_length, self.length - self.prompt_length, self.cached_tokens
+            usage = Usage(*sizes, self._passes, self._drafted, self._accepted)
         calls = self._reply.reader.tool_calls() if reason and self._reply else []
         self.chunks.append(
             Chunk(
                 text="".join(text for _, text in pieces),
-                tokens=tokens[:count],
-                logprobs=None if self.options.logprobs is None else scores[:count],
+                tokens=tokens,
+                logprobs=None if self.options.logprobs is None else scores,
                 finish_reason="tool_calls" if calls and reason == "stop" else reason,
                 reasoning="".join(reasoning for reasoning, _ in pieces),
                 tool_calls=calls,
-                usage=Usage(self.prompt_length, self._generated, self.cached_tokens, self._generated)
-                if reason
-                else None,
+                usage=usage,
             )
         )
         self.finished |= reason is not None
-        self._force_if_due()
-        return count
 
     def _push(self, token: int) -> tuple[str, FinishReason | None]:
         self._remaining -= 1

@@ -2,17 +2,18 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.engine import programs
+from jaxir.engine.burst import Drawn
 from jaxir.engine.context import Context, Private
-from jaxir.engine.decode import NO_LEGAL_TOKEN, Drawn, Limits, Steering
 from jaxir.engine.pages import Pages
 from jaxir.errors import ContextError
 from jaxir.ops.grammar import STATE_SIZE
@@ -65,6 +66,11 @@ class Runner:
     def context(self, evict: bool = True, shares: bool = False) -> Context:
         return Context(self.model.plan, self.ctx, self._blank, evict, shares)
 
+    @cached_property
+    def idle(self) -> Context:
+        """For the lanes of a batch that have no rows."""
+        return self.context()
+
     def check_fits(self, length: int, what: str, room: int = 0) -> None:
         """Refuse a sequence that, with `room` more tokens, is longer than the context."""
         if length + room <= self.ctx:
@@ -86,7 +92,7 @@ class Runner:
         self.pages.reserve({context: stop})
         with self._donating() as pools:
             self._pools, (private,), hidden = programs.prefill(
-                self.model, pools, self._batch([context], _NO_GRAMMAR), rows
+                self.model, pools, _batch([context], _NO_GRAMMAR), rows
             )
             jax.block_until_ready((self._pools, private, hidden))
         context.advance(stop, private)
@@ -122,28 +128,6 @@ class Runner:
             logprobs[part], greedy[part] = (np.asarray(each)[: len(rows[part])] for each in scored)
         return logprobs, greedy
 
-    def decode(
-        self,
-        steps: Mapping[Context, int],
-        grammar_states: Int[np.ndarray, "lanes size"],
-        steering: Steering,
-        limits: Limits,
-    ) -> tuple[list[list[int]], Drawn]:
-        """Extend sequences that hold all but their newest id. Gives each one's new tokens.
-
-        One that meets a dead end has run its newest id too, and gets no token for it.
-        """
-        self.pages.reserve({context: context.held + count for context, count in steps.items()})
-        batch = self._batch(list(steps), grammar_states)
-        with self._donating() as pools:
-            self._pools, privates, drawn = programs.burst(self.model, pools, batch, steering, limits)
-            columns = np.asarray(drawn.tokens).T.tolist()[: len(steps)]
-        generated = [[token for token in column if token >= 0] for column in columns]
-        for context, column, new, private in zip(steps, columns, generated, privates, strict=False):
-            context.append(new)
-            context.advance(context.length - (NO_LEGAL_TOKEN not in column), private)
-        return generated, drawn
-
     def read_pages(self, pages: Sequence[int]) -> list[programs.Pools]:
         with self._donating() as pools:
             return [jax.device_get(programs.read_page(pools, np.int32(page))) for page in pages]
@@ -156,18 +140,6 @@ class Runner:
     def _copy_page(self, source: int, target: int) -> None:
         with self._donating() as pools:
             self._pools = programs.copy_page(pools, np.int32(source), np.int32(target))
-
-    def _batch(
-        self, contexts: list[Context], grammar_states: Int[np.ndarray, "lanes size"]
-    ) -> programs.Batch:
-        """Spare lanes repeat the first sequence. They have no rows, and so change nothing."""
-        lanes = contexts + contexts[:1] * (len(grammar_states) - len(contexts))
-        held, ids, tables, private = zip(
-            *((each.held, each.buffer, each.table.ravel(), each.private) for each in lanes), strict=True
-        )
-        return programs.Batch._make(
-            [np.array(held, np.int32), np.stack(ids), np.stack(tables), private, grammar_states]
-        )
 
     @contextmanager
     def _donating(self) -> Iterator[programs.Pools]:
@@ -182,3 +154,37 @@ class Runner:
             self._pools = None
             self.pages.release_all()
             raise
+
+
+class Side(NamedTuple):
+    """One model's part in a burst: its sequence in each lane, and how far those that take part may run."""
+
+    runner: Runner
+    contexts: list[Context]
+    stops: Mapping[Context, int]
+
+
+def run_burst(
+    sides: Sequence[Side], grammar_states: Int[np.ndarray, "lanes size"], *settings: Any
+) -> tuple[Drawn, Int[Array, "lanes size"], list[tuple[list[int], list[Private]]]]:
+    """Also gives the new grammar states and, for each side, what its lanes hold. No sequence is advanced."""
+    for side in sides:
+        side.runner.pages.reserve(side.stops)
+    batches = [_batch(side.contexts, grammar_states) for side in sides]
+    with ExitStack() as stack:
+        lent = [stack.enter_context(side.runner._donating()) for side in sides]
+        pools, outcomes, drawn, grammar = programs.burst(
+            [side.runner.model for side in sides], lent, batches, *settings
+        )
+        for side, own in zip(sides, pools, strict=True):
+            side.runner._pools = own
+        return drawn, grammar, [(np.asarray(held).tolist(), private) for held, private in outcomes]
+
+
+def _batch(contexts: list[Context], grammar_states: Int[np.ndarray, "lanes size"]) -> programs.Batch:
+    held, ids, tables, private = zip(
+        *((each.held, each.buffer, each.table.ravel(), each.private) for each in contexts), strict=True
+    )
+    return programs.Batch._make(
+        [np.array(held, np.int32), np.stack(ids), np.stack(tables), private, grammar_states]
+    )

@@ -9,6 +9,7 @@ from jaxir.engine.request import Request
 from jaxir.engine.results import Chunk, Completion
 from jaxir.engine.runner import MAX_LANES, Runner
 from jaxir.engine.scoring import Scoring
+from jaxir.engine.speculation.speculator import Defaults, Speculator
 from jaxir.engine.work import Work
 
 _PATIENCE = MAX_LANES  # chunks of prefill that decoding waits for, unless someone is watching a stream
@@ -20,9 +21,9 @@ class Scheduler:
     There is no thread of its own: whoever waits for a result steps the scheduler, for all.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, drafts: Defaults) -> None:
         self.runner = runner
-        self.decoder = Decoder(runner)
+        self.decoder = Decoder(runner, Speculator(drafts))
         self._waiting: deque[Work] = deque()
         self._started: dict[Work, Context] = {}
         self._chunks_since_decode = 0

@@ -125,9 +125,9 @@ def _parents(
 
 def check_parents(parents: Sequence[int]) -> None:
     for node, parent in enumerate(parents):
-        if not -1 <= parent < node:
+        if type(parent) is not int or not -1 <= parent < node:
             raise JaxirError(
-                f"malformed tree: node {node} has the parent {parent}, not -1 or an earlier node"
+                f"malformed tree: node {node} has the parent {parent!r}, not -1 or an earlier node"
             )
 
 

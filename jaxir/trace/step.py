@@ -12,7 +12,7 @@ from jaxir.trace import attention, basic, depth, extensions, mixtures, recurrent
 from jaxir.trace.frame import Frame
 from jaxir.trace.model import Model
 from jaxir.trace.paths import over_paths
-from jaxir.trace.plan import Kind, Loop, Step
+from jaxir.trace.plan import Kind, Loop, Plan, Step
 from jaxir.trace.state import Rows, State
 
 RULES = basic.RULES | attention.RULES | mixtures.RULES | recurrent.RULES | depth.RULES | extensions.RULES
@@ -27,6 +27,11 @@ class Hidden(NamedTuple):
     values: Values
     choice: Int[Array, " rows"]
     extent: Int[Array, " rows"]
+
+    @staticmethod
+    def blank(plan: Plan, rows: int) -> "Hidden":
+        zeros = jnp.zeros(rows, jnp.int32)
+        return Hidden({name: _zeros(kind, rows) for name, kind in plan.hidden.items()}, zeros - 1, zeros)
 
 
 def run_trunk(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
@@ -89,12 +94,12 @@ def _run_loop(outer: Frame, loop: Loop, values: Values) -> tuple[Values, State]:
     return jax.lax.fori_loop(0, loop.count, lambda i, carry: body(carry, i), (initial, outer.state))
 
 
-def blank_value(kind: Kind, rows: int) -> Any:
+def _zeros(kind: Kind, rows: int) -> Any:
     return mixtures.empty_bank(rows, kind) if kind.entries else jnp.zeros((rows, kind.width), jnp.float32)
 
 
 def _starting_value(earlier: Any, kind: Kind, rows: int) -> Any:
     """A carried value of another shape, or none, is written before it is read: zeros stand in for it."""
-    zeros = blank_value(kind, rows)
+    zeros = _zeros(kind, rows)
     shapes = [[leaf.shape for leaf in jax.tree.leaves(value)] for value in (earlier, zeros)]
     return earlier if shapes[0] == shapes[1] else zeros

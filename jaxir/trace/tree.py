@@ -14,7 +14,7 @@ from jaxir.trace.model import Model
 from jaxir.trace.paths import Path, Paths, blank_tape, replay, rows_along
 from jaxir.trace.plan import Plan
 from jaxir.trace.state import Rows, State
-from jaxir.trace.step import RULES, Hidden, blank_value, run_loops, run_trunk
+from jaxir.trace.step import RULES, Hidden, run_loops, run_trunk
 
 
 def _whole_paths(plan: Plan) -> bool:
@@ -48,8 +48,7 @@ def run_tree(
         hidden, state = run_trunk(model, state, rows_along(state, path)._replace(extent=rows.extent))
         return hidden.values, state
 
-    blank = {name: blank_value(kind, rows.tokens.size) for name, kind in model.plan.hidden.items()}
-    values, state = paths.run(along, state, blank)
+    values, state = paths.run(along, state, Hidden.blank(model.plan, rows.tokens.size).values)
     return Hidden(values, frame.choice, frame.extent), state
 
 

@@ -115,33 +115,40 @@ def find_move(
     return node, tables.at(base, node, symbol), popped.astype(jnp.int32)
 
 
+def read_byte(
+    tables: Tables, before: Cursor, byte: Int[Array, " lanes"], reading: Bool[Array, " lanes"]
+) -> tuple[Cursor, Int[Array, " lanes"], Bool[Array, " lanes"]]:
+    """The cursors after a byte, the moves, and whether those were legal."""
+    reader, move, popped = find_move(tables, before.base, before.node, before.top(), byte)
+    node, depth = move & layout.TARGET, before.depth - popped
+    characters = before.characters * (1 - popped) + (move & layout.COUNT != 0).astype(jnp.int32)
+    columns = jnp.array([[Column.CEILING], [Column.FRAME]], jnp.int32)
+    ceiling, frame = tables.at(before.base[None], jnp.stack([node, reader]), columns)
+    pushed = reading & (move & layout.PUSH != 0)
+    slot = jnp.where(pushed, depth, -1)[:, None] == jnp.arange(layout.DEPTH)[None]
+    after = Cursor(
+        before.base,
+        jnp.where(reading, node, before.node),
+        jnp.where(reading, characters, before.characters),
+        jnp.where(reading, depth + pushed.astype(jnp.int32), before.depth),
+        jnp.where(slot, frame[:, None], before.stack),
+    )
+    return after, move, (depth < move >> layout.HEADROOM_SHIFT) & (characters <= ceiling)
+
+
 def walk(
     tables: Tables, cursor: Cursor, tokens: Int[Array, " lanes"], wanted: Bool[Array, " lanes"]
 ) -> tuple[Cursor, Bool[Array, " lanes"]]:
     """Read one token in each wanted lane, and say whether it was legal. It stops once all are decided."""
-    vocabulary, base = tables.tokens, cursor.base
+    vocabulary = tables.tokens
     start, length = take(vocabulary.start, tokens), take(vocabulary.length, tokens)
     needed = jnp.where(take(vocabulary.is_control, tokens), layout.VERBATIM, 0)
 
     def step(carry: _Carry) -> _Carry:
         index, before, legal = carry
         byte = take(vocabulary.data, start + index).astype(jnp.int32)
-        reader, move, popped = find_move(tables, base, before.node, before.top(), byte)
         reading = index < length
-        node, depth = move & layout.TARGET, before.depth - popped
-        characters = before.characters * (1 - popped) + (move & layout.COUNT != 0).astype(jnp.int32)
-        columns = jnp.array([[Column.CEILING], [Column.FRAME]], jnp.int32)
-        ceiling, frame = tables.at(base[None], jnp.stack([node, reader]), columns)
-        fits = (depth < move >> layout.HEADROOM_SHIFT) & (characters <= ceiling)
-        pushed = reading & (move & layout.PUSH != 0)
-        slot = jnp.where(pushed, depth, -1)[:, None] == jnp.arange(layout.DEPTH)[None]
-        after = Cursor(
-            base,
-            jnp.where(reading, node, before.node),
-            jnp.where(reading, characters, before.characters),
-            jnp.where(reading, depth + pushed.astype(jnp.int32), before.depth),
-            jnp.where(slot, frame[:, None], before.stack),
-        )
+        after, move, fits = read_byte(tables, before, byte, reading)
         return index + 1, after, legal & (~reading | (fits & (move & needed == needed)))
 
     def undecided(carry: _Carry) -> Bool[Array, ""]:

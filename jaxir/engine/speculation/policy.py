@@ -1,0 +1,58 @@
+"""How large a draft may be, as the caller puts it."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from jaxir.engine.checks import check_integer
+from jaxir.errors import JaxirError
+from jaxir.ops.drafting import MAX_WIDTH
+
+TREE_SIZES = (4, 8, 16, 32, 64)
+_MAX_NODES = TREE_SIZES[-1] - 1
+_MOST = {"width": MAX_WIDTH, "depth": _MAX_NODES, "nodes": _MAX_NODES}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "auto": {"width": 4, "depth": _MAX_NODES, "nodes": None},
+    "fixed": {"width": 1, "depth": 4, "nodes": 15},
+    "adaptive": {"width": 4, "depth": 8, "nodes": 15},
+}
+_ROWS = 64  # in the trees of a whole batch, past which a row costs what a pass does
+
+
+@dataclass(frozen=True)
+class Policy:
+    kind: str
+    width: int
+    depth: int
+    nodes: int | None
+
+    @staticmethod
+    def parse(text: Any) -> "Policy":
+        """A kind, then perhaps limits, as in "fixed:width=2,depth=3"."""
+        if not isinstance(text, str):
+            raise JaxirError(f'draft_policy must be text such as "fixed:width=2,depth=3", not {text!r}')
+        return _parse(text)
+
+    def most_nodes(self, by_model: bool, lanes: int) -> int:
+        """A tree's padding is not free, so `auto` keeps to sizes that can repay it."""
+        if self.nodes is None:
+            return min(max(_ROWS // lanes, TREE_SIZES[0]), 8 if by_model else 16) - 1
+        return self.nodes
+
+
+@lru_cache(maxsize=64)
+def _parse(text: str) -> Policy:
+    kind, _, rest = (part.strip() for part in text.partition(":"))
+    if kind not in _DEFAULTS:
+        raise JaxirError(f"draft_policy must begin with one of {', '.join(_DEFAULTS)}, not {text!r}")
+    limits = dict(_DEFAULTS[kind])
+    for item in filter(None, rest.split(",")):
+        name, _, value = (part.strip() for part in item.partition("="))
+        if name not in _MOST:
+            raise JaxirError(f"draft_policy {text!r}: the limits are {', '.join(_MOST)}, not {name!r}")
+        limits[name] = int(value) if value.isdecimal() and len(value) < 10 else value
+        check_integer(f"draft_policy's {name}", limits[name], 1, _MOST[name])
+    return Policy(kind, **limits)
+
+
+AUTO = Policy.parse("auto")

@@ -1,0 +1,226 @@
+"""The host's part of speculation: sets up each burst's drafts, and learns from how they fared."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxir.engine.burst import Passes
+from jaxir.engine.context import Context
+from jaxir.engine.request import Request
+from jaxir.engine.runner import Runner, Side, bucket
+from jaxir.engine.speculation.drafters import RequestDraft, prune, read_tree
+from jaxir.engine.speculation.pace import Costs, Pace, Round
+from jaxir.engine.speculation.policy import AUTO, TREE_SIZES, Policy
+from jaxir.engine.speculation.proposals import Drafting
+from jaxir.engine.work import Work
+from jaxir.ops.tree import Tree
+
+_TRIAL_PASSES = 6
+
+HostTree = tuple[list[int], list[int]]
+_BARE: HostTree = [0], [-1]
+
+
+class Defaults(NamedTuple):
+    """What `load` was given."""
+
+    draft: Runner | RequestDraft = None
+    policy: Policy = AUTO
+
+
+@dataclass
+class _Lane:
+    drafter: Runner | RequestDraft
+    """None where only the grammar drafts."""
+    pace: Pace
+    context: Context | None = None
+    """The draft model's copy of the sequence."""
+
+
+class Setup(NamedTuple):
+    """One burst's drafts."""
+
+    drafting: Drafting
+    side: Side | None
+    costs: Costs
+
+
+class Speculator:
+    def __init__(self, defaults: Defaults) -> None:
+        self.defaults = defaults
+        self.runner = defaults.draft if isinstance(defaults.draft, Runner) else None
+        self.costs: dict[tuple[int, int, bool], Costs] = {}
+        """As measured, by lanes, tree size and whether the draft model takes part."""
+        self._lanes: dict[Work, _Lane | None] = {}
+
+    def forget(self, work: Work) -> None:
+        if (lane := self._lanes.pop(work, None)) and lane.context and self.runner:
+            self.runner.pages.release(lane.context)
+
+    def size(self, requests: Sequence[Request], lanes: int = 1) -> int:
+        """The nodes that these requests' trees are padded to; 1 if none drafts."""
+        paces = [lane.pace for lane in map(self._lane, requests) if lane]
+        nodes = max((each.policy.most_nodes(each.by_model, lanes) for each in paces), default=0)
+        return bucket(nodes + 1, TREE_SIZES) if nodes else 1
+
+    def most_passes(self, request: Request) -> int | None:
+        """Before the host has to be asked, or has to take a look."""
+        if not (lane := self._lane(request)) or lane.pace.resting:
+            return None
+        return 1 if callable(lane.drafter) else None if lane.pace.proven else _TRIAL_PASSES
+
+    def catch_up(self, request: Request, context: Context, stop: int) -> bool:
+        """Have the draft model run what the target has, so that it can draft up to `stop`. Says if it can."""
+        lane, runner = self._lane(request), self.runner
+        if (
+            not (lane and runner and lane.pace.by_model)
+            or lane.pace.resting
+            or stop >= runner.ctx
+            or not request.may_draft
+        ):
+            return False
+        own = lane.context = lane.context or runner.context(shares=True)
+        own.append(context.ids[own.length :].tolist())
+        own.settle_rope()
+        own.rewind(own.length - 1)
+        if own.length - own.held > TREE_SIZES[0]:
+            runner.pages.recall(own, own.length - 1)
+            while own.held < own.length - 1:
+                runner.prefill(own, own.length - 1)
+        return True
+
+    def set_up(
+        self,
+        running: Mapping[Request, Context],
+        reach: Sequence[int],
+        lanes: int,
+        trial: Callable[[Setup], None],
+    ) -> Setup | None:
+        """`trial` runs one pass over this batch and throws it away, for the first burst of a kind to be timed."""
+        requests = list(running)
+        if (size := self.size(requests, lanes)) == 1:
+            return None
+        own = [self._lane(request) for request in requests]
+        side = self._side(running, reach, lanes) if any(each and each.pace.by_model for each in own) else None
+        key = lanes, size, side is not None
+        costs = self.costs.get(key) or Costs.assumed(size, lanes)
+        rows = [self._row(*each, costs, size, lanes, side) for each in running.items()]
+        spare = rows[0]._replace(by_model=np.False_)
+        setup = Setup(
+            jax.tree.map(lambda *row: np.stack(row), *rows, *[spare] * (lanes - len(rows))), side, costs
+        )
+        prices = any(each and each.drafter and each.pace.policy.kind == "auto" for each in own)
+        if prices and key not in self.costs and min(reach) >= size and (not side or side.stops):
+            self.costs[key] = _measure(setup, trial)
+            return self.set_up(running, reach, lanes, trial)
+        return setup
+
+    def rounds(
+        self, request: Request, passes: Passes, index: int, tokens: list[int], costs: Costs
+    ) -> list[Round]:
+        """Cut what the sequence in lane `index` was given into its passes, and learn from them."""
+        (ids, parents, sizes), chances = passes.drafts
+        ends = [
+            end for end, size in zip(passes.counts[:, index].tolist(), sizes[:, index], strict=True) if size
+        ]
+        rounds = [
+            Round(
+                *(each[n, index, : sizes[n, index]].tolist() for each in (ids, parents, chances)),
+                bool(passes.by_grammar[n, index]),
+                tokens[start:end],
+            )
+            for n, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
+        ]
+        if lane := self._lane(request):
+            lane.pace.observe(rounds, costs)
+        return rounds
+
+    def _lane(self, request: Request) -> _Lane | None:
+        if request not in self._lanes:
+            options = request.options
+            drafter = self.defaults.draft if options.draft is None else options.draft
+            pace = Pace(options.draft_policy or self.defaults.policy, isinstance(drafter, Runner))
+            self._lanes[request] = (
+                _Lane(drafter, pace) if drafter or (drafter is None and options.schema) else None
+            )
+        return self._lanes[request]
+
+    def _side(self, running: Mapping[Request, Context], reach: Sequence[int], lanes: int) -> Side:
+        assert self.runner
+        contexts, stops = [self.runner.idle] * lanes, {}
+        for index, ((request, context), count) in enumerate(zip(running.items(), reach, strict=True)):
+            lane = self._lane(request)
+            if self.catch_up(request, context, context.held + count) and lane and lane.context:
+                contexts[index], stops[lane.context] = lane.context, context.held + count
+        # One whose prefill took another's pages, or that does not fit, sits this burst out.
+        stops = {each: stop for each, stop in stops.items() if each.length - each.held <= TREE_SIZES[0]}
+        stops = dict(list(stops.items())[: self.runner.pages.fitting(stops)])
+        return Side(self.runner, [each if each in stops else self.runner.idle for each in contexts], stops)
+
+    def _row(
+        self, request: Request, context: Context, costs: Costs, size: int, lanes: int, side: Side | None
+    ) -> Drafting:
+        lane = self._lane(request) or _Lane(False, Pace(AUTO, False))
+        pace, drafter = lane.pace, None if lane.pace.resting else lane.drafter
+        nodes, tree = min(pace.policy.most_nodes(pace.by_model, lanes), size - 1), _BARE
+        budget = min(request.may_draft, 2**31 - 1)
+        if callable(drafter) and budget:
+            try:
+                offer = read_tree(drafter(context.ids.tolist()), context.plan.vocab)
+                tree = prune(*offer, min(pace.policy.depth, request.room(context) - 1), min(nodes, budget))
+            except (
+                Exception
+            ) as error:  # a caller's function may raise anything, and only its request should fail
+                request.fail(error)
+        return Drafting._make(
+            [
+                pace.shape(costs, nodes),
+                np.int32(budget),
+                np.bool_(side is not None and lane.context in side.stops),
+                np.bool_(drafter == "ngram"),
+                np.float32(pace.grammar_trust * (lane.drafter is not False)),
+                np.bool_(request.unseeded),
+                _padded(tree, size),
+            ]
+        )
+
+
+def _padded(tree: HostTree, size: int) -> Tree:
+    return Tree._make([*(np.resize(np.array(each, np.int32), size) for each in tree), np.int32(len(tree[0]))])
+
+
+def _measure(setup: Setup, trial: Callable[[Setup], None]) -> Costs:
+    """Time the burst's own program on its own sequences, with made-up drafts."""
+    real = setup.drafting
+    lanes, size = real.given.tokens.shape
+    no, ones = np.zeros(lanes, bool), np.ones(lanes, np.int32)
+    bare = real._replace(by_model=no, by_ngram=no, grammar_trust=0 * real.grammar_trust, budget=size * ones)
+
+    def given(parents: Sequence[int]) -> Drafting:
+        tree = _padded((list(range(len(parents))), list(parents)), size)
+        return bare._replace(given=jax.tree.map(lambda a: np.stack([a] * lanes), tree))
+
+    counts = sorted({1, 2, 4, size})
+    cases = [*(given(range(-1, count - 1)) for count in counts), given([-1, 0, 0, 0])]
+    if setup.side:
+        three_deep = real.shape._replace(width=ones, depth=3 * ones, nodes=3 * ones, priced=no)
+        cases.append(cases[0]._replace(by_model=real.by_model, shape=three_deep))
+
+    def seconds(drafting: Drafting) -> float:
+        start = time.perf_counter()
+        trial(setup._replace(drafting=drafting))
+        return time.perf_counter() - start
+
+    seconds(cases[0])  # which compiles
+    times = np.min([list(map(seconds, cases)) for _ in range(2)], 0)
+    times /= times[0]
+    rows = np.interp(np.arange(1, size + 1), counts, times[: len(counts)])
+    rows = 1 + np.cumsum(
+        np.maximum(np.diff(np.maximum.accumulate(rows), prepend=1), [0, *[0.01] * (size - 1)])
+    )
+    branch, level = (times[len(counts)] - rows[3]) / 2, (times[-1] - rows[3]) / 3 if setup.side else 0
+    return Costs(tuple(rows.tolist()), max(float(branch), 0.01), max(float(level), 0.01))

@@ -1,0 +1,52 @@
+"""From one row of logits to its token, under a request's settings and grammar."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxir.ops import grammar as grammars
+from jaxir.ops.grammar import Tables
+from jaxir.ops.mode import Mode
+from jaxir.ops.sampling import Logits, Sampler, sample
+from jaxir.trace.state import State
+
+NO_TOKEN, NO_LEGAL_TOKEN = -1, -2
+
+Tokens = Int[Array, " batch"]
+
+
+class Steering(NamedTuple):
+    """What chooses each sequence's tokens. A batch with no grammar runs a program with no masks."""
+
+    sampler: Sampler
+    tables: Tables | None
+
+    def masked(self, grammar: Int[Array, "batch grammar_state"], mode: Mode) -> Sampler:
+        if self.tables is None:
+            return self.sampler
+        return self.sampler._replace(
+            bias=jnp.where(grammars.mask(self.tables, grammar, mode), self.sampler.bias, -jnp.inf)
+        )
+
+    def draw(
+        self,
+        logits: Logits,
+        state: State,
+        position: Int[Array, " batch"],
+        mode: Mode,
+        forced: Tokens | None = None,
+        amend: Callable[[Logits], Logits] | None = None,
+    ) -> tuple[Tokens, State]:
+        """The token for each position that is not negative, which the grammar then moves past."""
+        sampler = self.masked(state.grammar, mode)
+        tokens = sample(logits, sampler, state.tokens, position, amend)
+        legal = jnp.take_along_axis(sampler.bias, tokens[:, None], 1)[:, 0] > -jnp.inf
+        tokens = jnp.where(legal, tokens, NO_LEGAL_TOKEN)
+        tokens = tokens if forced is None else jnp.where(forced >= 0, forced, tokens)
+        tokens = jnp.where(position >= 0, tokens, NO_TOKEN)
+        if self.tables is None:
+            return tokens, state
+        return tokens, replace(state, grammar=grammars.advance(self.tables, state.grammar, tokens, mode))
