@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxir.ops.sampling import Logits
 from jaxir.ops.tree import Tree, chain, pick
 
 MAX_WIDTH = 8
@@ -43,12 +44,12 @@ class Draft(NamedTuple):
 
 
 class Offers(NamedTuple):
-    """The children that a model proposes for each node of a frontier, in order."""
+    """The children that a model proposes for some nodes, in order."""
 
-    tokens: Int[Array, "batch frontier width"]
-    chances: Float[Array, "batch frontier width"]
+    tokens: Int[Array, "*nodes width"]
+    chances: Float[Array, "*nodes width"]
     """Of being accepted if the parent is: never rising, and negative where there is no token."""
-    perplexity: Float[Array, "batch frontier"]
+    perplexity: Float[Array, "*nodes"]
 
 
 def from_guess(
@@ -86,6 +87,27 @@ def look_up(
     tokens = pick(history, end + 1 + ahead % (newest[:, None] - end))
     matched = (length + ahead).astype(jnp.float32)
     return tokens, jnp.where(length > 0, 1 - 2 / (matched + 1.5), 0)
+
+
+def offers_from(
+    leads: Logits, odds: Logits, sampled: Bool[Array, " batch"], width: int
+) -> tuple[Offers, Float[Array, "batch vocab"]]:
+    """The best tokens by `leads`: a draft's logits, plus any noise on their scale. Also their distribution.
+
+    A ranked token is accepted if its lead survives the target's other logits. A `sampled` one may not be
+    judged by its own draw, so it is judged by `odds`, the log-odds that it was drawn from. The numbers
+    are fitted to SmolLM2-135M drafting for 1.7B; a sequence's running trust scales them.
+    """
+    top, tokens = jax.lax.top_k(leads, width)
+    judged = jnp.where(sampled[:, None], odds, leads)
+    judged -= judged.max(1, keepdims=True)
+    shares = jax.nn.softmax(judged)
+    peak, rank = shares.max(1, keepdims=True), jnp.arange(width, dtype=jnp.float32)[None]
+    entropy = -jnp.where(shares > 0, shares * judged, 0).sum(1) - jnp.log(peak[:, 0])
+    ranked = jnp.where(rank == 0, 0.15 + 0.85 * peak, 0.8 * pick(shares, tokens))
+    drawn = jnp.where(rank == 0, 0.4 + 0.55 * peak, (0.6 - 0.55 * peak) * 0.5 ** (rank + 1))
+    chances = jnp.where(top > -jnp.inf, jnp.where(sampled[:, None], drawn, ranked), -1)
+    return Offers(tokens, chances, jnp.exp(entropy)), shares
 
 
 def grow(
@@ -134,9 +156,12 @@ def _attach(draft: Draft, frontier: Frontier, offers: Offers, level: Int[Array, 
     worth, order = jax.lax.top_k(worth.reshape(batch, -1), size)
 
     slot = tree.count[:, None] + jnp.arange(size)[None]
-    room = jnp.where(shape.priced, shape.nodes, shape.nodes - (shape.depth - level))
+    # Leave a slot for each further level, or for each at which the best node's heir is likely worth more.
+    heirs = jnp.log(jnp.clip(worth / worth[:, :1], 1e-9, 1)) / jnp.log(shape.acceptance)[:, None]
+    heirs = jnp.where(shape.priced[:, None], heirs.astype(jnp.int32), size)
+    room = shape.nodes[:, None] - jnp.minimum(heirs, (shape.depth - level)[:, None])
     price = jnp.where(shape.priced[:, None], pick(shape.node_price, slot), -jnp.inf)
-    added = jnp.cumprod(((worth > price) & (slot <= room[:, None])).astype(jnp.int32), 1).sum(1)
+    added = jnp.cumprod(((worth > price) & (slot <= room)).astype(jnp.int32), 1).sum(1)
     source = jnp.arange(size)[None] - tree.count[:, None]
     is_new, source = (source >= 0) & (source < added[:, None]), pick(order, source)
     return Draft(

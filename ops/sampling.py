@@ -77,7 +77,7 @@ def adjust(
 
 
 def noise(sampler: Sampler, position: Int[Array, " batch"], vocab: int) -> Logits:
-    """Gumbel noise. The best of log-odds plus it is a draw from them, and the next best draw without replacement."""
+    """Gumbel noise. Add it to log-odds, and the tokens in order are draws without replacement."""
 
     def row(key: UInt32[Array, "2"], position: Int[Array, ""]) -> Float[Array, " vocab"]:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)

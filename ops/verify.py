@@ -82,7 +82,7 @@ def siblings(tree: Tree, node: Lanes) -> Int[Array, "batch nodes"]:
 def given_siblings(
     target: Probabilities, draft: Probabilities | None, tokens: Int[Array, "batch n"]
 ) -> Probabilities:
-    """The next token's distribution once the siblings are known. Over their own draw, it averages to `target`.
+    """The next token's distribution given the siblings. Over their own draw, it averages to `target`.
 
     Each in turn is accepted with the probability min(1, p / q). If it is not, p becomes the residual
     max(p - q, 0), and q loses the token. For siblings that were not drawn, q is all on the token.

@@ -13,12 +13,14 @@ from jaxir.api.chat import ChatKeywords, Messages, chat_request
 from jaxir.api.prompts import Ids, Prompt, Prompts, naming
 from jaxir.api.scoring import Pairs
 from jaxir.api.session import Session
+from jaxir.api.warming import warm
 from jaxir.engine import session_file
+from jaxir.engine.checks import check_integer
 from jaxir.engine.memory import Admission
 from jaxir.engine.options import Keywords, Options, grammar_of
 from jaxir.engine.request import Request
 from jaxir.engine.results import Chunk, Completion, Score
-from jaxir.engine.runner import Runner
+from jaxir.engine.runner import MAX_LANES, Runner
 from jaxir.engine.scheduler import Scheduler
 from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError
@@ -116,6 +118,14 @@ class LLM:
     def batcher(self) -> Batcher:
         """For continuous batching, with requests that come, go and differ in every setting."""
         return Batcher(self._scheduler, self._prompts)
+
+    def warm(self, max_batch: int = MAX_LANES, *, schemas: bool = True, **keywords: Unpack[Keywords]) -> None:
+        """Compile now what would otherwise be compiled on first use, for batches up to `max_batch`.
+
+        Of the keywords of `generate`, only `draft` and `draft_policy` choose other programs.
+        """
+        check_integer("max_batch", max_batch, 1, MAX_LANES)
+        warm(self._scheduler, self._prompts, self._options(keywords), max_batch, schemas)
 
     def logits(self, ids: Ids) -> Float[np.ndarray, "length vocab"]:
         """The logits after each of the ids."""

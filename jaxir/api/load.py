@@ -1,5 +1,6 @@
 """Opens models and tokenizers."""
 
+import os
 from typing import Literal
 
 import jax
@@ -8,6 +9,7 @@ from jax.sharding import Mesh
 from jaxir.api.blueprint import Blueprint
 from jaxir.api.llm import LLM
 from jaxir.api.mesh import MeshSource, make_mesh
+from jaxir.api.prompts import naming
 from jaxir.convert import orbax_reader
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.documents import DocumentSource
@@ -16,11 +18,15 @@ from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.convert.sources import ModelSource, locate, open_model
 from jaxir.engine.checks import check_integer
 from jaxir.engine.memory import admit
+from jaxir.engine.speculation.drafters import DraftFunction, check_vocabulary, request_draft
+from jaxir.engine.speculation.policy import Policy
+from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError
 from jaxir.ops import native
 from jaxir.ops.cache import CACHE_FORMATS
 from jaxir.ops.mode import Mode
 from jaxir.text import Tokenizer
+from jaxir.text.lexicon import Lexicon
 
 
 def load(
@@ -31,6 +37,8 @@ def load(
     precision: Literal["fast", "exact"] = "fast",
     kv_format: Literal["f32", "f16", "bf16", "q8", "q4"] | None = None,
     cache_bytes: int | None = None,
+    draft: ModelSource | DraftFunction | None = None,
+    draft_policy: str = "auto",
     mesh: MeshSource | None = None,
     weights: Literal["packed", "bf16"] = "packed",
 ) -> LLM:
@@ -43,6 +51,9 @@ def load(
             activations on a CPU, uses bf16 on an accelerator, and keeps the cache in 16 bits.
         kv_format: How the cache stores keys and values, if not as `precision` implies.
         cache_bytes: The size of the cache that all sequences share. By default 512 MiB, or what `ctx` needs.
+        draft: What proposes tokens for the model to verify, which speeds decoding and changes no answer:
+            a smaller model with the same tokenizer, "ngram", or a function. See docs/speculation.md.
+        draft_policy: How large a draft is: "auto", "adaptive" or "fixed", as in "fixed:width=2,depth=3".
         mesh: Devices to share the work: a `jax.sharding.Mesh` with the axes "data" and "tensor" or one of
             them, or their sizes as a mapping or as text such as "data=2,tensor=2".
         weights: "bf16" widens quantised matrices as they are loaded. "packed" keeps them as stored.
@@ -57,9 +68,25 @@ def load(
     if weights not in ("packed", "bf16"):
         raise JaxirError(f'weights must be "packed" or "bf16", not {weights!r}')
 
-    blueprint = Blueprint(*open_model(source, ir), mode, cache_format, widen=weights == "bf16")
-    admission, pages = admit([blueprint.footprint()], ctx, cache_bytes, mode.mesh)
-    return LLM(blueprint.build(admission.effective_ctx, pages), admission)
+    policy = Policy.parse(draft_policy)
+
+    target = Blueprint(*open_model(source, ir), mode, cache_format, widen=weights == "bf16")
+    if not isinstance(draft, str | os.PathLike) or draft == "ngram":
+        drafts = Defaults(request_draft(draft), policy)
+        admission, pages = admit([target.footprint()], ctx, cache_bytes, mode.mesh)
+        return LLM(target.build(admission.effective_ctx, pages), admission, drafts)
+
+    with naming("the draft model"):
+        small = Blueprint(*open_model(draft, None), mode, cache_format, target.widen)
+    check_vocabulary(*(Lexicon(each.checkpoint.metadata, each.plan.vocab) for each in (target, small)))
+    own, extra = target.footprint(), small.footprint()
+    # The draft's cache comes on top of the target's, so that it does not shorten the context.
+    admission, pages = admit(
+        [own, extra._replace(whole_page=0) if own.page else extra], ctx, cache_bytes, mode.mesh
+    )
+    runner = target.build(admission.effective_ctx, pages if own.page else 0)
+    drafts = Defaults(small.build(min(runner.ctx, small.plan.ctx), pages if extra.page else 0), policy)
+    return LLM(runner, admission, drafts)
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:

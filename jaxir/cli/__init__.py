@@ -10,7 +10,7 @@ import typer
 
 import jaxir
 from jaxir import host
-from jaxir.cli import batch, evaluate, files, measure, talk
+from jaxir.cli import batch, evaluate, files, measure, speculate, talk
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -23,6 +23,7 @@ for command in (
     batch.batch,
     evaluate.perplexity,
     measure.bench,
+    speculate.speculate,
     measure.conformance,
 ):
     app.command()(command)

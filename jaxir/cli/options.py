@@ -13,7 +13,7 @@ from jaxir.api.load import load
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
 
-Loader = Callable[[], LLM]
+Loader = functools.partial[LLM]
 
 
 def loader(
@@ -27,6 +27,8 @@ def loader(
         Literal["f32", "f16", "bf16", "q8", "q4"] | None, Option(help="The cache's format.")
     ] = None,
     cache_bytes: Annotated[int | None, Option(help="The cache's size. [default: 512 MiB]")] = None,
+    draft: Annotated[str | None, Option(help="A smaller model with the same tokenizer, or ngram.")] = None,
+    draft_policy: Annotated[str, Option(help="auto, adaptive, or such as fixed:width=2,depth=3.")] = "auto",
     mesh: Annotated[str | None, Option(help="Devices to share the work, such as data=2,tensor=2.")] = None,
     weights: Annotated[
         Literal["packed", "bf16"], Option(help="bf16 widens quantised matrices as they are loaded.")
@@ -41,6 +43,8 @@ def loader(
         precision=precision,
         kv_format=kv_format,
         cache_bytes=cache_bytes,
+        draft=draft,
+        draft_policy=draft_policy,
         mesh=mesh,
         weights=weights,
     )

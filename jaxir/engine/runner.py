@@ -128,6 +128,20 @@ class Runner:
             logprobs[part], greedy[part] = (np.asarray(each)[: len(rows[part])] for each in scored)
         return logprobs, greedy
 
+    def warm(self, heads: bool) -> None:
+        """Compile all but the decoding programs."""
+        for rows in ROW_BUCKETS:
+            (context := self.context()).append([0] * min(rows, self.ctx))
+            hidden = self.prefill(context, context.length)
+            if (page := int(context.table.max())) >= 0:
+                self.write_pages([page], self.read_pages([page]))
+                self._copy_page(page, page)
+            self.pages.release(context)
+        for rows in HEAD_BUCKETS if heads else ():
+            self._head(hidden, np.zeros(rows, int))
+        for rows in SCORE_BUCKETS if heads else ():
+            self.score(hidden, np.zeros(rows, int), np.zeros(rows, np.int32))
+
     def read_pages(self, pages: Sequence[int]) -> list[programs.Pools]:
         with self._donating() as pools:
             return [jax.device_get(programs.read_page(pools, np.int32(page))) for page in pages]

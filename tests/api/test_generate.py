@@ -249,7 +249,7 @@ def test_a_broken_template_or_tokenizer_fails_only_where_it_is_needed(tmp_path):
         ([1.5], {}, "not 1.5"),
         ([[1]], {}, r"not \[1\]"),
         (None, {}, "sequence of token ids"),
-        ("a", {"temprature": 1}, "did you mean 'temperature'"),
+        ("a", {"temprature": 1}, "did you mean .temperature"),
         ("a", {"temperature": -1}, "temperature must be"),
         ("a", {"temperature": float("nan")}, "temperature must be"),
         ("a", {"top_p": 1.5}, "top_p must be"),

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxir.engine.steering import Steering
 from jaxir.ops import grammar as grammars
 from jaxir.ops import sampling
-from jaxir.ops.drafting import MAX_WIDTH, Draft, Frontier, Offers, Shape, grow, when
+from jaxir.ops.drafting import MAX_WIDTH, Draft, Frontier, Offers, Shape, grow, offers_from, when
 from jaxir.ops.sampling import Logits
 from jaxir.ops.tree import Tree, path_to, pick
 from jaxir.trace.model import Model
@@ -87,7 +87,7 @@ class DraftPass(NamedTuple):
             row = logits[:, index, :vocab]
             row = jnp.pad(row, ((0, 0), (0, vocab - row.shape[1])), constant_values=-jnp.inf)
             offer, distribution = self._children(row, tree, node, at, width)
-            offers = jax.tree.map(lambda past, new: past.at[:, index].set(new[:, 0]), offers, offer)
+            offers = jax.tree.map(lambda past, new: past.at[:, index].set(new), offers, offer)
             grammar, odds = (
                 past.at[sequence, node].set(new, mode="drop", wrap_negative_indices=False)
                 for past, new in ((grammar, at), (odds, distribution))
@@ -121,28 +121,5 @@ class DraftPass(NamedTuple):
             ),
             lambda: odds,
         )
-        top, tokens = jax.lax.top_k(scores, width)
-
-        # A token is accepted if its lead survives the target's different logits, so weigh leads as logits.
-        # Sampled children may not be judged by their own draws, so they are judged by the distribution.
-        judged = jnp.where(
-            self.sampled[:, None], odds, scores * jnp.where(drawing, sampler.temperature, 1)[:, None]
-        )
-        shares = jax.nn.softmax(judged)
-        entropy = -jnp.where(shares > 0, shares * (judged - judged.max(1, keepdims=True)), 0).sum(
-            1
-        ) - jnp.log(shares.max(1))
-        chances = jnp.where(
-            self.sampled[:, None], _drawn_chances(shares.max(1), width), _ranked_chances(pick(shares, tokens))
-        )
-        offers = Offers(tokens, jnp.where(top > -jnp.inf, chances, -1), jnp.exp(entropy))
-        return jax.tree.map(lambda a: a[:, None], offers), shares
-
-
-def _ranked_chances(shares: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
-    return jnp.where(jnp.arange(shares.shape[1])[None] == 0, 0.15 + 0.85 * shares, 0.8 * shares)
-
-
-def _drawn_chances(peak: Float[Array, " batch"], width: int) -> Float[Array, "batch width"]:
-    first, rank = 0.4 + 0.55 * peak[:, None], jnp.arange(width, dtype=jnp.float32)[None]
-    return jnp.where(rank == 0, first, (1 - first) * 0.5 * 0.5**rank)
+        leads = scores * jnp.where(drawing, sampler.temperature, 1)[:, None]
+        return offers_from(leads, odds, self.sampled, width)

@@ -56,15 +56,14 @@ def prune(tokens: list[int], parents: list[int], depth: int, nodes: int) -> tupl
 def check_vocabulary(target: Lexicon, draft: Lexicon) -> None:
     """Tokens are compared, not sizes: two models of a family often pad their outputs differently."""
     ours, theirs = _tokens(target), _tokens(draft)
+    problem = "the draft model has another vocabulary"
     for token in sorted(ours.keys() & theirs.keys()):
         if ours[token] != theirs[token]:
             raise JaxirError(
-                f"the draft model has another vocabulary: its token {token} is {theirs[token]!r}, and the target's is {ours[token]!r}"
+                f"{problem}: its token {token} is {theirs[token]!r}, and the target's is {ours[token]!r}"
             )
     if len(ours.keys() ^ theirs.keys()) > _SPARE_TOKENS:
-        raise JaxirError(
-            f"the draft model has another vocabulary: {len(theirs):,} tokens, and the target has {len(ours):,}"
-        )
+        raise JaxirError(f"{problem}: {len(theirs):,} tokens, and the target has {len(ours):,}")
 
 
 def _tokens(lexicon: Lexicon) -> dict[int, bytes]:

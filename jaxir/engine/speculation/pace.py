@@ -68,8 +68,8 @@ class _Ratio:
     above: float = 0.0
     below: float = 0.0
 
-    def add(self, above: float, below: float) -> None:
-        self.above, self.below = self.above * _MEMORY + above, self.below * _MEMORY + below
+    def add(self, above: float, below: float, memory: float = _MEMORY) -> None:
+        self.above, self.below = self.above * memory + above, self.below * memory + below
 
     @property
     def value(self) -> float:
@@ -127,6 +127,8 @@ class Pace:
         """Take in a burst. Rest if drafting has been a loss, for twice as long each time in a row."""
         trusts = {False: self._trust.value, True: self._grammar_trust.value}
         for seen in rounds:
+            if self.resting and not seen.by_grammar:
+                continue
             path, cost = seen.path, seen.cost(costs, self.by_model and not self.resting)
             tried = zip(seen.parents, seen.chances, strict=True)
             expected = sum(chance / (seen.chances[parent] or 1) for parent, chance in tried if parent in path)
@@ -144,3 +146,4 @@ class Pace:
         elif self._gain < -_TOLERATED_LOSS and self.policy.kind == "auto":
             self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest, _LONGEST_REST)
             self._gain = -_TOLERATED_LOSS / 2
+            self._trust.add(0, 0, memory=0.5)

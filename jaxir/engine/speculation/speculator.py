@@ -19,7 +19,7 @@ from jaxir.engine.speculation.proposals import Drafting
 from jaxir.engine.work import Work
 from jaxir.ops.tree import Tree
 
-_TRIAL_PASSES = 6
+_TRIAL_PASSES = 2
 
 HostTree = tuple[list[int], list[int]]
 _BARE: HostTree = [0], [-1]
@@ -73,26 +73,6 @@ class Speculator:
             return None
         return 1 if callable(lane.drafter) else None if lane.pace.proven else _TRIAL_PASSES
 
-    def catch_up(self, request: Request, context: Context, stop: int) -> bool:
-        """Have the draft model run what the target has, so that it can draft up to `stop`. Says if it can."""
-        lane, runner = self._lane(request), self.runner
-        if (
-            not (lane and runner and lane.pace.by_model)
-            or lane.pace.resting
-            or stop >= runner.ctx
-            or not request.may_draft
-        ):
-            return False
-        own = lane.context = lane.context or runner.context(shares=True)
-        own.append(context.ids[own.length :].tolist())
-        own.settle_rope()
-        own.rewind(own.length - 1)
-        if own.length - own.held > TREE_SIZES[0]:
-            runner.pages.recall(own, own.length - 1)
-            while own.held < own.length - 1:
-                runner.prefill(own, own.length - 1)
-        return True
-
     def set_up(
         self,
         running: Mapping[Request, Context],
@@ -100,12 +80,16 @@ class Speculator:
         lanes: int,
         trial: Callable[[Setup], None],
     ) -> Setup | None:
-        """`trial` runs one pass over this batch and throws it away, for the first burst of a kind to be timed."""
+        """`trial` runs one pass over this batch and throws it away. The first burst of a kind times some."""
         requests = list(running)
         if (size := self.size(requests, lanes)) == 1:
             return None
         own = [self._lane(request) for request in requests]
-        side = self._side(running, reach, lanes) if any(each and each.pace.by_model for each in own) else None
+        side = (
+            self._side(running, reach, size, lanes)
+            if any(each and each.pace.by_model for each in own)
+            else None
+        )
         key = lanes, size, side is not None
         costs = self.costs.get(key) or Costs.assumed(size, lanes)
         rows = [self._row(*each, costs, size, lanes, side) for each in running.items()]
@@ -149,17 +133,28 @@ class Speculator:
             )
         return self._lanes[request]
 
-    def _side(self, running: Mapping[Request, Context], reach: Sequence[int], lanes: int) -> Side:
-        assert self.runner
-        contexts, stops = [self.runner.idle] * lanes, {}
+    def _side(self, running: Mapping[Request, Context], reach: Sequence[int], size: int, lanes: int) -> Side:
+        """The draft model's sequences, each near enough to the target's for the loop to catch up."""
+        runner = self.runner
+        assert runner
+        contexts, stops = [runner.idle] * lanes, {}
         for index, ((request, context), count) in enumerate(zip(running.items(), reach, strict=True)):
-            lane = self._lane(request)
-            if self.catch_up(request, context, context.held + count) and lane and lane.context:
-                contexts[index], stops[lane.context] = lane.context, context.held + count
-        # One whose prefill took another's pages, or that does not fit, sits this burst out.
-        stops = {each: stop for each, stop in stops.items() if each.length - each.held <= TREE_SIZES[0]}
-        stops = dict(list(stops.items())[: self.runner.pages.fitting(stops)])
-        return Side(self.runner, [each if each in stops else self.runner.idle for each in contexts], stops)
+            lane, stop = self._lane(request), context.held + count
+            if (
+                lane
+                and lane.pace.by_model
+                and not lane.pace.resting
+                and request.may_draft
+                and stop < runner.ctx
+            ):
+                own = contexts[index] = lane.context = lane.context or runner.context(shares=True)
+                own.append(context.ids[own.length :].tolist())
+                _catch_up(runner, own, size)
+                stops[own] = stop
+        # One that lost its pages to another's prefill, or that does not fit, sits this burst out.
+        stops = {each: stop for each, stop in stops.items() if each.length - each.held <= size}
+        stops = dict(list(stops.items())[: runner.pages.fitting(stops)])
+        return Side(runner, [each if each in stops else runner.idle for each in contexts], stops)
 
     def _row(
         self, request: Request, context: Context, costs: Costs, size: int, lanes: int, side: Side | None
@@ -187,6 +182,15 @@ class Speculator:
                 _padded(tree, size),
             ]
         )
+
+
+def _catch_up(runner: Runner, context: Context, size: int) -> None:
+    context.settle_rope()
+    context.rewind(context.length - 1)
+    if context.length - context.held > size:
+        runner.pages.recall(context, context.length - 1)
+    while context.length - context.held > size:
+        runner.prefill(context, context.length - 1)
 
 
 def _padded(tree: HostTree, size: int) -> Tree:

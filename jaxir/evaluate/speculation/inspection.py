@@ -1,0 +1,44 @@
+"""Checks a drafter before it is relied on. Loading has already compared the vocabularies."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxir.api.llm import LLM
+from jaxir.errors import JaxirError
+from jaxir.evaluate.speculation.runs import run
+from jaxir.trace.forward import check_parents
+
+_TOKENS = 32
+_POLICY = "fixed:width=2,depth=3"
+
+
+def inspect_drafter(llm: LLM, prompts: Sequence[list[int]]) -> Iterator[str]:
+    """A line for each check that passes. The first that fails raises."""
+    if runner := llm._scheduler.decoder.speculator.runner:
+        yield "vocabulary: the same tokens as the target"
+        draft = LLM(runner)
+        for ids in prompts:
+            logits = draft.logits([min(token, runner.model.plan.vocab - 1) for token in ids[: draft.ctx]])
+            if (bad := np.flatnonzero(~np.isfinite(logits).all(1))).size:
+                raise JaxirError(f"the draft model's logits are not finite, first at position {bad[0]}")
+        yield f"shapes: {logits.shape[1]:,} logits for the target's {llm.model.plan.vocab:,}"
+        yield f"context: {draft.ctx:,} tokens of the target's {llm.ctx:,}"
+        yield "logits: finite"
+    rounds = []
+    for ids in prompts:
+        plain, drafted = (
+            run(llm, ids, max_tokens=_TOKENS, **extra)[0]
+            for extra in ({"draft": False}, {"draft_policy": _POLICY})
+        )
+        if llm.model.mode.native and [each.tokens for each in plain.chunks] != [
+            each.tokens for each in drafted.chunks
+        ]:
+            raise JaxirError("speculation changed the output, which is a fault of jaxir's")
+        rounds += drafted.rounds or []
+    for each in rounds:
+        check_parents(each.parents)
+    offered, accepted = (
+        sum(len(getattr(each, part)) - 1 for each in rounds) for part in ("tokens", "emitted")
+    )
+    yield f"trees: {len(rounds)} well formed, with {accepted} of {offered} tokens accepted"
