@@ -8,9 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,6 +20,7 @@ from jaxir.convert.fields import PlanarTensor, Share
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.json_files import read_json
 from jaxir.errors import JaxirError
+from jaxir.extras import from_extra
 from jaxir.ops.formats import FORMATS
 from jaxir.trace.widths import as_matrices
 
@@ -38,13 +37,6 @@ class OrbaxCheckpoint(Checkpoint):
 
 def is_orbax(path: Path) -> bool:
     return (path / MANIFEST).is_file()
-
-
-def from_extra(module: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise JaxirError(f'Orbax checkpoints need `pip install "jaxir[orbax]"`: {error}') from None
 
 
 def read_orbax(path: Path) -> OrbaxCheckpoint:
@@ -66,7 +58,7 @@ class _Store:
     def __init__(self, path: Path) -> None:
         self.path = path
         tensorstore, base = (
-            from_extra("tensorstore"),
+            from_extra("tensorstore", "orbax"),
             {"driver": "file", "path": f"{path.resolve() / WEIGHTS}/"},
         )
 

@@ -18,6 +18,7 @@ from jaxir.convert.gguf_writer import to_gguf, write_gguf
 from jaxir.convert.packing import pack_model, packed_bytes
 from jaxir.convert.sources import ModelSource, open_model
 from jaxir.errors import JaxirError
+from jaxir.extras import from_extra
 from jaxir.ops.mode import PLAIN
 from jaxir.ops.packed import Planar
 from jaxir.trace.model import Model
@@ -34,7 +35,7 @@ def to_orbax(
     ir: DocumentSource | None = None,
 ) -> Path:
     """Write a new folder, whole or not at all. Matrices keep their storage unless a `type` is given."""
-    layout.from_extra("orbax.checkpoint")
+    from_extra("orbax.checkpoint", "orbax")
     path = Path(output)
     try:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
@@ -65,7 +66,7 @@ def _write(folder: Path, checkpoint: Checkpoint, plan: Plan) -> None:
     write_gguf(folder / layout.METADATA, metadata, {}, {})
     (folder / layout.DOCUMENT).write_bytes(plan.document.text.encode())
     (folder / layout.MANIFEST).write_text(json.dumps(manifest))
-    orbax = layout.from_extra("orbax.checkpoint")
+    orbax = from_extra("orbax.checkpoint", "orbax")
     chunks = jax.tree.map(  # a chunk for each member, so that reading one tensor fetches no other
         lambda a: orbax.SaveArgs(chunk_byte_size=max(a[0].nbytes, _LEAST_CHUNK_BYTES), shard_axes=(0,)), tree
     )

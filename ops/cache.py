@@ -25,20 +25,25 @@ class Pool:
     """
 
     keys: Shaped[Array, "layers pages heads _ 32"]
-    key_scales: Float[Array, "layers pages heads _ 32"]
-    values: Shaped[Array, "layers pages heads 32 _"]
-    value_scales: Float[Array, "layers pages heads 32 _"]
+    key_scales: Float[Array, "layers _ heads _ 32"]
+    values: Shaped[Array, "layers _ heads 32 _"]
+    value_scales: Float[Array, "layers _ heads 32 _"]
     format: str = field(metadata={"static": True})
 
     @staticmethod
     def empty(layers: int, heads: int, key_dim: int, value_dim: int, pages: int, format: str) -> "Pool":
         key_runs, value_runs = -(-key_dim // RUN), -(-value_dim // RUN)
         codes, scales = RUN * _CODE_BITS.get(format, 8) // 8, int(format in _CODE_BITS)
+
+        def plane(height: int, width: int, dtype: str) -> Array:
+            # XLA turns an empty array into a constant and prints it, a pair of braces for each row.
+            return jnp.zeros((layers, pages if height * width else 0, heads, height, width), dtype)
+
         return Pool(
-            jnp.zeros((layers, pages, heads, key_runs * codes, PAGE), CACHE_FORMATS[format]),
-            jnp.zeros((layers, pages, heads, key_runs * scales, PAGE), jnp.float16),
-            jnp.zeros((layers, pages, heads, PAGE, value_runs * codes), CACHE_FORMATS[format]),
-            jnp.zeros((layers, pages, heads, PAGE, value_runs * scales), jnp.float16),
+            plane(key_runs * codes, PAGE, CACHE_FORMATS[format]),
+            plane(key_runs * scales, PAGE, "float16"),
+            plane(PAGE, value_runs * codes, CACHE_FORMATS[format]),
+            plane(PAGE, value_runs * scales, "float16"),
             format,
         )
 

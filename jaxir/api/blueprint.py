@@ -34,10 +34,12 @@ class Blueprint:
             page = sum(math.prod(place.shard_shape(a.shape)) * a.dtype.itemsize for a, place in shards)
         return Footprint(self.plan, sum(stacks), page, recurrent_bytes(self.plan), whole_page, max(stacks))
 
-    def build(self, ctx: int, pages: int) -> Runner:
+    def build(self, ctx: int, pages: int, states: int) -> Runner:
+        """A model with no attention has no use for pages that were counted for its partner."""
+        pages = pages if self.plan.pools else 0
         pools = self._empty_pools(pages)  # which the device clears while the weights are read
         model = pack_model(self.checkpoint, self.plan, self.mode, self.kv_format, self.widen)
-        return Runner(model, ctx, pages, pools)
+        return Runner(model, ctx, pages, pools, states)
 
     def _empty_pools(self, pages: int) -> programs.Pools:
         if not (mesh := self.mode.mesh):

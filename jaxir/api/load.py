@@ -71,22 +71,22 @@ def load(
     policy = Policy.parse(draft_policy)
 
     target = Blueprint(*open_model(source, ir), mode, cache_format, widen=weights == "bf16")
-    if not isinstance(draft, str | os.PathLike) or draft == "ngram":
-        drafts = Defaults(request_draft(draft), policy)
-        admission, pages = admit([target.footprint()], ctx, cache_bytes, mode.mesh)
-        return LLM(target.build(admission.effective_ctx, pages), admission, drafts)
+    footprints, small, drafter = [target.footprint()], None, None
+    if isinstance(draft, str | os.PathLike) and draft != "ngram":
+        with naming("the draft model"):
+            small = Blueprint(*open_model(draft, None), mode, cache_format, target.widen)
+        check_vocabulary(*(Lexicon(each.checkpoint.metadata, each.plan.vocab) for each in (target, small)))
+        # Its cache comes on top of the target's, so that it does not shorten the context.
+        footprints.append(
+            small.footprint()._replace(whole_page=0) if target.plan.pools else small.footprint()
+        )
+    else:
+        drafter = request_draft(draft)
 
-    with naming("the draft model"):
-        small = Blueprint(*open_model(draft, None), mode, cache_format, target.widen)
-    check_vocabulary(*(Lexicon(each.checkpoint.metadata, each.plan.vocab) for each in (target, small)))
-    own, extra = target.footprint(), small.footprint()
-    # The draft's cache comes on top of the target's, so that it does not shorten the context.
-    admission, pages = admit(
-        [own, extra._replace(whole_page=0) if own.page else extra], ctx, cache_bytes, mode.mesh
-    )
-    runner = target.build(admission.effective_ctx, pages if own.page else 0)
-    drafts = Defaults(small.build(min(runner.ctx, small.plan.ctx), pages if extra.page else 0), policy)
-    return LLM(runner, admission, drafts)
+    admission, pages = admit(footprints, ctx, cache_bytes, mode.mesh)
+    runner = target.build(admission.effective_ctx, pages, admission.states)
+    drafts = small.build(min(runner.ctx, small.plan.ctx), pages, admission.states) if small else drafter
+    return LLM(runner, admission, Defaults(drafts, policy))
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:

@@ -4,7 +4,7 @@ import json
 import statistics
 import sys
 from functools import partial
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -37,7 +37,7 @@ def bench(
     """Measure prefill and decode, in tokens a second."""
     if bandwidth is not None and not made_up:
         raise JaxirError("--bandwidth applies only to --synthetic")
-    llm = _load_synthetic(cast("partial[LLM]", load)) if made_up else load()
+    llm = _load_synthetic(load) if made_up else load()
     timers = {
         "prefill": partial(speed.prefill_rate, llm, min(prefill, llm.ctx - 1)),
         "decode": partial(speed.decode_rate, llm, decode, batch),

@@ -15,7 +15,7 @@ from jaxir.ops.cache import PAGE
 from jaxir.trace.plan import Plan
 from jaxir.trace.state import Recurrent, table_width
 
-_CHECKPOINTS = 4
+_SESSION_CHECKPOINTS, _REQUEST_CHECKPOINTS = 4, 2
 
 
 class Private(NamedTuple):
@@ -43,6 +43,7 @@ class Context:
         """A row for each half."""
         self.private = blank
         self._checkpoints = {0: blank}
+        self._most_checkpoints = _REQUEST_CHECKPOINTS if shares else _SESSION_CHECKPOINTS
         self.rope_side = 0
 
     @property
@@ -62,7 +63,7 @@ class Context:
         self.held, self.private = held, private
         if self.plan.recurrent:
             self._checkpoints[held] = private
-            if len(self._checkpoints) > _CHECKPOINTS + 1:
+            if len(self._checkpoints) > self._most_checkpoints + 1:
                 del self._checkpoints[sorted(self._checkpoints)[1]]
 
     def rewind(self, position: int) -> None:

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxir import host
-from jaxir.engine.runner import MAX_LANES
+from jaxir.engine.runner import MAX_LANES, STATES_PER_LANE
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.host import describe_bytes
 from jaxir.ops.cache import PAGE
@@ -18,7 +18,7 @@ from jaxir.trace.state import table_width
 
 DEFAULT_CACHE_BYTES = 512 * 2**20
 DEFAULT_RECURRENT_CTX = 2**17  # such a model has no pool to bound it, but every call passes on its ids
-MOST_STATES = 64  # recurrent ones: those of all lanes, and the prefix cache's checkpoints
+MOST_STATES = STATES_PER_LANE * MAX_LANES
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ class Pages:
     A page that is shared or cached is never written: the writer gets a copy.
     """
 
-    def __init__(self, capacity: int, copy: Callable[[int, int], None]) -> None:
+    def __init__(self, capacity: int, checkpoints: int, copy: Callable[[int, int], None]) -> None:
         self.capacity = capacity
+        self._most_checkpoints = checkpoints
         self._copy = copy
         self._holders: dict[Context, None] = {}  # least recently used first
         self.release_all()
@@ -98,7 +99,7 @@ class Pages:
         self._holders.clear()
         self._blank = list(reversed(range(self.capacity)))
         self._users = np.zeros(self.capacity, np.int32)
-        self._tree, self._checkpoints = PageTree(self._recycle), Checkpoints()
+        self._tree, self._checkpoints = PageTree(self._recycle), Checkpoints(self._most_checkpoints)
 
     def _own(self, context: Context, half: int, index: int, keep: Collection[Context]) -> None:
         """Make an entry of a sequence's table a page that it alone has."""

@@ -10,7 +10,6 @@ from jaxtyping import Int
 from jaxir.engine.context import Private
 from jaxir.ops.cache import PAGE
 
-CHECKPOINTS = 32
 _ID_BYTES = 4
 
 Ids = Int[np.ndarray, " length"]
@@ -96,14 +95,15 @@ class Resumption(NamedTuple):
 class Checkpoints:
     """State that is not in pages can resume only where it was saved."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
+        self._most = most
         self._saved: dict[tuple[int, bytes], Private] = {}  # least recently used first
 
     def add(self, root: int, ids: Ids, private: Private) -> None:
         key = root, ids.tobytes()
         self._saved.pop(key, None)
         self._saved[key] = private
-        if len(self._saved) > CHECKPOINTS:
+        if len(self._saved) > self._most:
             del self._saved[next(iter(self._saved))]
 
     def find(self, root: int, ids: Ids) -> Resumption:

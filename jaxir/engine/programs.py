@@ -102,7 +102,7 @@ def score(
     return jnp.take_along_axis(log_softmax(logits), targets[:, None], 1)[:, 0], best(logits) == targets
 
 
-@partial(jax.jit, static_argnames="ctx")
+@partial(jax.jit, static_argnames="ctx", keep_unused=True)  # which puts the result on the model's mesh
 def blank_private(model: Model, ctx: int) -> Private:
     return Private(
         initial_recurrent(model, 1), jnp.zeros((1, ctx), jnp.int32) if model.plan.routes_depth else None
@@ -114,12 +114,16 @@ empty_pools = jax.jit(states.empty_pools, static_argnums=(0, 1, 2))
 
 @jax.jit
 def read_page(pools: Pools, page: Int[Array, ""]) -> Pools:
-    return jax.tree.map(lambda array: array[:, page], pools)
+    return jax.tree.map(
+        lambda array: array[:, page] if array.size else array.sum(1, dtype=array.dtype), pools
+    )
 
 
 @partial(jax.jit, donate_argnames="pools")
 def write_page(pools: Pools, page: Int[Array, ""], contents: Pools) -> Pools:
-    return jax.tree.map(lambda array, new: array.at[:, page].set(new), pools, contents)
+    return jax.tree.map(
+        lambda array, new: array.at[:, page].set(new) if array.size else array, pools, contents
+    )
 
 
 @partial(jax.jit, donate_argnames="pools")

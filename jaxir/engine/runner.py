@@ -26,6 +26,7 @@ HEAD_BUCKETS = (1, 16, 256)
 SCORE_BUCKETS = (4, 32)
 BATCH_BUCKETS = (1, 2, 4, 8, 16, 32)
 MAX_LANES = BATCH_BUCKETS[-1]
+STATES_PER_LANE = 3  # recurrent ones: its present state, the one before, and one in the prefix cache
 _NO_GRAMMAR = np.zeros((1, STATE_SIZE), np.int32)
 
 
@@ -43,10 +44,11 @@ def _pick(hidden: Hidden, rows: Int[np.ndarray, " n"], buckets: Sequence[int]) -
 class Runner:
     """Hold `lock` around every use."""
 
-    def __init__(self, model: Model, ctx: int, pages: int, pools: programs.Pools) -> None:
+    def __init__(self, model: Model, ctx: int, pages: int, pools: programs.Pools, states: int) -> None:
         self.model = model
         self.ctx = ctx
-        self.pages = Pages(pages, self._copy_page)
+        self.lanes = max(min(states // STATES_PER_LANE, MAX_LANES), 1)
+        self.pages = Pages(pages, self.lanes, self._copy_page)
         self.lock = threading.RLock()
         self._pools: programs.Pools | None = pools
         self._pool_shapes = jax.tree.map(

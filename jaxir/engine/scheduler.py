@@ -94,7 +94,7 @@ class Scheduler:
 
     def _choose(self) -> dict[Work, Context]:
         """The oldest works that fit. One that no longer does may lose its pages, and resumes later."""
-        while self._waiting and len(self._started) < MAX_LANES:
+        while self._waiting and len(self._started) < self.runner.lanes:
             if (work := self._waiting.popleft()).finished:
                 self._dropped(work)
             else:

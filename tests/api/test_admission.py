@@ -85,8 +85,8 @@ def test_recurrent_states_count(tmp_path, spare):
     model = jaxir.load(path).model
     state = sum(leaf.nbytes for leaf in jax.tree.leaves(jaxir.init_state(model, 1, 8).recurrent))
     assert state == recurrent_bytes(model.plan)
-    free = spare(64 * state, model)
-    assert jaxir.load(path, ctx=8).admission == jaxir.Admission("fit", 8, 8, free, free, 64)
+    free = spare(96 * state, model)
+    assert jaxir.load(path, ctx=8).admission == jaxir.Admission("fit", 8, 8, free, free, 96)
     spare(21 * state, model)
     with pytest.warns(jaxir.JaxirWarning, match="11 recurrent states"):
         assert jaxir.load(path, ctx=8).admission.verdict == "capped"

@@ -160,7 +160,7 @@ def test_other_structures_match_the_interpreter_and_stay_compiled(tmp_path, name
     llm = jaxir.load(tmp_path / "model.gguf", precision="exact", mesh=GRID)
     ids = list(documents.random_ids(document, np.random.default_rng(0), 30))[:16]
     with llm.session() as session:
-        first = np.concatenate([session.forward(ids[:6]), session.forward(ids[6:12])])
+        first = session.forward(ids[:12])
         with compilations() as seconds:
             second = session.forward(ids[12:])
     assert not seconds

@@ -11,7 +11,7 @@ from scipy import stats
 
 import jaxir
 from jaxir.engine import programs
-from jaxir.engine.speculation.pace import Costs
+from jaxir.engine.speculation.costs import Costs
 from jaxir.ops import verify
 from tests.reference import documents, published
 from tests.support import models
@@ -93,6 +93,7 @@ def test_any_drafter_gives_the_tokens_and_logprobs_of_plain_decoding(paired, nam
     check_drafters(paired, [None, "ngram", "hostile"], **SETTINGS[name])
 
 
+@pytest.mark.slow
 def test_a_recurrent_windowed_mixture_as_target_and_as_draft(tmp_path):
     models.write_document(path := tmp_path / "model.gguf", hybrid_document())
     llm = jaxir.load(path, draft=path)
@@ -125,7 +126,7 @@ def test_other_targets(tmp_path, kind):
 
 
 def test_a_perfect_draft_is_accepted_whole_under_any_steering(tiny_file):
-    llm = jaxir.load(tiny_file, draft=tiny_file, draft_policy=TREE)
+    llm = jaxir.load(tiny_file, draft=tiny_file, draft_policy="fixed:depth=3,nodes=7")
     for settings in (*SETTINGS.values(), {"temperature": 1.0}):
         assert llm.generate(PROMPTS[1], max_tokens=64, ignore_eos=True, **settings).usage.passes == 16
 

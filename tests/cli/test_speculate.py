@@ -9,7 +9,7 @@ import jaxir
 from jaxir.cli import app
 from tests.support import models
 
-TREE = "fixed:width=2,depth=3,nodes=7"
+TREE = "fixed:width=2,depth=2,nodes=7"
 
 
 def speculate(*arguments):
@@ -66,16 +66,16 @@ def experiment(tiny_file, tmp_path_factory):
 def test_pairs_are_reported_as_markdown_json_and_a_plot(experiment):
     folder, printed = experiment
     tree, chain = json.loads((folder / "report.json").read_text())["policies"]
-    assert (tree["tokens_per_pass"], tree["acceptance_by_depth"], tree["same_output"]) == (4, [1, 1, 1], 3)
+    assert (tree["tokens_per_pass"], tree["acceptance_by_depth"], tree["same_output"]) == (3, [1, 1], 3)
     assert (chain["tokens_per_pass"], chain["drafted"], chain["accepted"]) == (2, 36, 36)
     assert tree["interval"][0] <= tree["ratio"] <= tree["interval"][1]
     assert {name: each["prompts"] for name, each in tree["categories"].items()} == {"a|b": 2, "all": 1}
-    assert f"| {TREE} | 4.00 | 54 of 126 | 1.00 1.00 1.00 |" in (folder / "report.md").read_text()
+    assert f"| {TREE} | 3.00 | 48 of 144 | 1.00 1.00 |" in (folder / "report.md").read_text()
     assert "| a\\|b |" in printed
     assert (folder / "policies.png").read_bytes().startswith(b"\x89PNG")
     shown = printed.split(f"{TREE}, pass 2\n")[1].split("\n\n")[0]
     decisions = re.findall("accepted|rejected|not reached|drawn by the target", shown)
-    assert (len(decisions), decisions[:4]) == (8, ["accepted"] * 3 + ["drawn by the target"])
+    assert (len(decisions), decisions[:3]) == (7, ["accepted"] * 2 + ["drawn by the target"])
 
 
 def test_a_trace_replays_without_the_models_and_a_false_one_does_not(experiment, tmp_path):

@@ -31,7 +31,7 @@ ACTIONS = st.tuples(
 @given(st.integers(5, 12), st.lists(ACTIONS, max_size=40))
 def test_a_sequence_always_reads_its_own_prefix_and_no_page_is_lost(capacity, actions):
     pool = np.full((capacity, PAGE), None)
-    pages = Pages(capacity, lambda source, target: pool.__setitem__(target, pool[source]))
+    pages = Pages(capacity, 0, lambda source, target: pool.__setitem__(target, pool[source]))
     contexts = [Context(PLAN, CTX, Private({}, None), True, True) for _ in range(4)]
     for action, which, count, token in actions:
         context = contexts[which]

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxir.engine.speculation.pace import Costs, Pace, Round
+from jaxir.engine.speculation.costs import Costs
+from jaxir.engine.speculation.pace import Pace, Round
 from jaxir.engine.speculation.policy import Policy
 from jaxir.ops import drafting, verify
 from jaxir.ops.tree import Tree, chain

@@ -6,27 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxir.engine.speculation.costs import Costs
 from jaxir.engine.speculation.policy import Policy
-from jaxir.ops.drafting import Shape
+from jaxir.ops.drafting import Draft, Shape
 
 _MEMORY = 0.95  # what a pass leaves of the weight of earlier ones
 _TOLERATED_LOSS = 1.5  # tokens
 _FIRST_REST, _LONGEST_REST = 32, 512  # passes
 _WORTH_REACHING = 0.2  # `adaptive` goes as deep as it expects to get this often
-
-
-class Costs(NamedTuple):
-    """Times, as multiples of a plain pass over the same batch."""
-
-    rows: tuple[float, ...]
-    """Of a pass over chains of 1, 2, ... nodes."""
-    branch: float
-    level: float
-    """Of one pass of the draft model."""
-
-    @staticmethod
-    def assumed(size: int, lanes: int = 1) -> "Costs":
-        return Costs((1.0, *(1.05 + min(0.08 * lanes, 0.7) * n for n in range(1, size))), 0.05, 0.15)
 
 
 class Round(NamedTuple):
@@ -37,6 +24,15 @@ class Round(NamedTuple):
     chances: list[float]
     by_grammar: bool
     emitted: list[int]
+
+    @staticmethod
+    def of(drafts: Draft, index: int, emitted: list[int], by_grammar: bool = False) -> "Round":
+        """From one of several drafts that are on the host."""
+        (tokens, parents, count), chances = drafts
+        nodes = index, slice(count[index])
+        return Round(
+            tokens[nodes].tolist(), parents[nodes].tolist(), chances[nodes].tolist(), by_grammar, emitted
+        )
 
     @property
     def depths(self) -> list[int]:

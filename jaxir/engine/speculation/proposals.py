@@ -1,10 +1,11 @@
 """The drafters that run inside the compiled loop, and the choice among them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.engine.speculation.draft_model import DraftPass
@@ -34,6 +35,13 @@ class Drafting(NamedTuple):
     """Where no seed was given, the draft model draws on its own, and is verified by residuals."""
     given: Tree
     """From the host, below a root that the loop fills in. A burst that has any is of one pass."""
+
+
+def host_tree(tokens: Sequence[int], parents: Sequence[int], size: int) -> Tree:
+    """One row of `Drafting.given`."""
+    return Tree._make(
+        [*(np.resize(np.array(each, np.int32), size) for each in (tokens, parents)), np.int32(len(tokens))]
+    )
 
 
 class Proposal(NamedTuple):

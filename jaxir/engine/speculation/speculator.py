@@ -1,8 +1,8 @@
 """The host's part of speculation: sets up each burst's drafts, and learns from how they fared."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
@@ -12,17 +12,14 @@ from jaxir.engine.burst import Passes
 from jaxir.engine.context import Context
 from jaxir.engine.request import Request
 from jaxir.engine.runner import Runner, Side, bucket
+from jaxir.engine.speculation.costs import Costs, measure
 from jaxir.engine.speculation.drafters import RequestDraft, prune, read_tree
-from jaxir.engine.speculation.pace import Costs, Pace, Round
+from jaxir.engine.speculation.pace import Pace, Round
 from jaxir.engine.speculation.policy import AUTO, TREE_SIZES, Policy
-from jaxir.engine.speculation.proposals import Drafting
+from jaxir.engine.speculation.proposals import Drafting, host_tree
 from jaxir.engine.work import Work
-from jaxir.ops.tree import Tree
 
 _TRIAL_PASSES = 2
-
-HostTree = tuple[list[int], list[int]]
-_BARE: HostTree = [0], [-1]
 
 
 class Defaults(NamedTuple):
@@ -93,13 +90,14 @@ class Speculator:
         key = lanes, size, side is not None
         costs = self.costs.get(key) or Costs.assumed(size, lanes)
         rows = [self._row(*each, costs, size, lanes, side) for each in running.items()]
-        spare = rows[0]._replace(by_model=np.False_)
         setup = Setup(
-            jax.tree.map(lambda *row: np.stack(row), *rows, *[spare] * (lanes - len(rows))), side, costs
+            jax.tree.map(lambda *row: np.stack(row), *rows, *rows[:1] * (lanes - len(rows))), side, costs
         )
         prices = any(each and each.drafter and each.pace.policy.kind == "auto" for each in own)
         if prices and key not in self.costs and min(reach) >= size and (not side or side.stops):
-            self.costs[key] = _measure(setup, trial)
+            self.costs[key] = measure(
+                setup.drafting, bool(side), lambda each: trial(setup._replace(drafting=each))
+            )
             return self.set_up(running, reach, lanes, trial)
         return setup
 
@@ -107,17 +105,11 @@ class Speculator:
         self, request: Request, passes: Passes, index: int, tokens: list[int], costs: Costs
     ) -> list[Round]:
         """Cut what the sequence in lane `index` was given into its passes, and learn from them."""
-        (ids, parents, sizes), chances = passes.drafts
-        ends = [
-            end for end, size in zip(passes.counts[:, index].tolist(), sizes[:, index], strict=True) if size
-        ]
+        own = jax.tree.map(lambda a: a[:, index], passes)
+        ends = own.counts[own.drafts.tree.count > 0].tolist()
         rounds = [
-            Round(
-                *(each[n, index, : sizes[n, index]].tolist() for each in (ids, parents, chances)),
-                bool(passes.by_grammar[n, index]),
-                tokens[start:end],
-            )
-            for n, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
+            Round.of(own.drafts, number, tokens[start:end], bool(own.by_grammar[number]))
+            for number, (start, end) in enumerate(pairwise([0, *ends]))
         ]
         if lane := self._lane(request):
             lane.pace.observe(rounds, costs)
@@ -161,7 +153,7 @@ class Speculator:
     ) -> Drafting:
         lane = self._lane(request) or _Lane(False, Pace(AUTO, False))
         pace, drafter = lane.pace, None if lane.pace.resting else lane.drafter
-        nodes, tree = min(pace.policy.most_nodes(pace.by_model, lanes), size - 1), _BARE
+        nodes, tree = min(pace.policy.most_nodes(pace.by_model, lanes), size - 1), ([0], [-1])
         budget = min(request.may_draft, 2**31 - 1)
         if callable(drafter) and budget:
             try:
@@ -179,7 +171,7 @@ class Speculator:
                 np.bool_(drafter == "ngram"),
                 np.float32(pace.grammar_trust * (lane.drafter is not False)),
                 np.bool_(request.unseeded),
-                _padded(tree, size),
+                host_tree(*tree, size),
             ]
         )
 
@@ -191,40 +183,3 @@ def _catch_up(runner: Runner, context: Context, size: int) -> None:
         runner.pages.recall(context, context.length - 1)
     while context.length - context.held > size:
         runner.prefill(context, context.length - 1)
-
-
-def _padded(tree: HostTree, size: int) -> Tree:
-    return Tree._make([*(np.resize(np.array(each, np.int32), size) for each in tree), np.int32(len(tree[0]))])
-
-
-def _measure(setup: Setup, trial: Callable[[Setup], None]) -> Costs:
-    """Time the burst's own program on its own sequences, with made-up drafts."""
-    real = setup.drafting
-    lanes, size = real.given.tokens.shape
-    no, ones = np.zeros(lanes, bool), np.ones(lanes, np.int32)
-    bare = real._replace(by_model=no, by_ngram=no, grammar_trust=0 * real.grammar_trust, budget=size * ones)
-
-    def given(parents: Sequence[int]) -> Drafting:
-        tree = _padded((list(range(len(parents))), list(parents)), size)
-        return bare._replace(given=jax.tree.map(lambda a: np.stack([a] * lanes), tree))
-
-    counts = sorted({1, 2, 4, size})
-    cases = [*(given(range(-1, count - 1)) for count in counts), given([-1, 0, 0, 0])]
-    if setup.side:
-        three_deep = real.shape._replace(width=ones, depth=3 * ones, nodes=3 * ones, priced=no)
-        cases.append(cases[0]._replace(by_model=real.by_model, shape=three_deep))
-
-    def seconds(drafting: Drafting) -> float:
-        start = time.perf_counter()
-        trial(setup._replace(drafting=drafting))
-        return time.perf_counter() - start
-
-    seconds(cases[0])  # which compiles
-    times = np.min([list(map(seconds, cases)) for _ in range(2)], 0)
-    times /= times[0]
-    rows = np.interp(np.arange(1, size + 1), counts, times[: len(counts)])
-    rows = 1 + np.cumsum(
-        np.maximum(np.diff(np.maximum.accumulate(rows), prepend=1), [0, *[0.01] * (size - 1)])
-    )
-    branch, level = (times[len(counts)] - rows[3]) / 2, (times[-1] - rows[3]) / 3 if setup.side else 0
-    return Costs(tuple(rows.tolist()), max(float(branch), 0.01), max(float(level), 0.01))

@@ -112,7 +112,15 @@ def run_pairs(
                 [t for chunk in each.chunks for t in chunk.tokens] for each in (request, plain)
             )
             yield Pair(
-                *(case.name, case.category, policy, request.rounds or []),
-                *(len(tokens), seconds, len(expected), plain_seconds, prefill, draft_prefill),
+                case.name,
+                case.category,
+                policy,
+                request.rounds or [],
+                len(tokens),
+                seconds,
+                len(expected),
+                plain_seconds,
+                prefill,
+                draft_prefill,
                 same=tokens == expected if repeatable else None,
             )

@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxir.engine.runner import bucket
-from jaxir.engine.speculation.pace import Costs, Pace, Round
+from jaxir.engine.speculation.costs import Costs
+from jaxir.engine.speculation.pace import Pace, Round
 from jaxir.engine.speculation.policy import TREE_SIZES, Policy
 from jaxir.evaluate.speculation.runs import Pair
 from jaxir.ops.drafting import MAX_WIDTH, Draft, Frontier, Offers, Shape, grow, offers_from
@@ -42,13 +43,10 @@ def simulate(policies: Sequence[str], temperature: float, seed: int) -> Iterator
             for key in jax.random.split(jax.random.key(seed % 2**31), _PASSES):
                 shapes = [pace.shape(costs, 0 if pace.resting else nodes) for pace in paces]
                 shape = jax.tree.map(lambda *row: np.stack(row), *shapes)
-                ((tokens, parents, counts), chances), verdict = jax.device_get(
-                    _pass(*tables, roots, shape, key, temperature > 0)
-                )
-                for row, (pace, count) in enumerate(zip(paces, counts, strict=True)):
-                    emitted = [token for token in verdict.tokens[row].tolist() if token >= 0]
-                    seen = Round(
-                        *(each[row, :count].tolist() for each in (tokens, parents, chances)), False, emitted
+                drafts, verdict = jax.device_get(_pass(*tables, roots, shape, key, temperature > 0))
+                for row, pace in enumerate(paces):
+                    seen = Round.of(
+                        drafts, row, [token for token in verdict.tokens[row].tolist() if token >= 0]
                     )
                     spent[row] += seen.cost(costs, not pace.resting)
                     pace.observe([seen], costs)

@@ -70,7 +70,9 @@ def replay(path: Path) -> Trace:
             {int(token): str(text) for token, text in document["texts"].items()},
             str(document["clock"]),
         )
-        for pair in pairs or [None]:
+        if not pairs:
+            raise ValueError("it has no runs")
+        for pair in pairs:
             _check(pair)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         if isinstance(error, JaxirError):
@@ -79,9 +81,9 @@ def replay(path: Path) -> Trace:
     return trace
 
 
-def _check(pair: Pair | None) -> None:
-    if not pair or not pair.rounds or not all(isinstance(each, str) for each in (pair.category, pair.policy)):
-        raise ValueError("a run is missing or empty")
+def _check(pair: Pair) -> None:
+    if not pair.rounds or not all(isinstance(each, str) for each in (pair.category, pair.policy)):
+        raise ValueError("a run is empty or unnamed")
     for name in ("tokens", "seconds", "plain_tokens", "plain_seconds"):
         check_number(f"a trace's {name}", getattr(pair, name), 1e-12, 1e12)
     size, lanes = TREE_SIZES[-1], 1 << (len(pair.rounds) - 1).bit_length()

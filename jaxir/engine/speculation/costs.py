@@ -1,0 +1,68 @@
+"""What a draft's rows, branches and levels cost on this device."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxir.engine.speculation.proposals import Drafting, host_tree
+
+_LEAST = 0.01  # timing is noisy, and nothing is free
+
+
+class Costs(NamedTuple):
+    """Times, as multiples of a plain pass over the same batch."""
+
+    rows: tuple[float, ...]
+    """Of a pass over chains of 1, 2, ... nodes."""
+    branch: float
+    level: float
+    """Of one pass of the draft model."""
+
+    @staticmethod
+    def assumed(size: int, lanes: int = 1) -> "Costs":
+        return Costs((1.0, *(1.05 + min(0.08 * lanes, 0.7) * n for n in range(1, size))), 0.05, 0.15)
+
+
+def measure(real: Drafting, has_model: bool, trial: Callable[[Drafting], None]) -> Costs:
+    """Time a burst's own program on its own sequences, with made-up drafts. `trial` runs one pass."""
+    lanes, size = real.given.tokens.shape
+
+    def every(value: Any, dtype: type = np.int32) -> Any:
+        return np.full(lanes, value, dtype)
+
+    def given(parents: Sequence[int]) -> Drafting:
+        tree = jax.tree.map(lambda a: np.stack([a] * lanes), host_tree(range(len(parents)), parents, size))
+        return Drafting(
+            real.shape,
+            every(size),
+            every(False, bool),
+            every(False, bool),
+            every(0, np.float32),
+            real.unseeded,
+            tree,
+        )
+
+    def seconds(drafting: Drafting) -> float:
+        start = time.perf_counter()
+        trial(drafting)
+        return time.perf_counter() - start
+
+    counts = sorted({1, 2, 4, size})
+    cases = [given(range(-1, count - 1)) for count in counts]
+    if has_model:
+        three_deep = real.shape._replace(
+            width=every(1), depth=every(3), nodes=every(3), priced=every(False, bool)
+        )
+        cases += [given([-1, 0, 0, 0]), cases[0]._replace(by_model=real.by_model, shape=three_deep)]
+    seconds(cases[0])  # which compiles
+    times = np.min([list(map(seconds, cases)) for _ in range(2)], 0)
+    times /= times[0]
+    rows = np.maximum.accumulate(np.interp(np.arange(1, size + 1), counts, times[: len(counts)]))
+    rows = 1 + np.cumsum([0, *np.maximum(np.diff(rows), _LEAST)])
+    branch, level = (
+        np.maximum((times[-2:] - rows[3]) / (2, 3), _LEAST).tolist() if has_model else (_LEAST, 0.0)
+    )
+    return Costs(tuple(rows.tolist()), branch, level)
