@@ -89,8 +89,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("source", help="a Hugging Face folder or hub name")
     parser.add_argument("files", nargs="*", help="GGUF files of the same model")
-    parser.add_argument("--questions", type=int, default=12, help="how many to time; 0 for none")
-    parser.add_argument("--rows", type=int, nargs="*", default=[1_000, 3_000, 10_000], help="sizes of job")
+    parser.add_argument("--questions", type=int, default=8, help="how many to time; 0 for none")
+    parser.add_argument("--rows", type=int, nargs="*", default=[100, 1_000, 10_000], help="sizes of job")
     given = parser.parse_args()
     os.environ.update(tasks.OFFLINE)
     with tempfile.TemporaryDirectory() as folder:
