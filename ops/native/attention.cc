@@ -22,8 +22,14 @@ struct Cell {
 
 template <class T, class Convert>
 void store_floats(const float* x, int64_t size, const Plane& plane, Cell cell, Convert convert) {
-  T* codes = reinterpret_cast<T*>(plane.codes);
-  for (int64_t i = 0; i < size; ++i) codes[cell.index(i, plane.width)] = convert(x[i]);
+  T* codes = reinterpret_cast<T*>(plane.codes) + cell.index(0, plane.width);
+  const int64_t stride = cell.across ? kPage : 1;
+  for (int64_t start = 0; start < size; start += kRun) {
+    const int64_t count = std::min<int64_t>(kRun, size - start);
+    T run[kRun];
+    for (int64_t i = 0; i < count; ++i) run[i] = convert(x[start + i]);
+    for (int64_t i = 0; i < count; ++i) codes[(start + i) * stride] = run[i];
+  }
 }
 
 // Each run's value of largest magnitude becomes the code 0, which stands for -2^(Bits - 1).
@@ -89,7 +95,8 @@ struct Span {
 }  // namespace
 
 void run(const Attention& op) {
-  parallel_for(op.kv_heads * op.rows, op.rows > 8,
+  // Head by head, as below, so that the core that writes a page is the one that reads it.
+  parallel_for(op.kv_heads * op.rows, op.kv_heads * op.rows >= 16,
                [&](int64_t task) { store_row(op, task % op.rows, task / op.rows); });
 
   thread_local std::vector<Span> own_spans;

@@ -40,6 +40,12 @@ struct PageReader {
     return code * load_halves(scale);
   }
 
+  // Ask for the bytes of kStrip of the page's `width` dimensions.
+  INLINE void prefetch(int64_t strip) const {
+    constexpr int kBytes = kStrip * kPage * kBits / 8;
+    UNROLL for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(codes + strip * kBytes + at, 0, 2);
+  }
+
  private:
   // The element of `codes` that holds dimension i. A byte of Q4 holds i and i + 16 of a run.
   static INLINE uint64_t unit(uint64_t i) { return kBits == 4 ? i / kRun * 16 + i % 16 : i; }
@@ -103,10 +109,11 @@ struct Softmax {
 };
 
 // out[query] += weights[query] times the page's values. A cell that no query sees may hold anything.
-template <class Value>
-INLINE void add_values(Value value, uint32_t seen, const float* weights, float* out, int64_t width,
+template <class Value, class BeforeStrip>
+INLINE void add_values(Value value, BeforeStrip before_strip, uint32_t seen, const float* weights, float* out, int64_t width,
                        int64_t queries) {
   for (int cell = 0; cell < kPage; cell += kStrip) {
+    before_strip(cell / kStrip);
     const uint32_t strip = seen >> cell & 0xff;
     if (!strip) continue;
     const auto weight = [&](int k, int column) { return strip >> k & 1 ? value(cell + k, column) : Floats{}; };
@@ -139,10 +146,17 @@ void attend(const Attention& op, const QueryGroup& group, float* scratch) {
     for (int64_t i = 0; i < n; ++i) seen |= visible[i] = visible_cells(op, group.queries[i], start);
     if (!seen) continue;
     const PageReader<Kind> keys(op.keys, page * op.kv_heads + group.kv_head);
+    // Pages lie apart, so the processor cannot foresee the next: this head's, or the next head's first.
+    const bool is_last = start + kPage > last;
+    const int64_t next_page = group.table[is_last ? (prefix ? 0 : first / kPage) : start / kPage + 1];
+    const int64_t next = next_page * op.kv_heads + group.kv_head + is_last;
+    const bool has_next = next >= 0 && next < op.pages * op.kv_heads;
+    const PageReader<Kind> next_keys(op.keys, has_next * next), next_values(op.values, has_next * next);
 
     alignas(64) float scores[kQueries * kPage];
     std::memset(scores, 0, n * kPage * sizeof(float));
     for (int64_t j = 0; j < op.key_dim; j += kStrip) {
+      next_keys.prefetch(j / kStrip);
       multiply_strip([&](int k, int cell) { return keys.key(j + k, cell); }, q + j, key_width, scores, kPage, n);
     }
     for (int64_t i = 0; i < n; ++i) {
@@ -152,7 +166,8 @@ void attend(const Attention& op, const QueryGroup& group, float* scratch) {
     for (int64_t j = 0; j < width; j += kRun) {
       if (op.values.width) {
         const PageReader<Kind> values(op.values, page * op.kv_heads + group.kv_head);
-        add_values([&](int cell, int i) { return values.value(cell, j + i); }, seen, scores, out + j, width, n);
+        add_values([&](int cell, int i) { return values.value(cell, j + i); },
+                   [&](int strip) { next_values.prefetch(j / kStrip + strip); }, seen, scores, out + j, width, n);
         continue;
       }
       alignas(64) float turned[kPage][kRun];
@@ -162,7 +177,8 @@ void attend(const Attention& op, const QueryGroup& group, float* scratch) {
           for (int lane = 0; lane < kLanes; ++lane) turned[cell + lane][i] = lanes[lane];
         }
       }
-      add_values([&](int cell, int i) { return load<Floats>(&turned[cell][i]); }, seen, scores, out + j, width, n);
+      add_values([&](int cell, int i) { return load<Floats>(&turned[cell][i]); }, [](int) {}, seen, scores,
+                 out + j, width, n);
     }
   }
 

@@ -24,15 +24,16 @@ inline float from_half(uint16_t half) {
   return bit_cast<float>(bits | uint32_t(half & 0x8000) << 16);
 }
 
-// Rounds to even, and saturates instead of overflowing.
+// Rounds to even, and saturates instead of overflowing. It has no branch, so that loops vectorise.
 inline uint16_t to_half(float value) {
-  const uint32_t bits = bit_cast<uint32_t>(value) & 0x7fffffff;
-  const uint16_t sign = bit_cast<uint32_t>(value) >> 16 & 0x8000;
-  const float magnitude = bit_cast<float>(bits);
-  if (!(magnitude < kLargestHalf)) return sign | (magnitude == magnitude ? 0x7bff : 0x7e00);
+  const auto pick = [](bool first, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -uint32_t(first)); };
+  const int32_t bits = bit_cast<uint32_t>(value) & 0x7fffffff;
   // Adding 0.5 leaves a subnormal's bits, rounded, at the bottom of the significand.
-  if (magnitude < 0x1p-14f) return sign | (bit_cast<uint32_t>(magnitude + 0.5f) & 0x7ff);
-  return sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(bits) + 0.5f) & 0x7ff;
+  const uint32_t normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const uint32_t finite = pick(bits < bit_cast<int32_t>(0x1p-14f), subnormal, normal);
+  const uint32_t beyond = pick(bits > 0x7f800000, 0x7e00, 0x7bff);
+  return (bit_cast<uint32_t>(value) >> 16 & 0x8000) | pick(bits < bit_cast<int32_t>(kLargestHalf), finite, beyond);
 }
 
 inline uint16_t to_bfloat(float value) {

@@ -13,6 +13,7 @@ import jaxir
 from jaxir.engine import programs
 from jaxir.engine.speculation.costs import Costs
 from jaxir.ops import verify
+from jaxir.ops.mode import Mode
 from tests.reference import documents, published
 from tests.support import models
 from tests.support.compilations import compilations
@@ -284,3 +285,22 @@ def test_another_vocabulary_is_named(tiny_file, tmp_path):
         )
     with pytest.raises(jaxir.JaxirError, match=r"the draft model: .*absent"):
         jaxir.load(tiny_file, draft=tmp_path / "absent.gguf")
+
+
+def test_the_whole_loop_lowers_for_accelerators(tiny_file, monkeypatch):
+    class LoweredError(Exception):
+        pass
+
+    def export(*operands):
+        leaves, structure = jax.tree.flatten(operands)
+        flat = jax.jit(
+            lambda *leaves: jax.tree.leaves(programs._burst(*jax.tree.unflatten(structure, leaves)))
+        )
+        raise LoweredError(jax.export.export(flat, platforms=["cuda", "tpu"])(*leaves).mlir_module())
+
+    monkeypatch.setattr(programs, "burst", export)
+    monkeypatch.setattr("jaxir.api.load.choose_mode", lambda *_: Mode(activations="bf16"))
+    with pytest.raises(LoweredError, match="xbf16>") as lowered:
+        jaxir.load(tiny_file, draft=tiny_file, draft_policy=TREE).generate("a", schema=["yes", "no"])
+    assert "callback" not in str(lowered.value)
+    assert "jaxir_" not in str(lowered.value)
