@@ -10,6 +10,7 @@ import argparse
 import importlib.util
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -58,8 +59,9 @@ class Peer:
         """Each after the tool's own warm-up."""
         common = ["-m", path.absolute(), "-t", sizes.threads]
         done = run(*self.bench, *common, "-p", sizes.prefill, "-n", sizes.decode, "-r", 1, "-o", "json")
-        for test in json.loads(done.stdout[done.stdout.index("[\n") :]):
-            yield "prefill" if test["n_prompt"] else "decode", test["avg_ts"]
+        # ik_llama.cpp prints messages of its own amid the JSON.
+        for prompt, rate in re.findall(r'"n_prompt": (\d+).*?"avg_ts": ([\d.]+)', done.stdout, re.DOTALL):
+            yield "prefill" if int(prompt) else "decode", float(rate)
         for work, prompt, sequences in (("batch", 1, sizes.batch), ("held", sizes.held, 1)):
             if prompt and sequences:
                 cells = sequences * -(-(prompt + sizes.decode) // 256) * 256

@@ -96,7 +96,8 @@ struct Q5_K : Q5_1 { static constexpr int kSize = 256; };
 struct Q6_K : Layout { static constexpr int kSize = 256, kGroup = 16, kHighBits = 2, kZero = 32; };
 struct IQ4_NL : Layout {
   static constexpr int kZero = 128;
-  static constexpr uint8_t kLevels[] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+  static constexpr uint8_t kLevels[] = {1, 24, 45, 63, 79, 93, 106, 118,
+                                        129, 141, 153, 166, 181, 197, 217, 241};
 };
 struct IQ4_XS : IQ4_NL { static constexpr int kSize = 256; };
 struct MXFP4 : Layout {

@@ -1,11 +1,11 @@
 // Instantiates every kernel over the primitives that the including file has defined:
 //
-//   kFloatDepth, kInt8Vectors    how many vectors of weights fit in the registers
-//   kInt8Rows                    and how many rows' sums fit beside them
-//   kDotTakesUnsignedBytes       whether `dot` takes 8-bit codes as they are stored, or signed
-//   dot<Bits>(codes, x, at, sums)   sums[row][v] += each lane's codes[v] times x[row].codes[at ..], exactly
-//   look_up(table, codes)        for each byte, that entry of a table of 16
-//   fma, largest, total          a * b + c, and reductions over the lanes
+//   kFloatDepth, kInt8Vectors      how many vectors of weights fit in the registers
+//   kInt8Rows                      and how many rows' sums fit beside them
+//   kDotTakesUnsignedBytes         whether `dot` takes 8-bit codes as they are stored, or signed
+//   dot<Bits>(codes, x, at, sums)  sums[row][v] += each lane's codes[v] times x[row].codes[at ..], exactly
+//   look_up(table, codes)          for each byte, that entry of a table of 16
+//   fma, largest, total            a * b + c, and reductions over the lanes
 //   load_halves, load_shorts, load_signed_bytes, store_bytes    widening loads and a narrowing store
 #pragma once
 

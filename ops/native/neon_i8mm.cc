@@ -15,14 +15,16 @@ INLINE Vector high_halves(Vector a, Vector b) {
 }
 
 template <int Bits, int N>
-INLINE void dot(const Words (&codes)[kInt8Vectors][N], const Int8Run* x, int at, Ints (&sums)[1][kInt8Vectors]) {
+INLINE void dot(const Words (&codes)[kInt8Vectors][N], const Int8Run* x, int at,
+                Ints (&sums)[1][kInt8Vectors]) {
   dot_row(codes, x->codes + at, sums[0]);
 }
 
 // One instruction multiplies eight codes of two rows by eight of two columns. The columns' codes are
 // paired up in the same way for all rows, so the compiler does that once, outside the loop over them.
 template <int Bits, int N>
-INLINE void dot(const Words (&codes)[kInt8Vectors][N], const Int8Run* x, int at, Ints (&sums)[2][kInt8Vectors]) {
+INLINE void dot(const Words (&codes)[kInt8Vectors][N], const Int8Run* x, int at,
+                Ints (&sums)[2][kInt8Vectors]) {
   int32x4_t left[kInt8Vectors], right[kInt8Vectors];  // both rows' sums for lanes 0 and 1, and for 2 and 3
   UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
     left[v] = low_halves(sums[0][v], sums[1][v]);
