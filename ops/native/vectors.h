@@ -9,8 +9,12 @@
 #include "kernels.h"
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
+#if defined(__SANITIZE_ADDRESS__)  // with a check on every access, unrolled loops take minutes to compile
+#define UNROLL ROLLED
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace jaxir {
 namespace {
