@@ -319,7 +319,7 @@ def test_rows_are_read_only_a_little_ahead(tiny):
 def test_memory_does_not_grow_with_the_rows(job):
     def peak(count):
         job.write(
-            {"context": f"{n:05} asks " * 4, "continuation": "a", "note": "x" * 999} for n in range(count)
+            {"context": f"{n:05} asks " * 4, "continuation": "a", "note": "x" * 9999} for n in range(count)
         )
         tracemalloc.start()
         run_job(lambda: job.llm, job.source, job.target, {}, overwrite=True)
@@ -327,7 +327,7 @@ def test_memory_does_not_grow_with_the_rows(job):
         tracemalloc.stop()
         return size
 
-    _, few, many = map(peak, (100, 1_200, 3_600))
+    _, few, many = map(peak, (70, 150, 450))
     assert many - few < 2**20
 
 
