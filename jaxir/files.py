@@ -8,10 +8,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self, TextIO
+from typing import Any, Self, TextIO
 
 from jaxir.errors import JaxirError
 
+MAX_DEPTH = 200
 _SECONDS_BETWEEN_SYNCS = 5
 
 
@@ -126,3 +127,14 @@ def decode_text(data: bytes, name: str) -> str:
     except UnicodeDecodeError as error:
         raise JaxirError(f"{name} is not UTF-8 or UTF-16 (byte {error.start:,}); save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def too_deep(value: Any) -> bool:
+    """Whether parsed JSON is nested more than `MAX_DEPTH` deep."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        if not level:
+            return False
+    return True

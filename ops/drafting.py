@@ -104,8 +104,8 @@ def offers_from(
     shares = jax.nn.softmax(judged)
     peak, rank = shares.max(1, keepdims=True), jnp.arange(width, dtype=jnp.float32)[None]
     entropy = -jnp.where(shares > 0, shares * judged, 0).sum(1) - jnp.log(peak[:, 0])
-    ranked = jnp.where(rank == 0, 0.15 + 0.85 * peak, 0.8 * pick(shares, tokens))
-    drawn = jnp.where(rank == 0, 0.4 + 0.55 * peak, (0.6 - 0.55 * peak) * 0.5 ** (rank + 1))
+    ranked = jnp.where(rank == 0, 0.08 + 0.92 * peak, pick(shares, tokens))
+    drawn = jnp.where(rank == 0, 0.2 + 0.78 * peak, (0.8 - 0.78 * peak) * 0.65 * 0.5**rank)
     chances = jnp.where(top > -jnp.inf, jnp.where(sampled[:, None], drawn, ranked), -1)
     return Offers(tokens, chances, jnp.exp(entropy)), shares
 

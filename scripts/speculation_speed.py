@@ -5,21 +5,18 @@ python scripts/speculation_speed.py TARGET.gguf [--llama-cpp FOLDER --draft DRAF
 
 import argparse
 import json
-import socket
 import statistics
-import subprocess
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from servers import llama_server, serving
 
 import jaxir
-from jaxir import host
 from jaxir.evaluate.speculation import runs
 
 KEYS = [
@@ -68,43 +65,12 @@ def ratio(llm: jaxir.LLM, prompt: str, **keywords: Any) -> str:
     return f"{statistics.median(ratios[1:]):.2f} times, {usage.completion_tokens} tokens in {usage.passes}"
 
 
-@contextmanager
-def llama_server(folder: Path, *arguments: Any) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [
-        folder / "build/bin/llama-server",
-        "--port",
-        port,
-        "-t",
-        host.thread_count(),
-        "-c",
-        2048,
-        "-np",
-        1,
-    ]
-    with subprocess.Popen(
-        list(map(str, [*command, *arguments])), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError):
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
-                    break
-                time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}/completion"
-        finally:
-            server.terminate()
-
-
 def peer(llm: jaxir.LLM, options: argparse.Namespace) -> Iterator[str]:
     """Without a draft, speed hardly depends on the text, so one plain run serves both temperatures."""
     prompts = [runs.encode(llm, case, raw=False) for case in runs.read_cases(options.prompts, 1)]
     drafting = "-md", options.draft, "--spec-type", "draft-simple"
-    with (
-        llama_server(options.llama_cpp, "-m", options.target) as plain,
-        llama_server(options.llama_cpp, "-m", options.target, *drafting) as drafted,
-    ):
+    command = llama_server(options.llama_cpp, options.target)
+    with serving(*command) as plain, serving(*command, *drafting) as drafted:
         variants = {"plain": (plain, 0), "greedy": (drafted, 0), "at 0.8": (drafted, 0.8)}
         totals = {name: np.zeros(2) for name in variants}
         for ids in prompts:
@@ -117,7 +83,7 @@ def peer(llm: jaxir.LLM, options: argparse.Namespace) -> Iterator[str]:
                     "top_p": 1,
                     "min_p": 0,
                 }
-                with urllib.request.urlopen(address, json.dumps(body).encode()) as reply:
+                with urllib.request.urlopen(f"{address}/completion", json.dumps(body).encode()) as reply:
                     timings = json.load(reply)["timings"]
                 totals[name] += timings["predicted_n"], timings["predicted_ms"] / 1000
     rates = {name: tokens / seconds for name, (tokens, seconds) in totals.items()}

@@ -1,12 +1,13 @@
 """Translates between the bodies of OpenAI's completion endpoints and jaxir's keywords and results."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 from jaxir.engine.checks import check_integer
-from jaxir.engine.results import Completion, TokenLogprob
+from jaxir.engine.results import Chunk, Completion, TokenLogprob
 from jaxir.errors import ContextError, JaxirError
 from jaxir.text import Tokenizer
 
@@ -14,6 +15,7 @@ Json = dict[str, Any]
 
 CHAT_URL, COMPLETIONS_URL = "/v1/chat/completions", "/v1/completions"
 MAX_CHOICES = 1_024
+UNSCORED = math.inf  # stands for the log-probability of a prompt's first token, which has none
 
 _SHARED = (
     *(
@@ -61,13 +63,19 @@ def read_request(url: Any, body: Any) -> Call:
     }
     if (subject := "messages" if chat else "prompt") not in given:
         raise JaxirError(f"a request to {url} needs {subject!r}")
-    prompts = [_messages(given.pop(subject))] if chat else _prompts(given.pop(subject))
+    prompts = [read_messages(given.pop(subject))] if chat else _prompts(given.pop(subject))
     check_integer("n", n := given.pop("n", 1), 1, MAX_CHOICES // len(prompts) or 1)
 
     keywords = {name: given.pop(name) for name in _SHARED + _CHAT_ONLY * chat if name in given}
     keywords |= {ours: given.pop(name) for name, ours in _RENAMED.items() if name in given}
     if chat and "chat_template_kwargs" in given:
         keywords["template"] = given.pop("chat_template_kwargs")
+    if (
+        chat
+        and "reasoning_effort" in given
+        and isinstance(variables := keywords.get("template", {}), Mapping)
+    ):
+        keywords["template"] = {"reasoning_effort": given.pop("reasoning_effort"), **variables}
     if (schema := _schema(given.pop("response_format", {"type": "text"}))) is not None:
         keywords["schema"] = schema
     logprobs, top = given.pop("logprobs", False), given.pop("top_logprobs", 0) if chat else 0
@@ -82,23 +90,42 @@ def read_request(url: Any, body: Any) -> Call:
 
 
 def response_body(
-    call: Call, completions: Sequence[Completion], tokenizer: Tokenizer, id: str, created: int
+    call: Call,
+    completions: Sequence[Completion],
+    tokenizer: Tokenizer,
+    id: str,
+    created: int,
+    with_cache: bool = True,
 ) -> Json:
     """`completions` has `n` for the first prompt, then `n` for the next."""
-    read = sum(each.usage.prompt_tokens for each in completions[:: call.n])
-    written = sum(each.usage.completion_tokens for each in completions)
-    content = _message_choice if call.chat else _text_choice
+    content = _message_choice if call.chat else text_choice
+    choices = [
+        {"index": index, **content(each, tokenizer), "finish_reason": each.finish_reason}
+        for index, each in enumerate(completions)
+    ]
+    return heading(call, id, created) | {"choices": choices, "usage": usage(call, completions, with_cache)}
+
+
+def heading(call: Call, id: str, created: int, streamed: bool = False) -> Json:
     return {
         "id": f"{'chatcmpl' if call.chat else 'cmpl'}-{id}",
-        "object": "chat.completion" if call.chat else "text_completion",
+        "object": "chat.completion" + ".chunk" * streamed if call.chat else "text_completion",
         "created": created,
         "model": call.model or "jaxir",
-        "choices": [
-            {"index": index, **content(each, tokenizer), "finish_reason": each.finish_reason}
-            for index, each in enumerate(completions)
-        ],
-        "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
     }
+
+
+def usage(call: Call, completions: Sequence[Completion], with_cache: bool = True) -> Json:
+    """What was cached depends on other requests, so a result that must be repeatable leaves it out."""
+    firsts = [each.usage for each in completions[:: call.n]]
+    read, written = (
+        sum(each.prompt_tokens for each in firsts),
+        sum(each.usage.completion_tokens for each in completions),
+    )
+    counts: Json = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    if with_cache:
+        counts["prompt_tokens_details"] = {"cached_tokens": sum(each.cached_tokens for each in firsts)}
+    return counts
 
 
 def error_object(error: JaxirError) -> Json:
@@ -106,7 +133,7 @@ def error_object(error: JaxirError) -> Json:
     return {"message": str(error), "type": "invalid_request_error", "param": None, "code": code}
 
 
-def _messages(messages: Any) -> Any:
+def read_messages(messages: Any) -> Any:
     if not isinstance(messages, list):
         return messages
     return [
@@ -147,6 +174,14 @@ def _message_choice(completion: Completion, tokenizer: Tokenizer) -> Json:
     return {"message": message, "logprobs": {"content": token_logprobs(completion.logprobs, tokenizer)}}
 
 
+def delta_choice(chunk: Chunk, tokenizer: Tokenizer, is_first: bool) -> Json:
+    delta: Json = {"role": "assistant", "content": ""} if is_first else {}
+    calls = [{"index": index, **call} for index, call in enumerate(chunk.tool_calls)]
+    parts = {"content": chunk.text, "reasoning_content": chunk.reasoning, "tool_calls": calls}
+    scores = None if chunk.logprobs is None else {"content": token_logprobs(chunk.logprobs, tokenizer)}
+    return {"delta": delta | {name: part for name, part in parts.items() if part}, "logprobs": scores}
+
+
 def token_logprobs(scores: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
     """In the form that a chat's choice has them."""
 
@@ -160,19 +195,21 @@ def token_logprobs(scores: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list
     ]
 
 
-def _text_choice(completion: Completion, tokenizer: Tokenizer) -> Json:
+def text_choice(completion: Completion | Chunk, tokenizer: Tokenizer, offset: int = 0) -> Json:
     if (scores := completion.logprobs) is None:
         return {"text": completion.text, "logprobs": None}
     pieces = [_bytes(each.token, tokenizer) for each in scores]
     characters = (sum(byte & 0xC0 != 0x80 for byte in piece) for piece in pieces)
     logprobs = {
         "tokens": list(map(_spelled, pieces)),
-        "token_logprobs": [each.logprob for each in scores],
+        "token_logprobs": [None if each.logprob == UNSCORED else each.logprob for each in scores],
         "top_logprobs": [
             {_spelled(_bytes(token, tokenizer)): logprob for token, logprob in each.top.items()}
+            if each.logprob != UNSCORED
+            else None
             for each in scores
         ],
-        "text_offset": list(accumulate(characters, initial=0))[:-1],
+        "text_offset": list(accumulate(characters, initial=offset))[:-1],
     }
     return {"text": completion.text, "logprobs": logprobs}
 

@@ -10,7 +10,7 @@ import typer
 
 import jaxir
 from jaxir import host
-from jaxir.cli import batch, evaluate, files, measure, speculate, talk
+from jaxir.cli import batch, evaluate, files, measure, serve, speculate, talk
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     talk.run,
     talk.chat,
+    serve.serve,
     files.convert,
     files.inspect,
     batch.batch,

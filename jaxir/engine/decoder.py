@@ -30,6 +30,7 @@ class Decoder:
         self.speculator = speculator
         self._steering: tuple[list[Request], Steering] | None = None
         self._pass_seconds = _STREAM_SECONDS
+        self.grammar_rows: int | None = None
 
     def forget(self, work: Work) -> None:
         self.speculator.forget(work)
@@ -77,7 +78,12 @@ class Decoder:
                 rounds = self.speculator.rounds(request, passes, lane, tokens, setup.costs)
             else:
                 rounds = [Round([0], [-1], [1.0], False, [token]) for token in tokens]
-            request.accept(rounds, _token_scores(scores, lane, tokens, request.options.logprobs))
+            if (alternatives := request.options.logprobs) is None:
+                request.accept(rounds, [])
+            else:
+                request.accept(
+                    rounds, TokenLogprob.many(tokens, Logprobs(*(a[lane] for a in scores)), alternatives)
+                )
             context.truncate(request.length)
             most_passes = max(most_passes, len(rounds))
         self._pass_seconds = seconds / most_passes
@@ -104,7 +110,7 @@ class Decoder:
             rows = [each.options.sampler(model, each.prompt_length) for each in requests]
             sampler = jax.device_put(jax.tree.map(lambda *row: np.stack(row), *rows, *rows[:1] * spare))
             grammars = [each.options.schema for each in requests] + [None] * spare
-            tables = model.lexicon.vocabulary.stack(grammars) if any(grammars) else None
+            tables = model.lexicon.vocabulary.stack(grammars, self.grammar_rows) if any(grammars) else None
             self._steering = requests, Steering(sampler, tables)
         return self._steering[1]
 
@@ -114,15 +120,3 @@ def _padded(rows: Sequence[Any], shape: tuple[int, int], filler: int) -> Int[np.
     for target, row in zip(array, rows, strict=False):
         target[: len(row)] = row[: len(target)]
     return array
-
-
-def _token_scores(
-    scores: Logprobs, lane: int, tokens: list[int], alternatives: int | None
-) -> list[TokenLogprob]:
-    if alternatives is None:
-        return []
-    chosen, ids, top = (array[lane, : len(tokens)].tolist() for array in scores)
-    return [
-        TokenLogprob(token, chosen[step], dict(zip(ids[step][:alternatives], top[step], strict=False)))
-        for step, token in enumerate(tokens)
-    ]

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxir.engine.burst import Burst, Drawn, Limits
 from jaxir.engine.context import Private
 from jaxir.engine.speculation.proposals import Drafting
 from jaxir.engine.steering import Steering
 from jaxir.ops.cache import Pool
-from jaxir.ops.sampling import best, log_softmax
+from jaxir.ops.sampling import Logprobs, logprobs
 from jaxir.trace import state as states
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
@@ -95,11 +95,8 @@ def head(model: Model, hidden: Hidden) -> Float[Array, "rows vocab"]:
 
 
 @jax.jit
-def score(
-    model: Model, hidden: Hidden, targets: Int[Array, " rows"]
-) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
-    logits = run_head(model, hidden)
-    return jnp.take_along_axis(log_softmax(logits), targets[:, None], 1)[:, 0], best(logits) == targets
+def score(model: Model, hidden: Hidden, targets: Int[Array, " rows"]) -> Logprobs:
+    return logprobs(run_head(model, hidden), targets)
 
 
 @partial(jax.jit, static_argnames="ctx", keep_unused=True)  # which puts the result on the model's mesh

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from jaxir.ops.sampling import Logprobs
+
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 """An error means that the grammar and the token sets together left no legal token."""
 
@@ -16,6 +18,15 @@ class TokenLogprob:
     logprob: float
     top: dict[int, float]
     """The likeliest tokens at this position, best first."""
+
+    @staticmethod
+    def many(tokens: Sequence[int], scores: Logprobs, alternatives: int) -> list["TokenLogprob"]:
+        """From arrays on the host, whose first rows belong to these tokens."""
+        rows = zip(tokens, *(each[: len(tokens)].tolist() for each in scores), strict=True)
+        return [
+            TokenLogprob(token, own, dict(zip(ids[:alternatives], top, strict=False)))
+            for token, own, ids, top in rows
+        ]
 
 
 @dataclass(frozen=True)

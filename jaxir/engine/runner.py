@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxir.engine import programs
 from jaxir.engine.burst import Drawn
@@ -17,6 +17,7 @@ from jaxir.engine.context import Context, Private
 from jaxir.engine.pages import Pages
 from jaxir.errors import ContextError
 from jaxir.ops.grammar import STATE_SIZE
+from jaxir.ops.sampling import Logprobs
 from jaxir.trace.model import Model
 from jaxir.trace.state import Rows
 from jaxir.trace.step import Hidden
@@ -118,17 +119,14 @@ class Runner:
     def _head(self, hidden: Hidden, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n vocab"]:
         return np.asarray(programs.head(self.model, _pick(hidden, rows, HEAD_BUCKETS)))[: len(rows)]
 
-    def score(
-        self, hidden: Hidden, rows: Int[np.ndarray, " n"], targets: Int[np.ndarray, " n"]
-    ) -> tuple[Float[np.ndarray, " n"], Bool[np.ndarray, " n"]]:
-        """Each target's log-probability after its row, and whether it is the likeliest token there."""
-        logprobs, greedy = np.empty(len(rows), np.float32), np.empty(len(rows), bool)
+    def score(self, hidden: Hidden, rows: Int[np.ndarray, " n"], targets: Int[np.ndarray, " n"]) -> Logprobs:
+        """Of each target after its row, on the host."""
+        parts = []
         for start in range(0, len(rows), SCORE_BUCKETS[-1]):
             part = slice(start, start + SCORE_BUCKETS[-1])
             picked = _pick(hidden, rows[part], SCORE_BUCKETS)
-            scored = programs.score(self.model, picked, np.resize(targets[part], len(picked.choice)))
-            logprobs[part], greedy[part] = (np.asarray(each)[: len(rows[part])] for each in scored)
-        return logprobs, greedy
+            parts.append(programs.score(self.model, picked, np.resize(targets[part], len(picked.choice))))
+        return jax.tree.map(lambda *each: np.concatenate(each)[: len(rows)], *parts)
 
     def warm(self, heads: bool) -> None:
         """Compile all but the decoding programs."""

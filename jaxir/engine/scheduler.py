@@ -31,6 +31,14 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._started)
 
+    def limit(self, lanes: int, grammar_rows: int) -> None:
+        """Keep to a few programs: no more lanes than these, and grammar tables of one size.
+
+        A request waits until its grammar fits beside the others'. It must fit alone.
+        """
+        self.runner.lanes = min(self.runner.lanes, lanes)
+        self.decoder.grammar_rows = grammar_rows
+
     def admit(self, works: Iterable[Work]) -> None:
         self._waiting.extend(works)
 
@@ -46,6 +54,12 @@ class Scheduler:
         with self.runner.lock:
             for work in works:
                 work.finished = True
+            self._drop_finished()
+
+    def fail_started(self, error: Exception) -> None:
+        with self.runner.lock:
+            for work in self._started:
+                work.fail(error)
             self._drop_finished()
 
     def finish(self, works: Sequence[Work]) -> None:
@@ -94,7 +108,7 @@ class Scheduler:
 
     def _choose(self) -> dict[Work, Context]:
         """The oldest works that fit. One that no longer does may lose its pages, and resumes later."""
-        while self._waiting and len(self._started) < self.runner.lanes:
+        while self._waiting and len(self._started) < self.runner.lanes and self._may_start(self._waiting[0]):
             if (work := self._waiting.popleft()).finished:
                 self._dropped(work)
             else:
@@ -105,6 +119,13 @@ class Scheduler:
         while count < len(started) and self._recall(*started[count]):  # what it shares, it need not fit
             count = self.runner.pages.fitting(stops)
         return dict(started[:count])
+
+    def _may_start(self, work: Work) -> bool:
+        most = self.decoder.grammar_rows
+        if not (most and isinstance(work, Request) and work.options.schema) or work.finished:
+            return True
+        grammars = [each.options.schema for each in (work, *self._started) if isinstance(each, Request)]
+        return self.runner.model.lexicon.vocabulary.rows([*grammars, None]) <= most
 
     def _context_for(self, work: Work) -> Context:
         if isinstance(work.prompt, Context):

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxir.engine.context import Context
-from jaxir.engine.results import Score
+from jaxir.engine.results import Score, TokenLogprob
 from jaxir.engine.runner import Runner
 from jaxir.engine.work import Work
+from jaxir.ops.sampling import Logprobs
 
 
 class Scoring(Work):
     """A continuation's last token is never run, so those that differ only there share all their rows."""
 
-    def __init__(self, context: Sequence[int], continuations: Sequence[list[int]]) -> None:
+    def __init__(
+        self, context: Sequence[int], continuations: Sequence[list[int]], alternatives: int | None = None
+    ) -> None:
         super().__init__(context)
         self._start = len(context)
         self._continuations = continuations
@@ -22,6 +25,9 @@ class Scoring(Work):
             self._runs.setdefault(tuple(ids[:-1]), []).append(number)
         self._logprobs = [np.zeros(len(ids)) for ids in continuations]
         self._greedy = [np.zeros(len(ids), bool) for ids in continuations]
+        self._alternatives = alternatives
+        self.token_logprobs: list[list[TokenLogprob]] = [[] for _ in continuations]
+        """Filled if `alternatives` is given."""
         self._next_row = self._start - 1
         self.longest = self._start + max(map(len, self._runs))
         """The most ids that its sequence will have."""
@@ -47,11 +53,15 @@ class Scoring(Work):
         if rows := range(max(start, self._next_row), context.held):
             places = slice(rows.start - fork, rows.stop - fork)
             targets = np.array([self._continuations[number][places] for number in numbers], np.int32)
-            logprobs, greedy = runner.score(hidden, np.tile(rows, len(numbers)) - start, targets.ravel())
-            for number, logprob, best in zip(
-                numbers, logprobs.reshape(targets.shape), greedy.reshape(targets.shape), strict=True
-            ):
-                self._logprobs[number][places], self._greedy[number][places] = logprob, best
+            scored = runner.score(hidden, np.tile(rows, len(numbers)) - start, targets.ravel())
+            for index, number in enumerate(numbers):
+                own = Logprobs(*(each[index * len(rows) : (index + 1) * len(rows)] for each in scored))
+                self._logprobs[number][places] = own.chosen
+                self._greedy[number][places] = own.top_ids[:, 0] == targets[index]
+                if self._alternatives is not None:
+                    self.token_logprobs[number] += TokenLogprob.many(
+                        targets[index].tolist(), own, self._alternatives
+                    )
             self._next_row = context.held
         if context.held == context.length:
             del self._runs[run]

@@ -1,7 +1,6 @@
 """What a result depends on besides its request, so that stored results are reused only where they hold."""
 
 import hashlib
-import json
 from typing import Any
 
 from jaxir.api.llm import LLM
@@ -15,7 +14,3 @@ def model_digest(llm: LLM) -> str:
 
 def arithmetic(llm: LLM) -> dict[str, Any]:
     return {"ctx": llm.ctx, "activations": llm.model.mode.activations, "kv_format": llm.model.kv_format}
-
-
-def derived_seed(*parts: Any) -> int:
-    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8])

@@ -68,10 +68,14 @@ class Vocabulary:
             self._bound[grammar] = self._bind(grammar._table)
         return self._bound[grammar]
 
-    def stack(self, grammars: Sequence[Grammar | None]) -> Tables:
+    def rows(self, grammars: Sequence[Grammar | None]) -> int:
+        """That a batch's tables need."""
+        return sum(max(map(len, self.bind(grammar or self._free))) for grammar in set(grammars))
+
+    def stack(self, grammars: Sequence[Grammar | None], smallest: int | None = None) -> Tables:
         """The device tables for a batch, with None for a free row. It binds what is not bound yet.
 
-        Rows with the same grammar share its table. The size is `SMALLEST_BUCKET` times a power of four.
+        Rows with the same grammar share its table. The size is `smallest` times a power of four.
         """
         rows = [grammar or self._free for grammar in grammars]
         bases, size = {}, 0
@@ -79,7 +83,7 @@ class Vocabulary:
             bases[grammar] = size
             table, listed = self.bind(grammar)
             size += max(len(table), len(listed))
-        bucket = SMALLEST_BUCKET
+        bucket = smallest or SMALLEST_BUCKET
         while bucket < size:
             bucket *= 4
         pool, suspects = np.zeros((bucket, layout.COLUMNS), np.int32), np.zeros(bucket, np.int32)

@@ -15,6 +15,7 @@ _INVISIBLE = [byte for byte in range(0x100) if byte not in _VISIBLE]
 _BYTES = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
     chr(0x100 + n): bytes([byte]) for n, byte in enumerate(_INVISIBLE)
 }
+_LONG = 2**16  # characters, past which it is worth the call that lets other threads run
 
 
 class BytePairs(Codec):
@@ -38,6 +39,8 @@ class BytePairs(Codec):
             if byte in data:
                 message = f"the vocabulary has no token for the byte 0x{byte.hex()}, so it is left out"
                 warnings.warn(message, JaxirWarning, stacklevel=1)
+        if len(text) > _LONG:
+            return self._model.encode_batch_fast([self._rewrite(text)])[0].ids
         return self._model.encode(self._rewrite(text)).ids
 
     def token_bytes(self, token: int) -> bytes:

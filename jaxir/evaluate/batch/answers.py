@@ -10,10 +10,10 @@ from jaxir.api.batcher import Batcher, Ticket
 from jaxir.api.llm import LLM
 from jaxir.engine.checks import check_integer
 from jaxir.engine.results import Completion, Score
+from jaxir.engine.seeds import derived_seed, seeds_from
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.admission import Admission, Overflow
 from jaxir.evaluate.batch.rows import CHAT, SAMPLING, SUBJECTS, Json, Row
-from jaxir.evaluate.identity import derived_seed
 from jaxir.evaluate.pipeline import Admitted, run_in_order
 
 Finish = Callable[[list[Any]], Json]
@@ -117,7 +117,9 @@ class Answerer:
         def finish(completions: list[Completion]) -> Json:
             for each in completions:
                 _check(each)
-            body = openai_format.response_body(call, completions, self._llm.tokenizer, str(row.id), created=0)
+            body = openai_format.response_body(
+                call, completions, self._llm.tokenizer, str(row.id), created=0, with_cache=False
+            )
             return {"response": {"status_code": 200, "request_id": str(row.id), "body": body}, "error": None}
 
         return finish
@@ -125,8 +127,7 @@ class Answerer:
     def _draws(self, row: Row, keywords: Json, n: int) -> list[Json]:
         """The id counts as text, so that a row draws the same from CSV as from JSON."""
         seed = keywords.get("seed", derived_seed(self._defaults["seed"], str(row.id)))
-        seeds = [seed, *(derived_seed(seed, index) for index in range(1, n))]
-        return [self._defaults | keywords | {"seed": each} for each in seeds]
+        return [self._defaults | keywords | {"seed": each} for each in seeds_from(seed, n)]
 
 
 def _used(row: Row) -> set[str]:

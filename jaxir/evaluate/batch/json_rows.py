@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from jaxir.errors import JaxirError
-from jaxir.evaluate.batch.rows import DECODER, MAX_CHARACTERS, MAX_DEPTH, Json
+from jaxir.evaluate.batch.rows import DECODER, MAX_CHARACTERS, Json
+from jaxir.files import MAX_DEPTH
 
 _CHUNK = 2**16
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")

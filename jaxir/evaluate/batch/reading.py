@@ -13,8 +13,8 @@ from typing import TextIO
 
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch import json_rows, tables
-from jaxir.evaluate.batch.rows import MAX_DEPTH, SUBJECTS, Json, Row, too_deep
-from jaxir.files import open_text
+from jaxir.evaluate.batch.rows import SUBJECTS, Json, Row
+from jaxir.files import MAX_DEPTH, open_text, too_deep
 
 _HEAD_CHARACTERS, _HEAD_LINES = 2**20, 100
 _OBJECT = re.compile(r"\s*\{")

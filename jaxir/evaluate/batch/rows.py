@@ -11,7 +11,6 @@ from jaxir.engine.options import Keywords
 Json = dict[str, Any]
 
 MAX_CHARACTERS = 2**25
-MAX_DEPTH = 200
 
 SUBJECTS = ("prompt", "messages", "context", "continuation", "choices")
 """These say what kind of row it is."""
@@ -54,13 +53,3 @@ DECODER = json.JSONDecoder(
     parse_float=_finite_or_text,
     parse_constant=lambda literal: None if literal == "NaN" else literal,
 )
-
-
-def too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        containers = [each for each in level if isinstance(each, dict | list)]
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
-        if not level:
-            return False
-    return True

@@ -16,10 +16,11 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from jaxir.api.llm import LLM
 from jaxir.api.load import load
 from jaxir.convert.sources import ModelSource
+from jaxir.engine.seeds import derived_seed
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.evaluate.harness.requests import Answers, Generation, Scoring
 from jaxir.evaluate.hosts import ALONE, Hosts
-from jaxir.evaluate.identity import derived_seed, model_digest
+from jaxir.evaluate.identity import model_digest
 
 _HARNESS_KEYWORDS = ("batch_size", "max_batch_size", "device")  # which jaxir settles for itself
 _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1}

@@ -1,0 +1,150 @@
+"""Turns a body into the engine's works, and what they give into OpenAI's replies."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from jaxir.api import openai_format
+from jaxir.api.chat import chat_request
+from jaxir.api.llm import LLM
+from jaxir.api.openai_format import Json
+from jaxir.engine.checks import check_integer
+from jaxir.engine.options import Options
+from jaxir.engine.request import Request
+from jaxir.engine.results import Chunk, Completion, TokenLogprob
+from jaxir.engine.scoring import Scoring
+from jaxir.engine.seeds import seeds_from
+from jaxir.engine.work import Work
+from jaxir.errors import ContextError, JaxirError
+from jaxir.serve.settings import Settings
+
+_DEFAULTS: dict[bool, Json] = {  # OpenAI's, by whether it is a chat
+    True: {"temperature": 1.0, "max_tokens": None, "parallel_tool_calls": True},
+    False: {"temperature": 1.0, "max_tokens": 16},
+}
+
+
+class Generation:
+    """One request to either completion route. Making it is quick; `prepare` may not be."""
+
+    def __init__(self, llm: LLM, settings: Settings, url: str, body: Json) -> None:
+        self._llm, self._settings = llm, settings
+        self._echo = url == openai_format.COMPLETIONS_URL and _flag(body, "echo")
+        self.streams = _flag(body, "stream")
+        options = body.get("stream_options") or {}
+        if not isinstance(options, dict):
+            raise JaxirError("stream_options must be an object")
+        self._reports_usage = _flag(options, "include_usage")
+        call = openai_format.read_request(url, body | {"echo": None} if self._echo else body)
+        self._call = replace(call, model=settings.name)
+        self.size = len(call.prompts) * call.n
+        if self.size > settings.max_n:
+            raise JaxirError(
+                f"n times the number of prompts may be at most {settings.max_n}, not {self.size}"
+            )
+        for name in ("schema", "tools"):
+            if (size := len(json.dumps(call.keywords.get(name)))) > settings.max_schema_bytes:
+                raise JaxirError(
+                    f"the {name} may take at most {settings.max_schema_bytes:,} bytes, not {size:,}"
+                )
+        self.has_grammar = bool(call.keywords.keys() & {"schema", "tools"})
+        self._id, self._created = secrets.token_hex(12), int(time.time())
+        self._requests: list[Request] = []
+        self._scorings: dict[int, Scoring] = {}
+        self._chunks: list[list[Chunk]] = [[] for _ in range(self.size)]
+        self._offsets = [0] * self.size
+
+    def prepare(self) -> list[Work]:
+        call = self._call
+        keywords = _DEFAULTS[call.chat] | call.keywords
+        if (seed := keywords.get("seed")) is not None:
+            check_integer("seed", seed, -(2**63), 2**64 - 1)
+        for number, prompt in enumerate(call.prompts):
+            seeds = [None] * call.n if seed is None else seeds_from(seed, call.n)
+            self._requests += [self._request(prompt, keywords | {"seed": each}) for each in seeds]
+            request = self._requests[-1]
+            self._check(request)
+            if self._echo and request.options.logprobs is not None and len(ids := _ids(request)) > 1:
+                self._scorings[number] = Scoring(ids[:1], [ids[1:]], request.options.logprobs)
+        return [*self._scorings.values(), *self._requests]
+
+    def add(self, index: int, chunk: Chunk) -> Iterator[Json]:
+        """Take a chunk of one choice, and give the events that stream it."""
+        if chunk.finish_reason == "error":
+            raise JaxirError("the schema and logit_bias together left no legal token")
+        is_first = not self._chunks[index]
+        if is_first and self._echo:
+            chunk = self._echoed(index, chunk)
+        self._chunks[index].append(chunk)
+        if not self.streams:
+            return
+        if self._call.chat:
+            choice = openai_format.delta_choice(chunk, self._llm.tokenizer, is_first)
+        else:
+            choice = openai_format.text_choice(chunk, self._llm.tokenizer, self._offsets[index])
+            self._offsets[index] += len(chunk.text)
+        yield self._event([{"index": index, **choice, "finish_reason": chunk.finish_reason}], None)
+
+    def last_events(self) -> list[Json]:
+        return (
+            [self._event([], openai_format.usage(self._call, self._completions()))]
+            if self._reports_usage
+            else []
+        )
+
+    def body(self) -> Json:
+        return openai_format.response_body(
+            self._call, self._completions(), self._llm.tokenizer, self._id, self._created
+        )
+
+    def _completions(self) -> list[Completion]:
+        return list(map(Completion.of, self._chunks))
+
+    def _event(self, choices: list[Json], usage: Json | None) -> Json:
+        head = openai_format.heading(self._call, self._id, self._created, streamed=True)
+        return head | {"choices": choices} | ({"usage": usage} if self._reports_usage else {})
+
+    def _request(self, prompt: Any, keywords: Json) -> Request:
+        prompts = self._llm._prompts
+        if self._call.chat:
+            return chat_request(prompts, prompt, self.streams, **keywords)
+        return prompts.request(prompts.encode(prompt), Options.parse(keywords, prompts.model), self.streams)
+
+    def _check(self, request: Request) -> None:
+        wanted, ctx = self._call.keywords.get("max_tokens", 0), self._llm.ctx
+        if (total := request.prompt_length + wanted) > ctx:
+            raise ContextError(
+                f"the prompt's {request.prompt_length:,} tokens and max_tokens of {wanted:,} make {total:,}, "
+                f"but the context holds {ctx:,}"
+            )
+        if grammar := request.options.schema:
+            rows, most = self._llm.model.lexicon.vocabulary.rows([grammar, None]), self._settings.grammar_rows
+            if rows > most:
+                raise JaxirError(f"the schema compiles to {rows:,} states, and this server allows {most:,}")
+
+    def _echoed(self, index: int, chunk: Chunk) -> Chunk:
+        number = index // self._call.n
+        prompt, ids, scores = self._call.prompts[number], _ids(self._requests[index]), chunk.logprobs
+        if scores is not None:
+            rest = self._scorings[number].token_logprobs[0] if number in self._scorings else []
+            scores = [TokenLogprob(ids[0], openai_format.UNSCORED, {}), *rest, *scores]
+        text = (
+            prompt
+            if isinstance(prompt, str)
+            else self._llm.tokenizer.decode([t for t in ids if t < len(self._llm.tokenizer)])
+        )
+        return replace(chunk, text=text + chunk.text, logprobs=scores)
+
+
+def _ids(request: Request) -> list[int]:
+    assert isinstance(request.prompt, list)
+    return request.prompt
+
+
+def _flag(body: Json, name: str) -> bool:
+    if not isinstance(value := body.get(name), bool | None):
+        raise JaxirError(f"{name} must be true or false")
+    return bool(value)

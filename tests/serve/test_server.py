@@ -1,0 +1,416 @@
+"""A real server process, driven by the official client. Its model is the tiny one, with a longer context."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import numpy as np
+import openai
+import pydantic
+import pytest
+from typer.testing import CliRunner
+
+import jaxir
+from jaxir.cli import app
+from tests.support import models, tasks
+from tests.support.server import KEY, serving
+
+CTX = 4096
+HELLO = [{"role": "user", "content": "a secret greeting"}]
+ENDLESS = {"prompt": "a", "max_tokens": CTX - 1, "ignore_eos": True, "temperature": 0}
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Bern"]}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+
+
+@pytest.fixture(scope="module")
+def model_file(tmp_path_factory):
+    """Its template opens a thinking block on request."""
+    template = models.CHATML + "{% if thinking %}<think>\n{% endif %}{# </think> #}"
+    metadata = {"llama.context_length": np.uint32(2 * CTX), "tokenizer.chat_template": template}
+    return models.write_llama(tmp_path_factory.mktemp("served") / "tiny.gguf", metadata=metadata)
+
+
+@pytest.fixture(scope="module")
+def llm(model_file):
+    return jaxir.load(model_file, ctx=CTX)
+
+
+@pytest.fixture(scope="module")
+def server(model_file):
+    options = "--ctx", CTX, "--max-batch", 2, "--max-queue", 62, "--max-n", 32, "--max-body-bytes", 300_000
+    with serving(model_file, model_file.parent, *options) as running:
+        running.compiled = running.metric("jaxir_compilations_total")
+        yield running
+
+
+@pytest.fixture
+def chat(server):
+    return lambda messages=HELLO, **keywords: server.client.chat.completions.create(
+        model="any", messages=messages, **keywords
+    )
+
+
+def test_health_the_key_and_the_model(server):
+    assert (server.while_warming, server.call("/health", key=None)[0]) == (503, 200)
+    routes = server.call("/openapi.json")[1]["paths"].keys() - {"/health"} | {"/openapi.json", "/absent"}
+    for route in routes:
+        for key in (None, "sesam", "é"):
+            status, body, _ = server.call(route, key=key)
+            assert (status, body["error"]["code"]) == (401, "invalid_api_key")
+    (model,) = server.client.models.list().data
+    assert (model.id, model.max_model_len) == ("tiny.gguf", CTX)
+    assert server.client.models.retrieve("tiny.gguf") == model
+
+
+def test_chat_streamed_or_not_is_the_engines(chat, llm):
+    settings = {
+        "temperature": 0.9,
+        "seed": 4,
+        "top_p": 0.9,
+        "presence_penalty": 0.5,
+        "max_tokens": 30,
+        "stop": ["zz"],
+    }
+    expected = llm.chat(HELLO, logprobs=3, **settings)
+    whole = chat(n=2, logprobs=True, top_logprobs=3, **settings)
+    first, second = whole.choices
+    assert (first.message.content, first.finish_reason) == (expected.text, expected.finish_reason)
+    assert second.message.content != expected.text
+    assert [each.logprob for each in first.logprobs.content] == [each.logprob for each in expected.logprobs]
+    assert [each.logprob for each in first.logprobs.content[0].top_logprobs] == [
+        *expected.logprobs[0].top.values()
+    ]
+
+    *chunks, last = chat(n=2, stream=True, stream_options={"include_usage": True}, **settings)
+    for choice in whole.choices:
+        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(each.delta.content or "" for each in own) == choice.message.content
+        assert (own[0].delta.role, own[-1].finish_reason) == ("assistant", choice.finish_reason)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+
+
+def test_a_second_turn_prefills_only_what_is_new(chat):
+    letters = {"logit_bias": {str(token): 30 for token in range(97, 123)}, "max_tokens": 20}
+    first = chat(**letters)
+    turns = [*HELLO, first.choices[0].message, {"role": "user", "content": "more"}]
+    assert chat(turns, **letters).usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+
+
+def test_echo_scores_the_prompt(server, llm):
+    call = {
+        "model": "any",
+        "prompt": ["hello", [104]],
+        "max_tokens": 2,
+        "temperature": 0,
+        "echo": True,
+        "logprobs": 2,
+    }
+    text, lone = server.client.completions.create(**call).choices
+    assert text.text == "hello" + llm.generate("hello", max_tokens=2).text
+    assert (text.logprobs.token_logprobs[0], text.logprobs.top_logprobs[0], len(lone.logprobs.tokens)) == (
+        None,
+        None,
+        3,
+    )
+    assert text.logprobs.text_offset[:6] == [0, 1, 2, 3, 4, 5]
+    (score,) = llm.score([("h", "ello")])
+    assert sum(text.logprobs.token_logprobs[1:5]) == pytest.approx(score.logprob)
+    streamed = [each.choices[0] for each in server.client.completions.create(stream=True, **call)]
+    assert [
+        p for each in streamed if not each.index for p in each.logprobs.token_logprobs
+    ] == text.logprobs.token_logprobs
+    assert (
+        server.call("/score", {"context": "h", "continuations": ["ello"]})[1]["scores"][0]["logprob"]
+        == score.logprob
+    )
+
+
+def test_tokenize_and_back(server, llm):
+    assert server.call("/tokenize", {"prompt": "é<|im_end|>"})[1]["tokens"] == [195, 169, models.TURN_END]
+    ids = server.call("/tokenize", {"messages": HELLO})[1]["tokens"]
+    assert len(ids) == llm.chat(HELLO, max_tokens=0).usage.prompt_tokens
+    assert server.call("/detokenize", {"tokens": ids})[1]["prompt"].startswith("<|im_start|>user\na secret")
+
+
+def test_parse_gives_a_pydantic_object(server):
+    class Pet(pydantic.BaseModel):
+        kind: Literal["cat", "dog"]
+        tame: bool
+
+    reply = server.client.chat.completions.parse(model="any", messages=HELLO, response_format=Pet, seed=0)
+    assert isinstance(reply.choices[0].message.parsed, Pet)
+
+
+def test_a_tool_round_trip_and_two_streamed_calls(chat):
+    asked = chat(tools=TOOLS, tool_choice="required", parallel_tool_calls=False, seed=0).choices[0]
+    (call,) = asked.message.tool_calls
+    assert (asked.finish_reason, call.function.name) == ("tool_calls", "weather")
+    assert json.loads(call.function.arguments)["city"] in ("Oslo", "Bern")
+    turns = [*HELLO, asked.message, {"role": "tool", "tool_call_id": call.id, "content": "sunny"}]
+    assert chat(turns, tools=TOOLS, max_tokens=3, seed=0).choices[0].message.content
+
+    def indices(seed):
+        chunks = chat(
+            tools=TOOLS, tool_choice="required", stream=True, seed=seed, temperature=50, max_tokens=400
+        )
+        return [each.index for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ()]
+
+    assert [0, 1] in map(indices, range(40))
+
+
+def test_reasoning_is_set_apart_and_has_a_budget(chat, llm):
+    expected = llm.chat(HELLO, template={"thinking": True}, reasoning_budget=5, max_tokens=30)
+    settings = {
+        "max_tokens": 30,
+        "temperature": 0,
+        "extra_body": {"chat_template_kwargs": {"thinking": True}, "reasoning_budget": 5},
+    }
+    message = chat(**settings).choices[0].message
+    assert 0 < len(message.reasoning_content) <= 5
+    assert (message.reasoning_content, message.content) == (expected.reasoning, expected.text)
+    deltas = [each.choices[0].delta for each in chat(stream=True, **settings)]
+    assert "".join(getattr(each, "reasoning_content", "") for each in deltas) == expected.reasoning
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        ({"prompt": [1] * (CTX + 1)}, 400, "4,097 tokens, but the context holds 4,096"),
+        (ENDLESS | {"max_tokens": CTX}, 400, "make 4,097, but the context holds 4,096"),
+        ({"prompt": "a", "n": 33}, 400, "at most 32"),
+        ({"prompt": "a", "temperature": -1}, 400, "temperature must be"),
+        ({"prompt": "a", "draft": "/etc/model.gguf"}, 400, "'draft' is not supported"),
+        ({"prompt": "\ud800"}, 400, "surrogate"),
+        ({"prompt": "a" * 300_000}, 413, "at most 300,000 bytes"),
+        (b'{"prompt": "a", "seed": NaN}', 400, "not JSON"),
+        (b"[" * 100_000, 400, "not JSON"),
+        *(
+            (
+                {
+                    "prompt": "a",
+                    "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+                },
+                400,
+                message,
+            )
+            for schema, message in [
+                ({"description": "a" * 140_000}, "at most 131,072 bytes"),
+                ({"$ref": "absent.json"}, "$ref"),
+                ({"enum": [f"{n:x}{n * 7919:030}" * 2 for n in range(400)]}, "this server allows 16,384"),
+            ]
+        ),
+    ],
+    ids=range(12),
+)
+def test_refusals_have_openais_shape(server, body, status, message):
+    got, reply, _ = server.call("/v1/completions", body)
+    assert (got, list(reply["error"])) == (status, ["message", "type", "param", "code"])
+    assert message in reply["error"]["message"]
+
+
+def test_the_client_raises_its_own_errors(server, chat):
+    with pytest.raises(openai.BadRequestError, match="context holds") as raised:
+        chat([{"role": "user", "content": "a" * CTX}])
+    assert raised.value.code == "context_length_exceeded"
+    with pytest.raises(openai.NotFoundError):
+        server.client.models.retrieve("other")
+    cornered = {"response_format": {"type": "json_object"}, "logit_bias": {"123": -1e39}}
+    with pytest.raises(openai.APIError, match="no legal token"):
+        list(server.client.completions.create(model="any", prompt="a", stream=True, extra_body=cornered))
+
+
+def test_a_full_queue_refuses_and_hanging_up_stops_work_at_any_stage(server):
+    generated = server.metric("jaxir_tokens_total", kind="completion")
+    prefilling = {"prompt": [[n] * (CTX - 1) for n in range(8)], "max_tokens": 1, "stream": True}
+    connections = [server.send(ENDLESS | {"n": 24})]
+    server.wait(lambda: server.metric("jaxir_pages_in_use"))
+    connections += [server.send(ENDLESS | {"n": 32, "stream": True}), server.send(prefilling)]
+    server.wait(lambda: server.metric("jaxir_sequences_open") == 64)
+    status, body, headers = server.call("/v1/completions", {"prompt": "a"})
+    assert (status, body["error"]["type"], headers["retry-after"]) == (429, "rate_limit_error", "1")
+    for connection in connections[1::-1]:
+        connection.close()
+    server.wait(lambda: server.metric("jaxir_sequences_open") <= 8)
+    connections[2].close()
+    server.settle()
+    assert server.metric("jaxir_pages_in_use") == 0
+    assert server.metric("jaxir_tokens_total", kind="completion") - generated < 8
+
+
+def test_a_reader_that_never_reads_and_a_costly_schema_hold_no_one_up(server):
+    costly = {"type": "string", "pattern": "^(a|b)*a(a|b){19}$"}
+    body = {
+        "prompt": "a",
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"anyOf": [costly] * 40}}},
+    }
+    with server.send(ENDLESS | {"stream": True, "logprobs": 20, "n": 4}), server.send(body):
+        server.wait(lambda: server.metric("jaxir_sequences_scheduled"))
+        assert server.call("/v1/completions", {"prompt": "a", "max_tokens": 3})[0] == 200
+        assert server.metric("jaxir_sequences_open") >= 4  # its replies are all made, and still unread
+    server.settle()
+
+
+def mixed_request(number):
+    rng = random.Random(number)
+    text = "shared opening " * rng.choice([0, 4, 20]) + str(number)
+    body = {
+        "seed": number,
+        "temperature": rng.choice([0, 1]),
+        "max_tokens": rng.choice([1, 9, 40]),
+        "stream": rng.random() < 0.5,
+    }
+    if rng.random() < 0.4:
+        return "/v1/completions", body | {
+            "prompt": text,
+            "n": rng.choice([1, 2]),
+            "echo": rng.random() < 0.3,
+            "logprobs": 1,
+        }
+    extra = rng.choice(
+        [
+            {},
+            {"stop": "e"},
+            {"tools": TOOLS},
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}},
+        ]
+    )
+    return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": text}]} | extra
+
+
+def choices_of(server, number):
+    status, reply, _ = server.call(*mixed_request(number))
+    assert status == 200
+    events = (
+        [reply] if isinstance(reply, dict) else [json.loads(line[6:]) for line in reply.split("\n\n")[:-2]]
+    )
+    return sorted((choice for event in events for choice in event["choices"]), key=lambda each: each["index"])
+
+
+def under_load(server, numbers):
+    def ask(number):
+        if number % 5:
+            return choices_of(server, number)
+        route, body = mixed_request(number)
+        with server.send(body | {"max_tokens": 500, "ignore_eos": True}, route):
+            time.sleep(number % 7 / 200)
+        return None
+
+    with ThreadPoolExecutor(32) as clients:
+        replies = dict(zip(numbers, clients.map(ask, numbers), strict=True))
+    server.settle()
+    return replies
+
+
+def test_under_load_each_reply_is_its_solo_run_and_nothing_compiles_or_leaks(server):
+    for number, reply in under_load(server, range(200)).items():
+        assert reply is None or reply == choices_of(server, number)
+    assert server.metric("jaxir_compilations_total") == server.compiled
+    assert server.metric("jaxir_pages_in_use") == 0
+
+
+@pytest.mark.slow
+def test_memory_is_flat_over_ten_times_that_load(server):
+    under_load(server, range(400))
+    before = server.metric("process_resident_memory_bytes")
+    under_load(server, range(400, 2400))
+    grown = server.metric("process_resident_memory_bytes") - before
+    print(f"from {before / 1e6:.0f} MB, it grew by {grown / 1e6:.1f}")
+    assert grown < 0.05 * before
+
+
+def test_an_idle_server_uses_no_processor(server):
+    server.settle()
+    before = server.metric("process_cpu_seconds_total")
+    time.sleep(2)
+    assert server.metric("process_cpu_seconds_total") - before < 0.06
+
+
+@pytest.mark.slow
+def test_the_harness_gets_the_scores_of_the_model_in_process(server, llm, tmp_path, monkeypatch):
+    for name, value in (tasks.OFFLINE | {"OPENAI_API_KEY": KEY}).items():
+        monkeypatch.setenv(name, value)
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    from jaxir.evaluate.harness import JaxirLM
+    from jaxir.evaluate.harness.tasks import find_tasks, run_tasks
+
+    remote = LocalCompletionsAPI(
+        f"{server.url}/v1/completions", "remote", auth_token=KEY, model="any", max_length=CTX, batch_size=4
+    )
+    found = find_tasks([str(tasks.write_task(tmp_path, kind, 3)) for kind in ("choice", "rolling")])
+    ours, theirs = (run_tasks(model, found, log_samples=True) for model in (JaxirLM(llm), remote))
+    for kind, samples in ours["samples"].items():
+        expected, got = (
+            np.float64([each["filtered_resps"] for each in own]) for own in (samples, theirs["samples"][kind])
+        )
+        np.testing.assert_allclose(got, expected, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_requests_made_from_the_description_cause_no_server_error(server, tmp_path):
+    command = [
+        sys.executable,
+        "-c",
+        "from schemathesis.cli import schemathesis as main; main()",
+        "run",
+        f"{server.url}/openapi.json",
+    ]
+    options = "--checks not_a_server_error --seed 0 --max-examples 60 "
+    options += "--phases coverage,fuzzing --suppress-health-check all"
+    done = subprocess.run(
+        [*command, *options.split(), "-H", f"Authorization: Bearer {KEY}"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + server.log.read_text()
+    assert server.metric("jaxir_requests_total", status="200") > 100
+    assert server.metric("jaxir_requests_total", status="500") == 0
+
+
+@pytest.mark.slow
+def test_a_draft_speeds_the_same_replies(model_file, llm, tmp_path):
+    with serving(
+        model_file,
+        tmp_path,
+        "--ctx",
+        CTX,
+        "--max-batch",
+        1,
+        "--draft",
+        "ngram",
+        "--draft-policy",
+        "fixed:nodes=15",
+    ) as own:
+        reply = own.call("/v1/completions", ENDLESS | {"max_tokens": 300})[1]
+        assert reply["choices"][0]["text"] == llm.generate("a", max_tokens=300, ignore_eos=True).text
+        assert own.metric("jaxir_tokens_total", kind="accepted") > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--api-key", " "], "--api-key is empty"), (["--port"], "cannot listen on 127.0.0.1")],
+)
+def test_bad_options_are_named_before_the_model_loads(server, options, message):
+    with pytest.raises(jaxir.JaxirError, match=message):
+        CliRunner().invoke(
+            app,
+            ["serve", "-m", "absent", *options, *[str(server.port)] * (len(options) % 2)],
+            catch_exceptions=False,
+        )
+
+
+def test_last_of_all_sigterm_drains_and_the_log_has_no_prompt(server):
+    stream = server.client.completions.create(
+        model="any", prompt="a", max_tokens=3000, stream=True, extra_body={"ignore_eos": True}
+    )
+    next(stream)
+    server.process.send_signal(signal.SIGTERM)
+    assert (len(list(stream)), server.process.wait(60)) == (2999, 0)
+    assert "secret" not in server.log.read_text()
+    assert "Traceback" not in server.log.read_text()
