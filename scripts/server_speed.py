@@ -69,9 +69,7 @@ def main() -> None:
     for name in engines:
         ratios = np.divide(rates["jaxir serve"], rates[name])[1:]
         rate, wait = (statistics.median(each[name][1:]) for each in (rates, waits))
-        print(
-            f"{name}: {rate:.0f} tokens/s, first token after {wait:.2f} s; ours is {np.round(sorted(ratios), 2)} times"
-        )
+        print(f"{name}: {rate:.0f} tokens/s, first after {wait:.2f} s; ours / it: {np.sort(ratios).round(2)}")
 
 
 if __name__ == "__main__":

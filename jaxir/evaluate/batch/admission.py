@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-import numpy as np
-
 from jaxir.api.batcher import Batcher, Ticket
 from jaxir.api.llm import LLM
-from jaxir.engine.prefixes import shared_length
+from jaxir.api.scoring import encode_pair
 from jaxir.errors import ContextError, JaxirError
 from jaxir.evaluate.batch.rows import CHAT, Json
 
@@ -32,7 +30,11 @@ class Admission:
             if keywords.get("tools"):  # whose definitions would be the first to go
                 raise
             self._check_may_cut(error)
-            ids = self.conversation(prompt, keywords.get("template")) if chat else self._ids(prompt)
+            ids = (
+                self.conversation(prompt, keywords.get("template"))
+                if chat
+                else self._llm._prompts.encode(prompt)
+            )
             room = min(keywords.get("max_tokens") or self._llm.ctx, self._llm.ctx // 2)
             kept = self._last(ids, self._llm.ctx - room)
             self.tickets.append(self._batcher.admit(kept, **(self._as_chat(keywords) if chat else keywords)))
@@ -42,7 +44,7 @@ class Admission:
             self.tickets.append(self._batcher.admit_score(context, choices))
         except ContextError as error:
             self._check_may_cut(error)
-            pairs = [self._split(context, choice) for choice in choices]
+            pairs = [encode_pair(self._llm._prompts, context, choice) for choice in choices]
             # All lose the same tokens, so that they can still be compared. The last token is never run.
             excess = max(len(before) + len(after) for before, after in pairs) - 1 - self._llm.ctx
             if any(len(before) <= excess for before, _ in pairs):
@@ -68,23 +70,6 @@ class Admission:
         self.cut = max(self.cut, len(ids) - count)
         bos = ids[:1] if self._llm.tokenizer.adds_bos and ids[0] == self._llm.tokenizer.bos_id else []
         return bos + ids[len(ids) - count + len(bos) :]
-
-    def _ids(self, prompt: Any) -> list[int]:
-        tokenizer = self._llm.tokenizer
-        return (
-            tokenizer.encode(prompt, tokenizer.adds_bos, special=True) if isinstance(prompt, str) else prompt
-        )
-
-    def _split(self, context: Any, choice: Any) -> tuple[list[int], list[int]]:
-        """By the boundary rule of `LLM.score`."""
-        before = self._ids(context)
-        if not isinstance(choice, str):
-            return before, choice
-        if not isinstance(context, str):
-            return before, self._llm.tokenizer.encode(choice, special=True)
-        whole = self._ids(context + choice)
-        cut = shared_length(np.array(before), np.array(whole))
-        return whole[:cut], whole[cut:]
 
     def _as_chat(self, keywords: Json) -> Json:
         """What makes a plain generation end where a reply does."""
