@@ -1,6 +1,7 @@
 """Downloads models from the Hugging Face hub."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
@@ -33,7 +34,11 @@ def download(repository: str, tag: str | None, weights: bool) -> Path:
             f"{repository} has no {tag or 'default'} file; after a colon, name one of: {', '.join(offered)}"
         )
     folder = _fetch(repository, _matching(files, _SETTINGS + _WEIGHTS if weights else _SETTINGS))
-    return to_gguf(folder, converted, type=tag) if tag and weights else folder
+    if not (tag and weights):
+        return folder
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "llama.cpp will not run")  # this copy is only for jaxir
+        return to_gguf(folder, converted, type=tag)
 
 
 def choose_gguf(files: Sequence[str], tag: str | None) -> list[str]:

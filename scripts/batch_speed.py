@@ -65,7 +65,7 @@ def five_shot(source: str, files: list[str], count: int, folder: Path) -> None:
 def growth(counts: list[int], folder: Path) -> None:
     """The whole command, on a model so small that the job's own costs show. The first run compiles."""
     model, rng = models.write_llama(folder / "tiny.gguf"), random.Random(0)
-    for label, count in [("cold", 100), *(("warm", count) for count in counts)]:
+    for label, count in [("cold", counts[0]), *(("warm", count) for count in counts)]:
         with (folder / "in.jsonl").open("w") as file:
             for number in range(count):
                 each = tasks.document(rng)
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("source", help="a Hugging Face folder or hub name")
     parser.add_argument("files", nargs="*", help="GGUF files of the same model")
     parser.add_argument("--questions", type=int, default=8, help="how many to time; 0 for none")
-    parser.add_argument("--rows", type=int, nargs="*", default=[100, 1_000, 10_000], help="sizes of job")
+    parser.add_argument("--rows", type=int, nargs="*", default=[1_000, 10_000], help="sizes of job")
     given = parser.parse_args()
     os.environ.update(tasks.OFFLINE)
     with tempfile.TemporaryDirectory() as folder:

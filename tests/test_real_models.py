@@ -7,6 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import jaxir
 from jaxir.convert import to_gguf
@@ -131,9 +132,46 @@ def unquantised(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("type", ["Q8_0", "Q4_0", "Q4_K_M"])
-def test_perplexity_is_llama_cpps(articles, unquantised, tmp_path, type):
-    llama_cpp("llama-quantize", unquantised, tmp_path / f"{type}.gguf", type)
-    assert_same_perplexity(tmp_path / f"{type}.gguf", articles)
+def test_perplexity_is_llama_cpps_and_speed_costs_no_more_accuracy(articles, unquantised, tmp_path, type):
+    llama_cpp("llama-quantize", unquantised, model := tmp_path / f"{type}.gguf", type)
+    assert_same_perplexity(model, articles)
+    ours, theirs = divergences_from_exact(model, articles, tmp_path / "logits")
+    print(f"{model.name}: KL from the exact path is {ours:.2e} here, {theirs:.2e} in llama.cpp")
+    assert ours < 1.2 * theirs
+
+
+def divergences_from_exact(model, text, saved, windows=2):
+    """llama-perplexity saves each window's ids and, for its second half, log-probabilities in 16 bits."""
+    llama_cpp(
+        "llama-perplexity",
+        "-m",
+        model,
+        "-f",
+        text,
+        "-c",
+        512,
+        "--chunks",
+        windows,
+        "--kl-divergence-base",
+        saved,
+    )
+    data = saved.read_bytes()
+    ids = np.frombuffer(data, np.int32, 512 * windows, offset=20).reshape(windows, 512)
+    rows = np.frombuffer(data, np.uint16, offset=20 + ids.nbytes).reshape(255 * windows, -1)
+    scale, least = rows[:, :4].copy().view(np.float32).T
+    exact, fast = (
+        log_softmax(np.concatenate([llm.logits(each)[256:511] for each in ids]), axis=1)
+        for llm in (
+            jaxir.load(model, precision=precision, ctx=512, cache_bytes=2**26)
+            for precision in ("exact", "fast")
+        )
+    )
+
+    def divergence(q):
+        """With all terms positive, so that the tail, which that file cuts off, can be left out."""
+        return np.where(exact > -12, np.exp(exact) * (exact - q - 1) + np.exp(q), 0).sum(1).mean()
+
+    return divergence(fast), divergence(rows[:, 4:] * scale[:, None] + least[:, None])
 
 
 @pytest.mark.slow

@@ -21,7 +21,8 @@ from jaxir.ops.grammar import STATE_SIZE
 from jaxir.ops.sampling import Logprobs
 
 _DEVICE_END_IDS = 16  # a burst ends early on these; the host catches any further ones
-_STREAM_SECONDS = 0.05  # between a stream's updates, where passes are shorter: each trip to the host costs
+# Between the updates of a stream, where passes are shorter. Each trip to the host costs, and more for many.
+_STREAM_SECONDS, _MOST_STREAM_SECONDS = 0.08, 0.16
 
 
 class Decoder:
@@ -56,8 +57,10 @@ class Decoder:
             sides = [side, setup.side] if setup and setup.side else [side]
             return sides, run_burst(sides, states, steering, limits, setup.drafting if setup else None)
 
-        once = limits._replace(passes=np.minimum(limits.passes, 1))  # type: ignore[arg-type]
-        setup = self.speculator.set_up(running, reach, lanes, lambda trial: run(trial, once))
+        def trial(setup: Setup, passes: int) -> None:
+            run(setup, limits._replace(tokens=limits.tokens * passes, passes=limits.passes.clip(0, passes)))
+
+        setup = self.speculator.set_up(running, reach, lanes, trial)
         start = time.perf_counter()
         sides, (drawn, grammar_states, results) = run(setup)
         seconds, scored = time.perf_counter() - start, bool(limits.wants_logprobs)
@@ -92,7 +95,8 @@ class Decoder:
         shared = [MAX_PASSES, *filter(None, map(self.speculator.most_passes, requests))]
         if streams := [request for request in requests if request.streaming]:
             waiting = any(request.length == request.prompt_length for request in streams)
-            shared.append(1 if waiting else max(round(_STREAM_SECONDS / self._pass_seconds), 1))
+            seconds = min(_STREAM_SECONDS * len(streams) ** 0.5, _MOST_STREAM_SECONDS)
+            shared.append(1 if waiting else max(round(seconds / self._pass_seconds), 1))
         return Limits._make(
             [
                 _padded([[count] for count in reach], (lanes, 1), 0)[:, 0],

@@ -105,18 +105,29 @@ def test_a_recurrent_windowed_mixture_as_target_and_as_draft(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
-    ["alternating windows", "dense then experts", "recurrent", "depth routing", "longrope", "turns", "plain"],
+    [
+        "alternating windows",
+        "dense then experts",
+        "recurrent",
+        "depth routing",
+        "longrope",
+        "turns",
+        "plain",
+        "mesh",
+    ],
 )
 def test_other_targets(tmp_path, kind):
     special = {
         "longrope": lambda: published.published("phi3_longrope"),
         "turns": lambda: documents.random_document(4),
         "plain": hybrid_document,
+        "mesh": lambda: documents.deep("dense", 4),
     }
     models.write_document(
         path := tmp_path / "model.gguf", special[kind]() if kind in special else documents.deep(kind, 4)
     )
-    llm = models.load(path, "plain", precision="exact") if kind == "plain" else jaxir.load(path)
+    keywords = {"plain": {"backend": "plain"}, "mesh": {"mesh": "data=2,tensor=2"}}
+    llm = models.load(path, precision="exact", **keywords[kind]) if kind in keywords else jaxir.load(path)
     prompt, settings = [4, 5, 6, 7], {"max_tokens": 50, "ignore_eos": True}
     expected = llm.generate(prompt, **settings)
     out = llm.generate(

@@ -385,7 +385,7 @@ def test_a_draft_speeds_the_same_replies(model_file, llm, tmp_path):
         "--draft",
         "ngram",
         "--draft-policy",
-        "fixed:nodes=15",
+        "fixed:nodes=7",
     ) as own:
         reply = own.call("/v1/completions", ENDLESS | {"max_tokens": 300})[1]
         assert reply["choices"][0]["text"] == llm.generate("a", max_tokens=300, ignore_eos=True).text

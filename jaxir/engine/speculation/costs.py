@@ -10,6 +10,7 @@ import numpy as np
 from jaxir.engine.speculation.proposals import Drafting, host_tree
 
 _LEAST = 0.01  # timing is noisy, and nothing is free
+_MARGIN = 0.1  # for that noise, and for the context, which grows after the timing: a close call stays plain
 
 
 class Costs(NamedTuple):
@@ -26,8 +27,8 @@ class Costs(NamedTuple):
         return Costs((1.0, *(1.05 + min(0.08 * lanes, 0.7) * n for n in range(1, size))), 0.05, 0.15)
 
 
-def measure(real: Drafting, has_model: bool, trial: Callable[[Drafting], None]) -> Costs:
-    """Time a burst's own program on its own sequences, with made-up drafts. `trial` runs one pass."""
+def measure(real: Drafting, has_model: bool, trial: Callable[[Drafting, int], None]) -> Costs:
+    """Time a burst's own program on its own sequences, with made-up drafts."""
     lanes, size = real.given.tokens.shape
 
     def every(value: Any, dtype: type = np.int32) -> Any:
@@ -45,9 +46,9 @@ def measure(real: Drafting, has_model: bool, trial: Callable[[Drafting], None]) 
             tree,
         )
 
-    def seconds(drafting: Drafting) -> float:
+    def seconds(drafting: Drafting, passes: int = 1) -> float:
         start = time.perf_counter()
-        trial(drafting)
+        trial(drafting, passes)
         return time.perf_counter() - start
 
     counts = sorted({1, 2, 4, size})
@@ -59,10 +60,12 @@ def measure(real: Drafting, has_model: bool, trial: Callable[[Drafting], None]) 
         cases += [given([-1, 0, 0, 0]), cases[0]._replace(by_model=real.by_model, shape=three_deep)]
     seconds(cases[0])  # which compiles
     times = np.min([list(map(seconds, cases)) for _ in range(2)], 0)
+    # A burst shares one trip to the host among its passes.
+    times -= min(seconds(cases[0], 0), seconds(cases[0], 0), 0.9 * times[0])
     times /= times[0]
     rows = np.maximum.accumulate(np.interp(np.arange(1, size + 1), counts, times[: len(counts)]))
     rows = 1 + np.cumsum([0, *np.maximum(np.diff(rows), _LEAST)])
     branch, level = (
         np.maximum((times[-2:] - rows[3]) / (2, 3), _LEAST).tolist() if has_model else (_LEAST, 0.0)
     )
-    return Costs(tuple(rows.tolist()), branch, level)
+    return Costs((1.0, *(rows[1:] + _MARGIN).tolist()), branch, level)

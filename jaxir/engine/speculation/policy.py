@@ -16,7 +16,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "fixed": {"width": 1, "depth": 4, "nodes": 15},
     "adaptive": {"width": 4, "depth": 8, "nodes": 15},
 }
-_ROWS = 64  # in the trees of a whole batch, past which a row costs what a pass does
+_FEW_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Policy:
             raise JaxirError(f'draft_policy must be text such as "fixed:width=2,depth=3", not {text!r}')
         return _parse(text)
 
-    def most_nodes(self, by_model: bool, lanes: int) -> int:
+    def most_nodes(self, lanes: int) -> int:
         """A tree's padding is not free, so `auto` keeps to sizes that can repay it."""
         if self.nodes is None:
-            return min(max(_ROWS // lanes, TREE_SIZES[0]), 8 if by_model else 16) - 1
+            return 7 if lanes <= _FEW_LANES else 3
         return self.nodes
 
 

@@ -61,7 +61,7 @@ class Speculator:
     def size(self, requests: Sequence[Request], lanes: int = 1) -> int:
         """The nodes that these requests' trees are padded to; 1 if none drafts."""
         paces = [lane.pace for lane in map(self._lane, requests) if lane]
-        nodes = max((each.policy.most_nodes(each.by_model, lanes) for each in paces), default=0)
+        nodes = max((each.policy.most_nodes(lanes) for each in paces), default=0)
         return bucket(nodes + 1, TREE_SIZES) if nodes else 1
 
     def most_passes(self, request: Request) -> int | None:
@@ -75,9 +75,9 @@ class Speculator:
         running: Mapping[Request, Context],
         reach: Sequence[int],
         lanes: int,
-        trial: Callable[[Setup], None],
+        trial: Callable[[Setup, int], None],
     ) -> Setup | None:
-        """`trial` runs one pass over this batch and throws it away. The first burst of a kind times some."""
+        """`trial` runs no pass or one over this batch, and throws it away. A kind's first burst times some."""
         requests = list(running)
         if (size := self.size(requests, lanes)) == 1:
             return None
@@ -96,7 +96,7 @@ class Speculator:
         prices = any(each and each.drafter and each.pace.policy.kind == "auto" for each in own)
         if prices and key not in self.costs and min(reach) >= size and (not side or side.stops):
             self.costs[key] = measure(
-                setup.drafting, bool(side), lambda each: trial(setup._replace(drafting=each))
+                setup.drafting, bool(side), lambda each, passes: trial(setup._replace(drafting=each), passes)
             )
             return self.set_up(running, reach, lanes, trial)
         return setup
@@ -153,7 +153,7 @@ class Speculator:
     ) -> Drafting:
         lane = self._lane(request) or _Lane(False, Pace(AUTO, False))
         pace, drafter = lane.pace, None if lane.pace.resting else lane.drafter
-        nodes, tree = min(pace.policy.most_nodes(pace.by_model, lanes), size - 1), ([0], [-1])
+        nodes, tree = min(pace.policy.most_nodes(lanes), size - 1), ([0], [-1])
         budget = min(request.may_draft, 2**31 - 1)
         if callable(drafter) and budget:
             try:

@@ -10,7 +10,7 @@ from jaxir.evaluate.speculation.runs import run
 from jaxir.trace.forward import check_parents
 
 _TOKENS = 32
-_POLICY = "fixed:width=2,depth=3"
+_POLICY = "fixed:width=2,depth=3,nodes=7"
 
 
 def inspect_drafter(llm: LLM, prompts: Sequence[list[int]]) -> Iterator[str]:

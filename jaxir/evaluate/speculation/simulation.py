@@ -32,7 +32,7 @@ def simulate(policies: Sequence[str], temperature: float, seed: int) -> Iterator
     target = rng.gumbel(size=(_VOCAB, _VOCAB)) * rng.uniform(1.3, 3.5, size=(_VOCAB, 1))
     noise, starts = rng.normal(size=target.shape), rng.integers(_VOCAB, size=_SEQUENCES, dtype=np.int32)
     for text in policies:
-        nodes = (policy := Policy.parse(text)).most_nodes(True, 1)
+        nodes = (policy := Policy.parse(text)).most_nodes(1)
         costs = Costs.assumed(bucket(nodes + 1, TREE_SIZES))
         for category, disturbance in DISTURBANCES.items():
             tables = [
