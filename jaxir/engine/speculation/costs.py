@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxir.engine.speculation.proposals import Drafting, host_tree
 
-_LEAST = 0.01  # timing is noisy, and nothing is free
-_MARGIN = 0.1  # for that noise, and for the context, which grows after the timing: a close call stays plain
+_LEAST = 0.04  # timing is noisy, and nothing is free
+_MARGIN = 0.2  # against that noise, where the other choice is a plain pass that risks nothing
+_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 0.6, 2, 7
 
 
 class Costs(NamedTuple):
@@ -59,13 +60,15 @@ def measure(real: Drafting, has_model: bool, trial: Callable[[Drafting, int], No
         )
         cases += [given([-1, 0, 0, 0]), cases[0]._replace(by_model=real.by_model, shape=three_deep)]
     seconds(cases[0])  # which compiles
-    times = np.min([list(map(seconds, cases)) for _ in range(2)], 0)
-    # A burst shares one trip to the host among its passes.
-    times -= min(seconds(cases[0], 0), seconds(cases[0], 0), 0.9 * times[0])
+    trip = min(seconds(cases[0], 0) for _ in range(3))  # to the host, which a burst's passes share
+    rounds: list[list[float]] = []
+    while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _SECONDS):
+        rounds.append([max(seconds(case) - trip, trip / 10) for case in cases])
+    times = np.median(rounds, 0)
     times /= times[0]
     rows = np.maximum.accumulate(np.interp(np.arange(1, size + 1), counts, times[: len(counts)]))
     rows = 1 + np.cumsum([0, *np.maximum(np.diff(rows), _LEAST)])
     branch, level = (
         np.maximum((times[-2:] - rows[3]) / (2, 3), _LEAST).tolist() if has_model else (_LEAST, 0.0)
     )
-    return Costs((1.0, *(rows[1:] + _MARGIN).tolist()), branch, level)
+    return Costs((1.0, *(rows[1:] + (0 if has_model else _MARGIN)).tolist()), branch, level)

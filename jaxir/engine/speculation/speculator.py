@@ -77,7 +77,7 @@ class Speculator:
         lanes: int,
         trial: Callable[[Setup, int], None],
     ) -> Setup | None:
-        """`trial` runs no pass or one over this batch, and throws it away. A kind's first burst times some."""
+        """`trial` runs no pass or one over this batch, and throws it away, so that it can be timed."""
         requests = list(running)
         if (size := self.size(requests, lanes)) == 1:
             return None
