@@ -3,8 +3,10 @@ PYTHON ?= python3
 PYTHON_NEXT ?= PYENV_VERSION=3.12 python3.12
 PROMPT ?= Explain in two sentences why the sky is blue.
 
-# Many tests compile the same programs, so they share a cache. Each worker takes whole files.
-TEST_CACHE := JAX_COMPILATION_CACHE_DIR=$(CURDIR)/build/xla JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.1
+# Many tests compile the same programs, so they share a cache. Each worker takes whole files, and the
+# references' threads must not spin on another worker's core.
+TEST_ENV := JAX_COMPILATION_CACHE_DIR="$(CURDIR)/build/xla" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.1 \
+	OMP_WAIT_POLICY=passive
 PYTEST_OPTIONS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 BIN := .venv/bin
@@ -18,17 +20,17 @@ export PROMPT
 
 # REFERENCES=1 adds the comparisons with transformers, which download three small models.
 test: .venv/.dev $(if $(REFERENCES),references)
-	JAXIR_TEST_REFERENCES=$(REFERENCES) $(TEST_CACHE) $(BIN)/pytest $(PYTEST_OPTIONS)
+	JAXIR_TEST_REFERENCES=$(REFERENCES) $(TEST_ENV) $(BIN)/pytest $(PYTEST_OPTIONS)
 
 # LLAMA_CPP=FOLDER, a checkout built in FOLDER/build, adds the comparisons with llama.cpp.
-test-full: test-slow test-next
-	$(MAKE) test REFERENCES=1
+test-full: REFERENCES := 1
+test-full: references test test-slow test-next
 
 test-slow: .venv/.dev references
-	JAXIR_TEST_REFERENCES=1 $(TEST_CACHE) $(BIN)/pytest $(PYTEST_OPTIONS) -m slow
+	JAXIR_TEST_REFERENCES=1 $(TEST_ENV) $(BIN)/pytest $(PYTEST_OPTIONS) -m slow
 
 test-next: .venv-next/.installed
-	$(TEST_CACHE) .venv-next/bin/pytest $(PYTEST_OPTIONS)
+	$(TEST_ENV) .venv-next/bin/pytest $(PYTEST_OPTIONS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -203,7 +203,8 @@ def test_a_bad_mesh_is_refused(tiny_file, mesh, message):
 
 
 @slow
-def test_a_second_start_on_a_mesh_finds_its_programs_compiled(path, tmp_path):
+def test_a_second_start_on_a_mesh_finds_its_programs_compiled(path, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     settings = {"JAXIR_CACHE": str(tmp_path), "JAX_LOG_COMPILES": "1", "JAX_NUM_CPU_DEVICES": "4"}
     command = [sys.executable, "-m", "jaxir", "run", "hi", "-n", "2", "-m", str(path), "--mesh", GRID]
     first, second = (

@@ -141,6 +141,7 @@ def test_an_error_is_one_line_and_a_failing_status():
 def test_a_second_start_finds_its_programs_compiled(tiny_file, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXIR_CACHE", str(tmp_path))
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     first, second = (command("run", "hi", "-m", tiny_file, "-n", 2) for _ in range(2))
     assert first.stdout == second.stdout
     assert [done.stderr.count(b"cache hit") for done in (first, second)] == [

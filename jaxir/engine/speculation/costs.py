@@ -24,8 +24,10 @@ class Costs(NamedTuple):
     """Of one pass of the draft model."""
 
     @staticmethod
-    def assumed(size: int, lanes: int = 1) -> "Costs":
-        return Costs((1.0, *(1.05 + min(0.08 * lanes, 0.7) * n for n in range(1, size))), 0.05, 0.15)
+    def assumed(size: int, lanes: int = 1, has_model: bool = True) -> "Costs":
+        """As on a CPU, where from about eight sequences on a row costs what its token is worth."""
+        first = 1.05 if has_model else 1 + _MARGIN
+        return Costs((1.0, *(first + min(0.11 * lanes, 1) * n for n in range(1, size))), 0.05, 0.15)
 
 
 def measure(real: Drafting, has_model: bool, trial: Callable[[Drafting, int], None]) -> Costs:

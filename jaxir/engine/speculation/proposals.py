@@ -91,7 +91,8 @@ def propose(
     draft = jax.lax.cond(drafting.by_ngram.any(), by_ngram, lambda: draft)
     by_grammar = sampled = jnp.zeros(len(root), bool)
     if steering.tables is not None:
-        wanted = (drafting.grammar_trust > 0) & (room > 1)
+        least = jnp.where(shape.priced, shape.node_price[:, 1:].min(1), 0)
+        wanted = (drafting.grammar_trust * _FORCED_CHANCE > least) & (room > 1)
         tokens = forced_tokens(steering.tables, state.grammar, wanted, length, model.mode)
         chances = jnp.where(tokens >= 0, _FORCED_CHANCE, 0).astype(jnp.float32)
         forced = from_guess(root, tokens, chances, shape._replace(trust=drafting.grammar_trust))
@@ -109,8 +110,21 @@ def propose(
             draft_state, drafting.by_model & (room > 0), shape
         )
         draft = _either(grows, grown, draft)
-    draft = draft._replace(tree=draft.tree._replace(count=jnp.where(room > 0, draft.tree.count, 0)))
+    count = jnp.where(room > 0, draft.tree.count, 0)
+    if not draft_model:
+        count = jnp.where(_pays(draft, shape, room > 0) | (given.count > 1).any(), count, count.clip(max=1))
+    draft = draft._replace(tree=draft.tree._replace(count=count))
     return Proposal(draft, by_grammar, sampled, odds), draft_state
+
+
+def _pays(draft: Draft, shape: Shape, active: Bool[Array, " batch"]) -> Bool[Array, ""]:
+    """A tree pass has a cost of its own, which the sequences with no draft bear too."""
+    own_cost = jnp.maximum(shape.node_price[:, 1] - shape.node_price[:, 2], 0)
+    profit = jnp.where(draft.tree.used, draft.chances - shape.node_price, 0)[:, 1:].sum(1)
+    drafts = draft.tree.count > 1
+    return (jnp.where(drafts, profit, -own_cost).sum(where=active) > 0) | (
+        active & drafts & ~shape.priced
+    ).any()
 
 
 def _either(first: Bool[Array, " batch"], a: Draft, b: Draft) -> Draft:

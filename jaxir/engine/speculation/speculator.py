@@ -88,7 +88,7 @@ class Speculator:
             else None
         )
         key = lanes, size, side is not None
-        costs = self.costs.get(key) or Costs.assumed(size, lanes)
+        costs = self.costs.get(key) or Costs.assumed(size, lanes, side is not None)
         rows = [self._row(*each, costs, size, lanes, side) for each in running.items()]
         setup = Setup(
             jax.tree.map(lambda *row: np.stack(row), *rows, *rows[:1] * (lanes - len(rows))), side, costs

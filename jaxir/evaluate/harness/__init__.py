@@ -1,12 +1,9 @@
 """jaxir as a model of lm-evaluation-harness, which the `eval` extra installs. It needs no torch."""
 
-from importlib.util import find_spec
+from jaxir.extras import from_extra
 
-from jaxir.errors import JaxirError
+from_extra("lm_eval", "eval")
 
-if not find_spec("lm_eval"):
-    raise JaxirError('this needs lm-evaluation-harness: pip install "jaxir[eval]"')
-
-from jaxir.evaluate.harness.model import JaxirLM
+from jaxir.evaluate.harness.model import JaxirLM  # noqa: E402
 
 __all__ = ["JaxirLM"]

@@ -1,0 +1,67 @@
+"""Decode beside streaming, and beside the rate at which memory can be read at that moment.
+
+python scripts/decode_share.py model.gguf ...
+
+On a shared host that rate drifts within seconds, so many short runs alternate.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from compare_llama_cpp import bytes_per_token
+
+import jaxir
+from jaxir import host
+
+_PROBE_BYTES, _PROBE_PASSES = 2**30, 8
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def measure(path: Path, tokens: int, rounds: int) -> None:
+    llm, threads = jaxir.load(path), host.thread_count()
+    shares, keywords = (
+        np.ones((threads, _PROBE_BYTES // 8 // threads), np.uint64),
+        {"max_tokens": tokens, "ignore_eos": True},
+    )
+    with ThreadPoolExecutor(threads) as pool:
+        works = [
+            partial(llm.generate, [1], **keywords),
+            lambda: [list(pool.map(np.max, shares)) for _ in range(_PROBE_PASSES)],
+            lambda: list(llm.stream([1], **keywords)),
+        ]
+        whole, probe, streamed = np.array([list(map(seconds, works)) for _ in range(1 + rounds)][1:]).T
+    bandwidth = _PROBE_BYTES * _PROBE_PASSES / probe
+    figures = {
+        "GB/s": bandwidth / 1e9,
+        "share": tokens * bytes_per_token(path) / whole / bandwidth,
+        "streaming": whole / streamed,
+    }
+    print(
+        path.name,
+        *(f"{name} {np.median(a):.3f} ({a.min():.2f} to {a.max():.2f})" for name, a in figures.items()),
+        sep=", ",
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=9)
+    given = parser.parse_args()
+    for path in given.models:
+        measure(path, given.tokens, given.rounds)
+
+
+if __name__ == "__main__":
+    main()
