@@ -20,6 +20,7 @@ from jaxir.engine.speculation.proposals import Drafting, host_tree
 from jaxir.engine.work import Work
 
 _TRIAL_PASSES = 2
+_FULL_BATCH = 8  # lanes from which forced text alone does not repay a speculative loop
 
 
 class Defaults(NamedTuple):
@@ -60,8 +61,12 @@ class Speculator:
 
     def size(self, requests: Sequence[Request], lanes: int = 1) -> int:
         """The nodes that these requests' trees are padded to; 1 if none drafts."""
-        paces = [lane.pace for lane in map(self._lane, requests) if lane]
-        nodes = max((each.policy.most_nodes(lanes) for each in paces), default=0)
+        drafting = [lane for lane in map(self._lane, requests) if lane]
+        if lanes >= _FULL_BATCH and not any(
+            each.drafter or each.pace.policy.kind != "auto" for each in drafting
+        ):
+            return 1
+        nodes = max((each.pace.policy.most_nodes(lanes) for each in drafting), default=0)
         return bucket(nodes + 1, TREE_SIZES) if nodes else 1
 
     def most_passes(self, request: Request) -> int | None:
