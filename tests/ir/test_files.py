@@ -64,7 +64,9 @@ def test_a_faulty_tensor(rule, source, changes, words):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"output": DROP}, {"blk.0.query": DROP}, {"blk.0.decay": (8,)}, {"buckets": (9, 2)}], ids=str
+    "changes",
+    [{"output": DROP}, {"blk.0.query": DROP}, {"blk.0.decay": (8,)}, {"buckets": (9, 2)}],
+    ids=",".join,
 )
 def test_tensors_that_may_be_absent_or_shaped_otherwise(changes):
     assert check_tensors(parse_document(WIDE), changed(shapes_of(WIDE), changes)) is None
