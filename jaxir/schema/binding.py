@@ -26,6 +26,10 @@ class Bound(NamedTuple):
     table: Table
     suspects: list[int]
 
+    @property
+    def rows(self) -> int:
+        return max(len(self.table), len(self.suspects))
+
 
 class Vocabulary:
     """A model's tokens as grammars see them. Make one for each model: it uploads them once."""
@@ -70,7 +74,7 @@ class Vocabulary:
 
     def rows(self, grammars: Sequence[Grammar | None]) -> int:
         """That a batch's tables need."""
-        return sum(max(map(len, self.bind(grammar or self._free))) for grammar in set(grammars))
+        return sum(self.bind(grammar or self._free).rows for grammar in set(grammars))
 
     def stack(self, grammars: Sequence[Grammar | None], smallest: int | None = None) -> Tables:
         """The device tables for a batch, with None for a free row. It binds what is not bound yet.
@@ -81,8 +85,7 @@ class Vocabulary:
         bases, size = {}, 0
         for grammar in dict.fromkeys(rows):
             bases[grammar] = size
-            table, listed = self.bind(grammar)
-            size += max(len(table), len(listed))
+            size += self.bind(grammar).rows
         bucket = smallest or SMALLEST_BUCKET
         while bucket < size:
             bucket *= 4
