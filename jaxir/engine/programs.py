@@ -13,6 +13,7 @@ from jaxir.engine.context import Private
 from jaxir.engine.speculation.proposals import Drafting
 from jaxir.engine.steering import Steering
 from jaxir.ops.cache import Pool
+from jaxir.ops.mesh import constrain
 from jaxir.ops.sampling import Logprobs, logprobs
 from jaxir.trace import state as states
 from jaxir.trace.model import Model
@@ -39,17 +40,23 @@ class Batch(NamedTuple):
         )
 
 
-def _privates(state: State) -> list[Private]:
+def _placed(model: Model, private: Private) -> Private:
+    """Left to itself, XLA would lay it out on a mesh differently for each program, and so compile again."""
+    return constrain(private, model.mode.mesh) if model.mode.mesh else private
+
+
+def _privates(model: Model, state: State) -> list[Private]:
     whole = Private(state.recurrent, state.depths)
     return [
-        jax.tree.map(lambda leaf, row=row: leaf[row : row + 1], whole) for row in range(len(state.length))
+        _placed(model, jax.tree.map(lambda leaf, row=row: leaf[row : row + 1], whole))
+        for row in range(len(state.length))
     ]
 
 
 @partial(jax.jit, donate_argnames="pools")
 def prefill(model: Model, pools: Pools, batch: Batch, rows: Rows) -> tuple[Pools, list[Private], Hidden]:
     hidden, state = run_trunk(model, batch.state(pools), rows)
-    return state.pools, _privates(state), hidden
+    return state.pools, _privates(model, state), hidden
 
 
 class Outcome(NamedTuple):
@@ -75,7 +82,9 @@ def _burst(
     else:
         drawn, states[0], draft_state = loop.speculative(states[0], drafting, *(draft or (None, None)))
         states[1:] = [draft_state] if draft_state else []
-    outcomes = [Outcome(state.length, _privates(state)) for state in states]
+    outcomes = [
+        Outcome(state.length, _privates(model, state)) for model, state in zip(models, states, strict=True)
+    ]
     return [state.pools for state in states], outcomes, drawn, states[0].grammar
 
 
@@ -101,9 +110,8 @@ def score(model: Model, hidden: Hidden, targets: Int[Array, " rows"]) -> Logprob
 
 @partial(jax.jit, static_argnames="ctx", keep_unused=True)  # which puts the result on the model's mesh
 def blank_private(model: Model, ctx: int) -> Private:
-    return Private(
-        initial_recurrent(model, 1), jnp.zeros((1, ctx), jnp.int32) if model.plan.routes_depth else None
-    )
+    depths = jnp.zeros((1, ctx), jnp.int32) if model.plan.routes_depth else None
+    return _placed(model, Private(initial_recurrent(model, 1), depths))
 
 
 empty_pools = jax.jit(states.empty_pools, static_argnums=(0, 1, 2))
