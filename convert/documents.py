@@ -9,6 +9,7 @@ from typing import Any
 from jaxir import ir
 from jaxir.convert.architectures import build_document, spare_tensors
 from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.tasks import BY_ARCHITECTURE, GENERATE
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.ir.limits import MAX_SIZE
 from jaxir.trace.plan import Plan
@@ -29,7 +30,7 @@ def read_document(source: DocumentSource) -> ir.Document:
 
 def find_document(checkpoint: Checkpoint, given: DocumentSource | None = None) -> ir.Document:
     metadata, shapes = checkpoint.metadata, checkpoint.shapes
-    _refuse_other_kinds(checkpoint)
+    _refuse_other_kinds(checkpoint, given)
     embedded = metadata.get(DOCUMENT_KEY)
     sidecar = checkpoint.path.with_suffix(".ir.json") if checkpoint.path.is_file() else None
     beside = _read(sidecar) if sidecar and sidecar.is_file() else None
@@ -61,7 +62,7 @@ def plan_for(checkpoint: Checkpoint, given: DocumentSource | None = None) -> Pla
     return plan
 
 
-def _refuse_other_kinds(checkpoint: Checkpoint) -> None:
+def _refuse_other_kinds(checkpoint: Checkpoint, given: DocumentSource | None) -> None:
     kind, architecture = (str(checkpoint.metadata.get(f"general.{key}")) for key in ("type", "architecture"))
     if kind == "adapter":
         raise JaxirError(
@@ -71,6 +72,8 @@ def _refuse_other_kinds(checkpoint: Checkpoint) -> None:
         raise JaxirError(
             f"{checkpoint.path} is a multimodal projector, not a model; give the language model's file"
         )
+    if (task := BY_ARCHITECTURE.get(architecture)) and DOCUMENT_KEY not in checkpoint.metadata and not given:
+        raise task.refusal(checkpoint.path, GENERATE)
     if not checkpoint.tensors:
         raise JaxirError(f"{checkpoint.path} holds no tensors; `load_tokenizer` reads a vocabulary alone")
 

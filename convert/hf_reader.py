@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -21,10 +20,13 @@ from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.gguf_reader import describe_non_model
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.convert.json_files import read_json
+from jaxir.convert.tasks import BY_ARCHITECTURE, GENERATE
 from jaxir.errors import JaxirError
 
 _INDEX = "model.safetensors.index.json"
-_BUFFERS = re.compile(r".*\.(att(n|ention)\.(masked_)?bias|rotary_emb\.inv_freq)")  # saved, but not weights
+_BUFFERS = re.compile(  # saved, but not weights
+    r".*\.(att(n|ention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids|num_batches_tracked)"
+)
 _MEDIA = re.compile(
     r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector)\..*"
 )
@@ -34,13 +36,15 @@ _EXPERT = re.compile(r"(?P<layer>.*\.experts)\.(?P<number>[0-9]{1,9})\.(?P<part>
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    config = _read_config(folder)
+    config = read_config(folder)
+    if task := BY_ARCHITECTURE.get(config.text("model_type")):
+        raise task.refusal(folder, GENERATE)
     architecture, source = _find_source(config.text("model_type"))
     if config.has("quantization_config") and (
         config.section("quantization_config").text("quant_method", "") != source.quantization
     ):
         raise JaxirError(f"{folder} holds quantised safetensors, which are not supported; use a GGUF file")
-    stored = dict(_stored_tensors(folder))
+    stored = stored_tensors(folder, _MEDIA)
     config = config.within("text_config").with_defaults({**source.defaults, **source.implied(stored)})
     keys = source.keys(config)
 
@@ -70,7 +74,7 @@ def read_folder(folder: Path) -> Checkpoint:
     return Checkpoint(folder, metadata, tensors)
 
 
-def _read_config(folder: Path) -> Config:
+def read_config(folder: Path) -> Config:
     if not (folder / "config.json").exists():
         if (folder / "adapter_config.json").exists():
             raise JaxirError(f"{folder} is a LoRA adapter, not a model; merge it into its base model first")
@@ -118,17 +122,20 @@ def _with_experts_stacked(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
-def _stored_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
+def stored_tensors(folder: Path, unwanted: re.Pattern[str] | None = None) -> dict[str, Tensor]:
+    """Under the folder's own names."""
+    tensors = {}
     for path in _weight_files(folder):
         try:
             with safetensors.safe_open(path, "np") as file:
                 for name in file.keys():  # noqa: SIM118  # it is not iterable
-                    if not _BUFFERS.fullmatch(name) and not _MEDIA.fullmatch(name):
+                    if not _BUFFERS.fullmatch(name) and not (unwanted and unwanted.fullmatch(name)):
                         part = file.get_slice(name)
-                        yield name, _tensor(path, name, tuple(part.get_shape()), part.get_dtype())
+                        tensors[name] = _tensor(path, name, tuple(part.get_shape()), part.get_dtype())
         except (safetensors.SafetensorError, OSError) as error:
             cause = describe_non_model(path) or f"it is truncated or corrupt ({error})"
             raise JaxirError(f"{path}: {cause}") from None
+    return tensors
 
 
 def _weight_files(folder: Path) -> list[Path]:

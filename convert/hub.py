@@ -8,9 +8,13 @@ from pathlib import Path
 
 from jaxir import host
 from jaxir.convert.gguf_writer import TYPES, to_gguf
+from jaxir.convert.tasks import task_of
 from jaxir.errors import JaxirError
 
-_SETTINGS = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "rwkv_vocab*.txt", "tokenizer.model")
+_SETTINGS = (
+    *("*.json", "*.jinja", "merges.txt", "vocab.txt", "rwkv_vocab*.txt", "tokenizer.model"),
+    "*_Pooling/config.json",
+)
 _WEIGHTS = ("model.safetensors", "model-*.safetensors")
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
 _PART = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
@@ -22,6 +26,8 @@ def download(repository: str, tag: str | None, weights: bool) -> Path:
     if tag and converted.exists():
         return converted
     files = _list_files(repository)
+    if voice := choose_voice(repository, files, tag):
+        return _fetch(repository, [voice, f"{voice}.json"]) / voice
     has_safetensors = any(_matching(files, _WEIGHTS))
     if (tag or not has_safetensors) and (parts := choose_gguf(files, tag)):
         return _fetch(repository, parts) / parts[0]
@@ -34,7 +40,7 @@ def download(repository: str, tag: str | None, weights: bool) -> Path:
             f"{repository} has no {tag or 'default'} file; after a colon, name one of: {', '.join(offered)}"
         )
     folder = _fetch(repository, _matching(files, _SETTINGS + _WEIGHTS if weights else _SETTINGS))
-    if not (tag and weights):
+    if not (tag and weights) or task_of(folder):  # other kinds of model are converted as they load
         return folder
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "llama.cpp will not run")  # this copy is only for jaxir
@@ -54,8 +60,24 @@ def choose_gguf(files: Sequence[str], tag: str | None) -> list[str]:
     return next(iter(models.values())) if not tag and len(models) == 1 else []
 
 
+def choose_voice(repository: str, files: Sequence[str], tag: str | None) -> str | None:
+    """The ONNX file of the Piper voice that the tag names, if the repository is one of voices."""
+    voices = {Path(name[:-5]).stem: name[:-5] for name in files if name.endswith(".onnx.json")}
+    if not voices or (not tag and len(voices) == 1):
+        return next(iter(voices.values()), None)
+    if tag not in voices:
+        raise JaxirError(
+            f"{repository} has no {tag or 'default'} voice; after a colon, name one of: {', '.join(voices)}"
+        )
+    return voices[tag]
+
+
 def _matching(files: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    return [name for name in files if "/" not in name and any(fnmatch(name, each) for each in patterns)]
+    return [
+        name
+        for name in files
+        if any(fnmatch(name, each) and name.count("/") == each.count("/") for each in patterns)
+    ]
 
 
 def _list_files(repository: str) -> list[str]:

@@ -16,8 +16,8 @@ from jaxir.ops.packed import Index
 _BLOCK_PAGES = 4  # pages that the plain definition scores at a time
 
 Queries = Float[Array, "rows heads key_dim"]
-Keys = Float[Array, "rows kv_heads key_dim"]
-Values = Float[Array, "rows kv_heads value_dim"]
+Keys = Float[Array, "new kv_heads key_dim"]
+Values = Float[Array, "new kv_heads value_dim"]
 Outputs = Float[Array, "rows heads value_dim"]
 Table = Int[Array, "sequences table_width"]
 Number = Float[Array, ""] | float
@@ -78,11 +78,12 @@ def attention(
 ) -> tuple[Outputs, Pool]:
     """Store the rows' keys and values, then attend. The cost follows the cells seen, not the table.
 
-    `chunk` is the length of each of `cells.chunks`.
+    `k` and `v` have no rows where the pool already holds all that is seen. `chunk` is the length of each of
+    `cells.chunks`.
     """
     if (
         (len(q), q.shape[2], q.shape[1] % k.shape[1]) != (cells.own.size, k.shape[2], 0)
-        or not k.shape[:2] == v.shape[:2] == (len(q), pool.keys.shape[2])
+        or not k.shape[:2] == v.shape[:2] == (len(k) and len(q), pool.keys.shape[2])
         or not _fits(pool, k.shape[2], v.shape[2])
     ):
         raise ValueError(f"the shapes {q.shape}, {k.shape} and {v.shape} do not fit the rows or the pool")
@@ -116,12 +117,12 @@ def _kernel(
     chunks = jnp.zeros(0, jnp.int32) if cells.chunks is None else cells.chunks.astype(jnp.int32)
     operands = (q, k, v, jnp.stack(cells[:5]).astype(jnp.int32), table, layer, numbers, sinks, chunks)
     results = [jax.ShapeDtypeStruct((*q.shape[:2], v.shape[2]), jnp.float32)]
-    results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-    aliases = {len(operands) + i: 1 + i for i in range(len(arrays))}
-    out, *arrays = native.call("attention", results, aliases)(
+    results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays if len(k)]
+    aliases = {len(operands) + i: 1 + i for i in range(len(results) - 1)}
+    out, *stored = native.call("attention", results, aliases)(
         *operands, *arrays, format=np.int32(list(CACHE_FORMATS).index(pool.format)), chunk=np.int32(chunk)
     )
-    return out, jax.tree.unflatten(structure, arrays)
+    return out, jax.tree.unflatten(structure, stored or arrays)
 
 
 def _definition(
@@ -139,7 +140,7 @@ def _definition(
     skip_unseen: bool = False,
 ) -> tuple[Outputs, Pool]:
     """`skip_unseen` makes the loop's length depend on the data, which reverse differentiation forbids."""
-    for cell in (cells.own, cells.copy):
+    for cell in (cells.own, cells.copy) if len(k) else ():
         pages = jnp.where((cell >= 0) & (cells.own >= 0), table[cells.sequence, cell // PAGE], -1)
         pool = pool.write(layer, pages.ravel(), cell.ravel() % PAGE, k, v)
 

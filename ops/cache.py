@@ -47,6 +47,21 @@ class Pool:
             format,
         )
 
+    @staticmethod
+    def holding(
+        k: Float[Array, "layers pages 32 heads dim"],
+        v: Float[Array, "layers pages 32 heads dim"],
+        format: str,
+    ) -> "Pool":
+        def planes(x: Array, *order: int) -> list[Array]:
+            encoded = _encode(x.reshape(-1, *x.shape[3:]), format)
+            return [each.reshape(*x.shape[:4], each.shape[2]).transpose(0, 1, *order) for each in encoded]
+
+        keys, key_scales = planes(k, 3, 4, 2)
+        values, value_scales = planes(v, 3, 2, 4)
+        scaled = slice(None if format in _CODE_BITS else 0)
+        return Pool(keys, key_scales[:, scaled], values, value_scales[:, scaled], format)
+
     def write(
         self,
         layer: Index,

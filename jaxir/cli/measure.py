@@ -9,7 +9,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from jaxir.api.llm import LLM
-from jaxir.cli.options import DEFAULT_MODEL, Loader, loader, with_options
+from jaxir.cli.options import Loader, loader, with_options
+from jaxir.convert.tasks import GENERATE
 from jaxir.errors import JaxirError
 from jaxir.evaluate import speed, synthetic
 from jaxir.evaluate.conformance import serve
@@ -57,7 +58,7 @@ def bench(
 
 
 def _load_synthetic(load: "partial[LLM]") -> LLM:
-    if load.args != (DEFAULT_MODEL,):
+    if load.args != (GENERATE.default,):
         raise JaxirError("--synthetic makes its own model; leave out --model")
     return load.func(synthetic.llama(synthetic.LLAMA_8B), **load.keywords)
 

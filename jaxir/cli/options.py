@@ -10,19 +10,18 @@ from typer import Option
 
 from jaxir.api.llm import LLM
 from jaxir.api.load import load
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0"
+from jaxir.convert.tasks import GENERATE
 
 Loader = functools.partial[LLM]
+Model = Annotated[str, Option("--model", "-m", help="A model's file or folder, org/name or org/name:TYPE.")]
+Precision = Annotated[Literal["fast", "exact"], Option(help="exact is f32 throughout.")]
 
 
 def loader(
-    model: Annotated[
-        str, Option("--model", "-m", help="A GGUF file, a model's folder, org/name or org/name:TYPE.")
-    ] = DEFAULT_MODEL,
+    model: Model = GENERATE.default,
     ir: Annotated[Path | None, Option(help="A document to run in place of the file's own.")] = None,
     ctx: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
-    precision: Annotated[Literal["fast", "exact"], Option(help="exact is f32 throughout.")] = "fast",
+    precision: Precision = "fast",
     kv_format: Annotated[
         Literal["f32", "f16", "bf16", "q8", "q4"] | None, Option(help="The cache's format.")
     ] = None,

@@ -96,8 +96,8 @@ struct Span {
 
 void run(const Attention& op) {
   // Head by head, as below, so that the core that writes a page is the one that reads it.
-  parallel_for(op.kv_heads * op.rows, op.kv_heads * op.rows >= 16,
-               [&](int64_t task) { store_row(op, task % op.rows, task / op.rows); });
+  const int64_t stores = op.k ? op.kv_heads * op.rows : 0;
+  parallel_for(stores, stores >= 16, [&](int64_t task) { store_row(op, task % op.rows, task / op.rows); });
 
   thread_local std::vector<Span> own_spans;
   std::vector<Span>& spans = own_spans;

@@ -78,14 +78,14 @@ Plane plane(Any codes, Any scales, int64_t layer, int64_t width) {
           static_cast<uint16_t*>(scales.untyped_data()) + scales.element_count() / layers * layer, width};
 }
 
-// The pool's four arrays come last among both operands and results, which alias them.
+// Results after the first alias the pool's four arrays. Without them, no row is stored.
 ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints layer, Floats numbers,
-                     Floats sink_logits, Ints chunks, ffi::RemainingArgs, Out<Floats> out, Out<Any> keys,
-                     Out<Any> key_scales, Out<Any> values, Out<Any> value_scales, int32_t format, int32_t chunk) {
+                     Floats sink_logits, Ints chunks, Any keys, Any key_scales, Any values, Any value_scales,
+                     Out<Floats> out, ffi::RemainingRets stored, int32_t format, int32_t chunk) {
   const int64_t rows = q.dimensions()[0], per_code = CacheFormat(format) == CacheFormat::Q4 ? 2 : 1;
   const int32_t* c = cells.typed_data();
   run(Attention{q.typed_data(),
-                k.typed_data(),
+                stored.empty() ? nullptr : k.typed_data(),
                 v.typed_data(),
                 c,
                 c + rows,
@@ -94,8 +94,8 @@ ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints 
                 c + 4 * rows,
                 table.typed_data(),
                 CacheFormat(format),
-                plane(*keys, *key_scales, *layer.typed_data(), keys->dimensions()[3] * per_code),
-                plane(*values, *value_scales, *layer.typed_data(), values->dimensions()[4] * per_code),
+                plane(keys, key_scales, *layer.typed_data(), keys.dimensions()[3] * per_code),
+                plane(values, value_scales, *layer.typed_data(), values.dimensions()[4] * per_code),
                 rows,
                 q.dimensions()[1],
                 k.dimensions()[1],
@@ -103,7 +103,7 @@ ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints 
                 v.dimensions()[2],
                 table.dimensions()[0],
                 table.dimensions()[1],
-                keys->dimensions()[1],
+                keys.dimensions()[1],
                 numbers.typed_data()[0],
                 numbers.typed_data()[1],
                 sink_logits.element_count() ? sink_logits.typed_data() : nullptr,
@@ -214,12 +214,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_attention, attention,
                                   .Arg<Floats>()
                                   .Arg<Floats>()
                                   .Arg<Ints>()
-                                  .RemainingArgs()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
                                   .Ret<Floats>()
-                                  .Ret<Any>()
-                                  .Ret<Any>()
-                                  .Ret<Any>()
-                                  .Ret<Any>()
+                                  .RemainingRets()
                                   .Attr<int32_t>("format")
                                   .Attr<int32_t>("chunk"));
 

@@ -67,7 +67,7 @@ struct Plane {
 };
 
 struct Attention {
-  const float *q, *k, *v;  // [rows, heads or kv_heads, key_dim or value_dim]
+  const float *q, *k, *v;  // [rows, heads or kv_heads, key_dim or value_dim]; a null k stores nothing
   const int32_t *sequence, *cell, *first, *prefix, *copy;  // [rows]
   const int32_t* table;                                    // [sequences, table_width]
   CacheFormat format;

@@ -387,7 +387,7 @@ def test_what_the_specification_overlooks_is_honoured_except_by_rule_38(architec
 @pytest.mark.parametrize(
     ("file", "message"),
     [
-        (small("bert"), "'bert' is not supported.*docs/ir.md"),
+        (small("t5"), "'t5' is not supported.*docs/ir.md"),
         (checkpoint("llama", {}), "lacks the key llama"),
         (small("llama", {"attention.head_count": 0}), "head_count .* must be from 1"),
         (small("llama", {"attention.head_count_kv": np.arange(6)}), "must be one integer"),

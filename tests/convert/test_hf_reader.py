@@ -208,7 +208,7 @@ def test_other_kinds_of_folder_say_what_they_are(folder, name, new_name, message
 @pytest.mark.parametrize(
     ("model_type", "changes", "message"),
     [
-        ("llama", {"model_type": "bert"}, "'bert' is not supported.*docs/ir.md"),
+        ("llama", {"model_type": "t5"}, "'t5' is not supported.*docs/ir.md"),
         ("llama", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantised safetensors"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),

@@ -1,0 +1,1 @@
+"""Embeddings, speech and images. Nothing here is imported until a task needs it, since Flax is slow to."""
