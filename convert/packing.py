@@ -1,13 +1,15 @@
-"""Packs a file's tensors into a Model's stacks, one tensor at a time and a few rows at a time."""
+"""Packs a file's tensors into a Model's stacks, a few rows at a time."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Shaped
 
+from jaxir import host
 from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.fields import WHOLE, Share, read_chunks
 from jaxir.convert.noise import Noise, random_part
@@ -23,6 +25,8 @@ from jaxir.trace.plan import Plan
 from jaxir.trace.sharding import preferred_splits
 
 Shape = tuple[int, int, int]
+
+_MOST_THREADS = 4  # each has a whole tensor open
 
 
 def pack_model(checkpoint: Checkpoint, plan: Plan, mode: Mode, kv_format: str, widen: bool = False) -> Model:
@@ -121,9 +125,13 @@ def _tiled_shape(format: Format, shape: Shape) -> tuple[int, int, int, int]:
 
 def _tiled(format: Format, tensors: Sequence[Tensor], shape: Shape) -> Tiled:
     tiles = _allocate((len(tensors), *_tiled_shape(format, shape)), np.dtype(np.uint8))
-    for member, tensor in enumerate(tensors):
-        for choice, rows, fields in read_chunks(tensor, shape, format):
+
+    def fill(member: int) -> None:
+        for choice, rows, fields in read_chunks(tensors[member], shape, format):
             interleave(format, fields, tiles[member, choice, rows.start // TILE : rows.stop // TILE])
+
+    with ThreadPoolExecutor(min(host.thread_count(), _MOST_THREADS)) as threads:
+        list(threads.map(fill, range(len(tensors))))
     return Tiled(jax.device_put(tiles, may_alias=True), format)
 
 

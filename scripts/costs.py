@@ -24,10 +24,13 @@ from jaxir.evaluate.speed import decode_rate
 from tests.reference import documents
 from tests.support.models import write_document
 
+WARM_STARTS = 15
+
 
 def start_up(model: Path, folder: Path) -> None:
     command = [sys.executable, "-m", "jaxir", "run", "-m", str(model), "-n", "64", "Why is the sky blue?"]
-    for label in ("cold", "warm", "warm"):
+    runs = []
+    for _ in range(1 + WARM_STARTS):
         start = time.perf_counter()
         environment = os.environ | {"JAXIR_CACHE": str(folder)}
         process = subprocess.Popen(
@@ -38,8 +41,12 @@ def start_up(model: Path, folder: Path) -> None:
         seconds = time.perf_counter() - start
         process.stdout.read()
         peak = os.wait4(process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        rest = peak - model.stat().st_size - DEFAULT_CACHE_BYTES
-        print(f"{label}: {seconds:.1f} s to a token, {rest / 1e6:.0f} MB at peak beyond file and cache")
+        runs.append((seconds, (peak - model.stat().st_size - DEFAULT_CACHE_BYTES) / 1e6))
+    for label, (times, rests) in (("cold", np.transpose(runs[:1])), ("warm", np.transpose(runs[1:]))):
+        print(
+            f"{label}: {np.median(times):.2f} s to a token ({times.min():.2f} to {times.max():.2f}), "
+            f"{rests.max():.0f} MB at peak beyond file and cache"
+        )
 
 
 def step_by_capacity(model: Path) -> None:

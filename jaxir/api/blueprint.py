@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import jax
+import numpy as np
 
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.packing import pack_model, stack_bytes
@@ -42,7 +43,10 @@ class Blueprint:
         return Runner(model, ctx, pages, pools, states)
 
     def _empty_pools(self, pages: int) -> programs.Pools:
+        make = partial(empty_pools, self.plan, pages, self.kv_format)
+        if self.mode.native:  # a CPU would run a program at once, but makes a copy in the background
+            zeros = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), jax.eval_shape(make))
+            return jax.device_put(zeros, may_alias=False)
         if not (mesh := self.mode.mesh):
             return programs.empty_pools(self.plan, pages, self.kv_format)
-        make = partial(empty_pools, self.plan, pages, self.kv_format)
         return jax.jit(make, out_shardings=pool_placements(jax.eval_shape(make), mesh))()

@@ -1,5 +1,6 @@
 """The `jaxir` command. Results go to standard output, everything else to standard error."""
 
+import gc
 import os
 import sys
 import warnings
@@ -49,6 +50,7 @@ def _about(
 def main() -> None:
     warnings.showwarning = _show_warning
     _keep_compiled_programs()
+    _collect_less_often()
     try:
         app(prog_name="jaxir")
     except jaxir.JaxirError as error:
@@ -59,6 +61,12 @@ def main() -> None:
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)
+
+
+def _collect_less_often() -> None:
+    """Modules and vocabularies are many objects that never become garbage, and searching them takes long."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _keep_compiled_programs() -> None:
