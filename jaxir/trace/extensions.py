@@ -12,6 +12,7 @@ from jaxir.ops.norm import norm
 from jaxir.ops.rowwise import rowwise
 from jaxir.trace import expressions
 from jaxir.trace.frame import Frame, Rule, Value
+from jaxir.trace.mixtures import mix_experts
 from jaxir.trace.plan import Step
 
 
@@ -32,20 +33,17 @@ def experts(frame: Frame, step: Step, x: Value, routed: Value) -> Value:
         bias = frame.optional(step, f"{part}.bias")
         return y if bias is None else y + bias.reshape(-1, y.shape[1])[choice]
 
+    def expert(rows: Value, choice: Int[Array, " rows"]) -> Value:
+        up = project(rows, "up", choice)
+        halves = [project(rows, "gate", choice), up] if node["gate"] else jnp.split(up, 2, 1)
+        return project(expressions.evaluate_rows(parse_expr(node["expr"], 2), halves), "down", choice)
+
     logits = project(routed, "router", frame.choice)
     routing = Routing(node["top_k"], sigmoid=False, renormalise=True)
     chosen, gates = rowwise(partial(choose_experts, bias=None, routing=routing), frame.live, mode, logits)
     if "scales" in step.places:
         gates *= frame.array(step, "scales")[chosen]
-    choice = jnp.where(frame.live[:, None], chosen, -1).ravel()
-
-    copies = jnp.repeat(x, routing.top_k, 0)
-    up = project(copies, "up", choice)
-    halves = [project(copies, "gate", choice), up] if node["gate"] else jnp.split(up, 2, 1)
-    outputs = project(expressions.evaluate_rows(parse_expr(node["expr"], 2), halves), "down", choice)
-    return rowwise(
-        lambda g, y: (g[:, None] * y).sum(0), frame.live, mode, gates, outputs.reshape(*gates.shape, -1)
-    )
+    return mix_experts(frame, x, chosen, gates, expert)
 
 
 RULES: dict[str, Rule] = {"slice": slice_columns, "unit_rms": unit_rms, "experts": experts}

@@ -1,5 +1,6 @@
 """The rules for mixtures of experts, and for attention residuals with the lists that they read."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -13,19 +14,30 @@ from jaxir.trace.plan import Kind, Step
 
 
 def moe_ffn(frame: Frame, step: Step, x: Value) -> Value:
-    node, mode = step.node, frame.model.mode
+    node = step.node
     groups = (node["groups"]["n"], node["groups"]["top"]) if node["groups"] else ()
     routing = Routing(node["top_k"], node["scoring"] == "sigmoid", node["gate_norm"] == "renorm", *groups)
     choose = partial(choose_experts, bias=frame.optional(step, "selection_bias"), routing=routing)
-    experts, gates = rowwise(choose, frame.live, mode, frame.multiply(x, step, "router"))
+    chosen, gates = rowwise(choose, frame.live, frame.model.mode, frame.multiply(x, step, "router"))
 
-    choice = jnp.where(frame.live[:, None], experts, -1).ravel()
-    copies = jnp.repeat(x, routing.top_k, 0)
-    gate, up = (frame.multiply(copies, step, f"experts.{role}", choice) for role in ("gate", "up"))
-    outputs = frame.multiply(jax.nn.silu(gate) * up, step, "experts.down", choice)
-    return rowwise(
-        lambda g, y: (g[:, None] * y).sum(0), frame.live, mode, gates, outputs.reshape(*gates.shape, -1)
-    )
+    def expert(rows: Value, choice: Int[Array, " rows"]) -> Value:
+        gate, up = (frame.multiply(rows, step, f"experts.{role}", choice) for role in ("gate", "up"))
+        return frame.multiply(jax.nn.silu(gate) * up, step, "experts.down", choice)
+
+    return mix_experts(frame, x, chosen, gates, expert)
+
+
+def mix_experts(
+    frame: Frame,
+    x: Value,
+    chosen: Int[Array, "rows top_k"],
+    gates: Float[Array, "rows top_k"],
+    expert: Callable[[Value, Int[Array, " rows"]], Value],
+) -> Value:
+    """Give a copy of each row to each expert that it chose, and sum what they make of it by the gates."""
+    choice = jnp.where(frame.live[:, None], chosen, -1).ravel()
+    outputs = expert(jnp.repeat(x, chosen.shape[1], 0), choice).reshape(*gates.shape, -1)
+    return rowwise(lambda g, y: (g[:, None] * y).sum(0), frame.live, frame.model.mode, gates, outputs)
 
 
 def empty_bank(rows: int, kind: Kind) -> Bank:
