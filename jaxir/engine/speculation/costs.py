@@ -29,6 +29,10 @@ class Costs(NamedTuple):
         first = 1.05 if has_model else 1 + _MARGIN
         return Costs((1.0, *(first + min(0.11 * lanes, 1) * n for n in range(1, size))), 0.05, 0.15)
 
+    def repaid_by(self, chance: float) -> bool:
+        """Whether a chain of some length gains, if each of its tokens has this chance."""
+        return bool((np.cumsum(chance ** np.arange(len(self.rows))) > self.rows).any())
+
 
 def measure(real: Drafting, has_model: bool, trial: Callable[[Drafting, int], None]) -> Costs:
     """Time a burst's own program on its own sequences, with made-up drafts."""

@@ -18,7 +18,7 @@ from jaxir.ops.tree import Tree, pick
 from jaxir.trace.model import Model
 from jaxir.trace.state import State
 
-_FORCED_CHANCE = 0.9  # that a model spells forced text with the token that was drafted
+FORCED_CHANCE = 0.9  # that a model spells forced text with the token that was drafted
 
 
 class Drafting(NamedTuple):
@@ -92,9 +92,9 @@ def propose(
     by_grammar = sampled = jnp.zeros(len(root), bool)
     if steering.tables is not None:
         least = jnp.where(shape.priced, shape.node_price[:, 1:].min(1), 0)
-        wanted = (drafting.grammar_trust * _FORCED_CHANCE > least) & (room > 1)
+        wanted = (drafting.grammar_trust * FORCED_CHANCE > least) & (room > 1)
         tokens = forced_tokens(steering.tables, state.grammar, wanted, length, model.mode)
-        chances = jnp.where(tokens >= 0, _FORCED_CHANCE, 0).astype(jnp.float32)
+        chances = jnp.where(tokens >= 0, FORCED_CHANCE, 0).astype(jnp.float32)
         forced = from_guess(root, tokens, chances, shape._replace(trust=drafting.grammar_trust))
         # A draft model, which is masked too, gets a lone forced token right and then goes further.
         by_grammar = (forced.chances.sum(1) > draft.chances.sum(1)) & (

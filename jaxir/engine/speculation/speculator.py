@@ -16,11 +16,11 @@ from jaxir.engine.speculation.costs import Costs, measure
 from jaxir.engine.speculation.drafters import RequestDraft, prune, read_tree
 from jaxir.engine.speculation.pace import Pace, Round
 from jaxir.engine.speculation.policy import AUTO, TREE_SIZES, Policy
-from jaxir.engine.speculation.proposals import Drafting, host_tree
+from jaxir.engine.speculation.proposals import FORCED_CHANCE, Drafting, host_tree
 from jaxir.engine.work import Work
+from jaxir.ops.tree import Tree
 
 _TRIAL_PASSES = 2
-_FULL_BATCH = 8  # lanes from which forced text alone does not repay a speculative loop
 
 
 class Defaults(NamedTuple):
@@ -62,12 +62,11 @@ class Speculator:
     def size(self, requests: Sequence[Request], lanes: int = 1) -> int:
         """The nodes that these requests' trees are padded to; 1 if none drafts."""
         drafting = [lane for lane in map(self._lane, requests) if lane]
-        if lanes >= _FULL_BATCH and not any(
-            each.drafter or each.pace.policy.kind != "auto" for each in drafting
-        ):
+        if not (nodes := max((each.pace.policy.most_nodes(lanes) for each in drafting), default=0)):
             return 1
-        nodes = max((each.pace.policy.most_nodes(lanes) for each in drafting), default=0)
-        return bucket(nodes + 1, TREE_SIZES) if nodes else 1
+        size = bucket(nodes + 1, TREE_SIZES)
+        only_forced = all(not each.drafter and each.pace.policy.kind == "auto" for each in drafting)
+        return 1 if only_forced and not self._costs(lanes, size, False).repaid_by(FORCED_CHANCE) else size
 
     def most_passes(self, request: Request) -> int | None:
         """Before the host has to be asked, or has to take a look."""
@@ -93,18 +92,21 @@ class Speculator:
             else None
         )
         key = lanes, size, side is not None
-        costs = self.costs.get(key) or Costs.assumed(size, lanes, side is not None)
-        rows = [self._row(*each, costs, size, lanes, side) for each in running.items()]
-        setup = Setup(
-            jax.tree.map(lambda *row: np.stack(row), *rows, *rows[:1] * (lanes - len(rows))), side, costs
-        )
+        trees = [self._offer(*each, size, lanes) for each in running.items()]
+
+        def priced() -> Setup:
+            costs = self._costs(*key)
+            rows = [self._row(*each, costs, lanes, side) for each in zip(requests, trees, strict=True)]
+            rows += rows[:1] * (lanes - len(rows))
+            return Setup(jax.tree.map(lambda *row: np.stack(row), *rows), side, costs)
+
         prices = any(each and each.drafter and each.pace.policy.kind == "auto" for each in own)
         if prices and key not in self.costs and min(reach) >= size and (not side or side.stops):
+            setup = priced()
             self.costs[key] = measure(
                 setup.drafting, bool(side), lambda each, passes: trial(setup._replace(drafting=each), passes)
             )
-            return self.set_up(running, reach, lanes, trial)
-        return setup
+        return priced()
 
     def rounds(
         self, request: Request, passes: Passes, index: int, tokens: list[int], costs: Costs
@@ -119,6 +121,9 @@ class Speculator:
         if lane := self._lane(request):
             lane.pace.observe(rounds, costs)
         return rounds
+
+    def _costs(self, lanes: int, size: int, has_model: bool) -> Costs:
+        return self.costs.get((lanes, size, has_model)) or Costs.assumed(size, lanes, has_model)
 
     def _lane(self, request: Request) -> _Lane | None:
         if request not in self._lanes:
@@ -153,30 +158,31 @@ class Speculator:
         stops = dict(list(stops.items())[: runner.pages.fitting(stops)])
         return Side(runner, [each if each in stops else runner.idle for each in contexts], stops)
 
-    def _row(
-        self, request: Request, context: Context, costs: Costs, size: int, lanes: int, side: Side | None
-    ) -> Drafting:
-        lane = self._lane(request) or _Lane(False, Pace(AUTO, False))
-        pace, drafter = lane.pace, None if lane.pace.resting else lane.drafter
-        nodes, tree = min(pace.policy.most_nodes(lanes), size - 1), ([0], [-1])
-        budget = min(request.may_draft, 2**31 - 1)
-        if callable(drafter) and budget:
+    def _offer(self, request: Request, context: Context, size: int, lanes: int) -> Tree:
+        """What the request's own function drafts, if it has one."""
+        lane, tree = self._lane(request), ([0], [-1])
+        if lane and callable(lane.drafter) and not lane.pace.resting and request.may_draft:
+            policy = lane.pace.policy
+            depth = min(policy.depth, request.room(context) - 1)
+            nodes = min(policy.most_nodes(lanes), size - 1, request.may_draft)
             try:
-                offer = read_tree(drafter(context.ids.tolist()), context.plan.vocab)
-                tree = prune(*offer, min(pace.policy.depth, request.room(context) - 1), min(nodes, budget))
-            except (
-                Exception
-            ) as error:  # a caller's function may raise anything, and only its request should fail
+                tree = prune(*read_tree(lane.drafter(context.ids.tolist()), context.plan.vocab), depth, nodes)
+            except Exception as error:  # it may raise anything, and only its request should fail
                 request.fail(error)
+        return host_tree(*tree, size)
+
+    def _row(self, request: Request, offer: Tree, costs: Costs, lanes: int, side: Side | None) -> Drafting:
+        lane = self._lane(request) or _Lane(False, Pace(AUTO, False))
+        pace = lane.pace
         return Drafting._make(
             [
-                pace.shape(costs, nodes),
-                np.int32(budget),
+                pace.shape(costs, min(pace.policy.most_nodes(lanes), len(offer.tokens) - 1)),
+                np.int32(min(request.may_draft, 2**31 - 1)),
                 np.bool_(side is not None and lane.context in side.stops),
-                np.bool_(drafter == "ngram"),
+                np.bool_(lane.drafter == "ngram" and not pace.resting),
                 np.float32(pace.grammar_trust * (lane.drafter is not False)),
                 np.bool_(request.unseeded),
-                host_tree(*tree, size),
+                offer,
             ]
         )
 
