@@ -23,13 +23,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from comparison_report import Results, plot, table
+from comparison_report import File, Results, plot, table
 
 import jaxir
 from jaxir import host
 from jaxir.api.llm import LLM
-from jaxir.convert.gguf_reader import read_gguf
-from jaxir.evaluate.speed import PROBE_BYTES, decode_rate, host_bandwidth, prefill_rate
+from jaxir.evaluate.speed import PROBE_BYTES, bytes_per_step, decode_rate, host_bandwidth, prefill_rate
 from jaxir.files import replacing
 
 Rates = Iterator[tuple[str, float]]
@@ -104,15 +103,7 @@ def own_rates(llm: LLM, sizes: Sizes) -> Rates:
             yield "held", rate(session.generate)
 
 
-def bytes_per_token(path: Path) -> int:
-    """A decode step reads every weight, but only a row of an embedding that is not also the head."""
-    tensors = read_gguf(path).tensors
-    skipped = {"position_embd.weight", *(["token_embd.weight"] if "output.weight" in tensors else [])}
-    return sum(tensor.nbytes for name, tensor in tensors.items() if name not in skipped)
-
-
-def measure(path: Path, peers: Sequence[Peer], rounds: Sequence[Sizes]) -> dict[str, dict[str, list[float]]]:
-    """The rate in each round, by work and engine."""
+def measure(path: Path, peers: Sequence[Peer], rounds: Sequence[Sizes]) -> File:
     first = rounds[0]
     llm = jaxir.load(path, ctx=first.held + first.decode + first.prefill if first.held else None)
     list(own_rates(llm, replace(first, decode=2, held=0)))  # compiles the programs
@@ -123,7 +114,7 @@ def measure(path: Path, peers: Sequence[Peer], rounds: Sequence[Sizes]) -> dict[
         for engine, measured in engines.items():
             for work, rate in measured:
                 rates[work][engine].append(rate)
-    return rates
+    return File(name=path.stem, bytes_per_token=bytes_per_step(llm.model), rates=rates)
 
 
 def parse() -> tuple[argparse.Namespace, list[Peer]]:
@@ -169,8 +160,7 @@ def main() -> None:
         holding = given.rounds if given.held_rounds is None else given.held_rounds
         holding *= path.match(given.held_files)
         rounds = [sizes if n < holding else replace(sizes, held=0) for n in range(given.rounds)]
-        rates = measure(path, peers, rounds)
-        results["files"].append({"name": path.stem, "bytes_per_token": bytes_per_token(path), "rates": rates})
+        results["files"].append(measure(path, peers, rounds))
         if given.json:
             with replacing(given.json) as temporary:
                 temporary.write_text(json.dumps(results, indent=1))

@@ -6,44 +6,31 @@ On a shared host that rate drifts within seconds, so many short runs alternate.
 """
 
 import argparse
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from compare_llama_cpp import bytes_per_token
 
 import jaxir
 from jaxir import host
+from jaxir.evaluate.speed import bytes_per_step, host_probe, seconds
 
 _PROBE_BYTES, _PROBE_PASSES = 2**30, 8
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def measure(path: Path, tokens: int, rounds: int) -> None:
-    llm, threads = jaxir.load(path), host.thread_count()
-    shares, keywords = (
-        np.ones((threads, _PROBE_BYTES // 8 // threads), np.uint64),
-        {"max_tokens": tokens, "ignore_eos": True},
-    )
-    with ThreadPoolExecutor(threads) as pool:
+    llm, keywords = jaxir.load(path), {"max_tokens": tokens, "ignore_eos": True}
+    with host_probe(host.thread_count(), _PROBE_BYTES) as read:
         works = [
             partial(llm.generate, [1], **keywords),
-            lambda: [list(pool.map(np.max, shares)) for _ in range(_PROBE_PASSES)],
+            lambda: [read() for _ in range(_PROBE_PASSES)],
             lambda: list(llm.stream([1], **keywords)),
         ]
         whole, probe, streamed = np.array([list(map(seconds, works)) for _ in range(1 + rounds)][1:]).T
     bandwidth = _PROBE_BYTES * _PROBE_PASSES / probe
     figures = {
         "GB/s": bandwidth / 1e9,
-        "share": tokens * bytes_per_token(path) / whole / bandwidth,
+        "share": tokens * bytes_per_step(llm.model) / whole / bandwidth,
         "streaming": whole / streamed,
     }
     print(

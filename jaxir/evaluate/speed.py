@@ -1,8 +1,9 @@
 """Times prefill and decode through the public API, on random ids, as `llama-bench` does."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +21,14 @@ _PASSES = 8
 def prefill_rate(llm: LLM, tokens: int) -> float:
     """Prompt tokens a second, up to and including the first new token."""
     prompt = _random_ids(llm, tokens)
-    return tokens / _seconds(lambda: llm.generate(prompt, max_tokens=1))
+    return tokens / seconds(lambda: llm.generate(prompt, max_tokens=1))
 
 
 def decode_rate(llm: LLM, tokens: int, batch: int = 1) -> float:
     """New tokens a second, over `batch` sequences that start from one token each."""
     prompts = [[token] for token in _random_ids(llm, batch)]
     tokens = min(tokens, llm.ctx - 1)
-    return batch * tokens / _seconds(lambda: llm.generate_batch(prompts, max_tokens=tokens, ignore_eos=True))
+    return batch * tokens / seconds(lambda: llm.generate_batch(prompts, max_tokens=tokens, ignore_eos=True))
 
 
 def bytes_per_step(model: Model) -> int:
@@ -55,9 +56,16 @@ def memory_bandwidth(model: Model) -> float:
 
 
 def host_bandwidth(threads: int, size: int) -> float:
+    with host_probe(threads, size) as read:
+        return size / min(seconds(read) for _ in range(_PASSES))
+
+
+@contextmanager
+def host_probe(threads: int, size: int) -> Iterator[Callable[[], object]]:
+    """A function that reads so many bytes of memory."""
     shares = np.ones((threads, size // 8 // threads), np.uint64)
     with ThreadPoolExecutor(threads) as pool:  # np.max is vectorised, and frees the interpreter's lock
-        return shares.nbytes / min(_seconds(lambda: list(pool.map(np.max, shares))) for _ in range(_PASSES))
+        yield lambda: list(pool.map(np.max, shares))
 
 
 def device_bandwidth(device: jax.Device, size: int) -> float:
@@ -67,14 +75,14 @@ def device_bandwidth(device: jax.Device, size: int) -> float:
     def passes() -> None:
         jax.block_until_ready([read(array) for _ in range(_PASSES)])
 
-    return _PASSES * array.nbytes / min(_seconds(passes) for _ in range(3))
+    return _PASSES * array.nbytes / min(seconds(passes) for _ in range(3))
 
 
 def _random_ids(llm: LLM, count: int) -> list[int]:
     return np.random.default_rng().integers(llm.model.plan.vocab, size=count).tolist()
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
