@@ -36,7 +36,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="a checkout, built in its build folder")
-    for name, default in (("clients", 8), ("prompt", 64), ("tokens", 128), ("rounds", 3)):
+    for name, default in (
+        ("clients", 8),
+        ("prompt", 64),
+        ("tokens", 128),
+        ("rounds", 21),
+        ("peer-rounds", 3),
+    ):
         parser.add_argument(f"--{name}", type=int, default=default)
     given, rng = parser.parse_args(), np.random.default_rng()
     llm = jaxir.load(given.model)
@@ -54,22 +60,27 @@ def main() -> None:
     own = sys.executable, "-m", "jaxir", "serve", "-m", given.model, "--max-batch", given.clients
     with serving(*own) as ours, serving(*llama_server(given.llama_cpp, given.model, given.clients)) as theirs:
         engines = {
-            "jaxir serve": partial(through, ours),
             "llama-server": partial(through, theirs),
+            "jaxir serve": partial(through, ours),
             "no HTTP": direct,
         }
         rates, waits = ({name: list[float]() for name in engines} for _ in range(2))
-        for _ in range(1 + given.rounds):
-            for name, run in engines.items():
+        for number in range(1 + given.rounds):
+            for name, run in list(engines.items())[:: -1 if number % 2 else 1]:
+                if name == "llama-server" and number > given.peer_rounds:
+                    continue
                 prompts = rng.integers(100, llm.model.plan.vocab, (given.clients, given.prompt)).tolist()
                 start = time.perf_counter()
                 firsts, counts = zip(*run(prompts), strict=True)
                 rates[name].append(sum(counts) / (time.perf_counter() - start))
                 waits[name].append(float(np.median(firsts)))
     for name in engines:
-        ratios = np.divide(rates["jaxir serve"], rates[name])[1:]
+        ratios = np.divide(rates["jaxir serve"][: len(rates[name])], rates[name])[1:]
         rate, wait = (statistics.median(each[name][1:]) for each in (rates, waits))
-        print(f"{name}: {rate:.0f} tokens/s, first after {wait:.2f} s; ours / it: {np.sort(ratios).round(2)}")
+        print(
+            f"{name}: {rate:.0f} tokens/s, first after {wait:.2f} s; "
+            f"ours / it: {np.median(ratios):.2f} of {np.sort(ratios).round(2)}"
+        )
 
 
 if __name__ == "__main__":

@@ -7,12 +7,13 @@ from jaxir.engine.context import Context
 from jaxir.engine.decoder import Decoder
 from jaxir.engine.request import Request
 from jaxir.engine.results import Chunk, Completion
-from jaxir.engine.runner import MAX_LANES, Runner
+from jaxir.engine.runner import MAX_LANES, ROW_BUCKETS, Runner, bucket
 from jaxir.engine.scoring import Scoring
 from jaxir.engine.speculation.speculator import Defaults, Speculator
 from jaxir.engine.work import Work
 
-_PATIENCE = MAX_LANES  # chunks of prefill that decoding waits for, unless someone is watching a stream
+# Rows of prefill that decoding waits for. A pass costs as much as ten or so, however few take part.
+_PATIENCE, _STREAM_PATIENCE = MAX_LANES * ROW_BUCKETS[-1], 128
 
 
 class Scheduler:
@@ -26,7 +27,7 @@ class Scheduler:
         self.decoder = Decoder(runner, Speculator(drafts))
         self._waiting: deque[Work] = deque()
         self._started: dict[Work, Context] = {}
-        self._chunks_since_decode = 0
+        self._rows_since_decode = 0
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._started)
@@ -162,14 +163,14 @@ class Scheduler:
             if isinstance(work, Request) and self._target(work, context) == context.held
         }
         behind = next((work for work in running if work not in ready), None)
-        patience = 1 if any(request.streaming for request in ready) else _PATIENCE
-        if not behind or (ready and self._chunks_since_decode >= patience):
-            self._chunks_since_decode = 0
+        patience = _STREAM_PATIENCE if any(request.streaming for request in ready) else _PATIENCE
+        if not behind or (ready and self._rows_since_decode >= patience):
+            self._rows_since_decode = 0
             self.decoder.decode(ready)
             return
         self._recall(behind, context := running[behind])
+        self._rows_since_decode += bucket(min(context.length - context.held, ROW_BUCKETS[-1]), ROW_BUCKETS)
         if isinstance(behind, Scoring):
             behind.advance(self.runner, context)
         elif context.held < context.length - 1:
             self.runner.prefill(context, context.length - 1)
-        self._chunks_since_decode += 1

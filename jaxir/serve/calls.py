@@ -3,7 +3,6 @@
 import json
 import secrets
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -71,7 +70,7 @@ class Generation:
                 self._scorings[number] = Scoring(ids[:1], [ids[1:]], request.options.logprobs)
         return [*self._scorings.values(), *self._requests]
 
-    def add(self, index: int, chunk: Chunk) -> Iterator[Json]:
+    def add(self, index: int, chunk: Chunk) -> list[Json]:
         """Take a chunk of one choice, and give the events that stream it."""
         if chunk.finish_reason == "error":
             raise JaxirError("the schema and logit_bias together left no legal token")
@@ -80,13 +79,13 @@ class Generation:
             chunk = self._echoed(index, chunk)
         self._chunks[index].append(chunk)
         if not self.streams:
-            return
+            return []
         if self._call.chat:
             choice = openai_format.delta_choice(chunk, self._llm.tokenizer, is_first)
         else:
             choice = openai_format.text_choice(chunk, self._llm.tokenizer, self._offsets[index])
             self._offsets[index] += len(chunk.text)
-        yield self._event([{"index": index, **choice, "finish_reason": chunk.finish_reason}], None)
+        return [self._event([{"index": index, **choice, "finish_reason": chunk.finish_reason}], None)]
 
     def last_events(self) -> list[Json]:
         return (
