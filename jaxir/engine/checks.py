@@ -5,6 +5,11 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float32
+
 from jaxir.errors import JaxirError
 
 
@@ -17,6 +22,19 @@ def check_integer(name: str, value: Any, least: int, most: float = math.inf) -> 
 def check_number(name: str, value: Any, least: float, most: float) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
         raise JaxirError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+
+
+def float_rows(name: str, rows: Any, width: int) -> Float32[np.ndarray, "rows width"]:
+    """A copy, which the caller cannot change while it waits to be run."""
+    if not is_floats(rows) or np.ndim(rows) != 2 or not len(rows) or rows.shape[1] != width:
+        raise JaxirError(f"{name} must be floats of the shape [rows, {width}], not {list(np.shape(rows))}")
+    if not np.isfinite(vectors := np.array(rows, np.float32, order="C")).all():
+        raise JaxirError(f"{name} must be finite")
+    return vectors
+
+
+def is_floats(value: Any) -> bool:
+    return isinstance(value, np.ndarray | jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
 
 
 def token_ids(name: str, ids: Any, count: int) -> list[int]:

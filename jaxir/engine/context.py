@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxir.engine.inserts import Insert
 from jaxir.ops.cache import PAGE
 from jaxir.trace.plan import Plan
 from jaxir.trace.state import Recurrent, table_width
@@ -36,6 +37,8 @@ class Context:
         self.fork = 0
         """A position at which prefill should pause, to leave a checkpoint for later sequences."""
         self.buffer = np.zeros(ctx, np.int32)
+        self.inserts: Sequence[Insert] = ()
+        """Where embeddings stand in for the ids."""
         self.length = 0
         self.held = 0
         """The positions that have been run."""
@@ -49,6 +52,14 @@ class Context:
     @property
     def ids(self) -> Int[np.ndarray, " length"]:
         return self.buffer[: self.length]
+
+    @property
+    def keys(self) -> Int[np.ndarray, " length"]:
+        """What the prefix cache knows its rows by."""
+        keys = self.ids.copy()
+        for start, embeddings in self.inserts:
+            keys[start : start + embeddings.count] = embeddings.keys
+        return keys
 
     def append(self, ids: Sequence[int]) -> None:
         self.buffer[self.length : self.length + len(ids)] = ids

@@ -12,6 +12,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from jaxir.engine.checks import check_integer, check_number, token_ids
+from jaxir.engine.seeds import seeds_from
 from jaxir.engine.speculation.drafters import RequestDraft, request_draft
 from jaxir.engine.speculation.policy import Policy
 from jaxir.errors import JaxirError
@@ -130,6 +131,11 @@ class Options:
     def seeded(self) -> "Options":
         """The same with a seed, chosen at random if there was none."""
         return self if self.seed is not None else replace(self, seed=secrets.randbits(64))
+
+    def draws(self, count: int) -> list["Options"]:
+        """For several completions of one prompt."""
+        seeds = [None] * count if self.seed is None else seeds_from(self.seed, count)
+        return [replace(self, seed=seed) for seed in seeds]
 
     def sampler(self, model: Model, prompt_length: int) -> Sampler:
         """One row of a sampler, on the host and without the batch axis."""

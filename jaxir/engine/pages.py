@@ -61,10 +61,10 @@ class Pages:
             return 0
         before, private = context.held, None
         length, pages = (
-            self._tree.find(context.rope_side, context.ids[:stop]) if self.capacity else (stop, [])
+            self._tree.find(context.rope_side, context.keys[:stop]) if self.capacity else (stop, [])
         )
         if context.has_private:
-            length, private, context.fork = self._checkpoints.find(context.rope_side, context.ids[:length])
+            length, private, context.fork = self._checkpoints.find(context.rope_side, context.keys[:length])
         if length <= before:
             return 0
         self._map(context, pages[: -(-length // PAGE)])
@@ -75,7 +75,7 @@ class Pages:
         """Offer the cache what a sequence holds: its full pages, or also the one that it is still writing."""
         if not context.shares or not context.held:
             return
-        ids = context.ids[: context.held]
+        ids = context.keys[: context.held]
         if context.has_private:
             self._checkpoints.add(context.rope_side, ids, context.private)
         if self.capacity:

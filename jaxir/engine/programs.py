@@ -18,7 +18,7 @@ from jaxir.ops.sampling import Logprobs, logprobs
 from jaxir.trace import state as states
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
-from jaxir.trace.state import Rows, State
+from jaxir.trace.state import Embedded, Rows, State
 from jaxir.trace.step import Hidden, run_head, run_trunk
 
 Pools = dict[str, Pool]
@@ -32,11 +32,21 @@ class Batch(NamedTuple):
     table: Int[Array, "batch table_width"]
     private: Sequence[Private]
     grammar: Int[Array, "batch grammar_state"]
+    embedded: Embedded | None
 
     def state(self, pools: Pools) -> State:
         recurrent, depths = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *self.private)
+        errors = jnp.zeros_like(self.held)
         return State(
-            self.held, jnp.zeros_like(self.held), self.ids, depths, self.table, pools, recurrent, self.grammar
+            self.held,
+            errors,
+            self.ids,
+            depths,
+            self.table,
+            pools,
+            recurrent,
+            self.grammar,
+            embedded=self.embedded,
         )
 
 

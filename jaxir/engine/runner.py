@@ -14,12 +14,13 @@ from jaxtyping import Array, Float, Int
 from jaxir.engine import programs
 from jaxir.engine.burst import Drawn
 from jaxir.engine.context import Context, Private
+from jaxir.engine.inserts import Embeddings, Insert, chunk_end, embedded
 from jaxir.engine.pages import Pages
 from jaxir.errors import ContextError
 from jaxir.ops.grammar import STATE_SIZE
 from jaxir.ops.sampling import Logprobs
 from jaxir.trace.model import Model
-from jaxir.trace.state import Rows
+from jaxir.trace.state import Embedded, Rows
 from jaxir.trace.step import Hidden
 
 ROW_BUCKETS = (16, 64, 256)
@@ -89,13 +90,15 @@ class Runner:
         """Run the next chunk of a sequence's ids, ending at `stop` or before."""
         start, stop = context.held, min(stop, context.held + ROW_BUCKETS[-1])
         stop = context.fork if start < context.fork < stop else stop
+        stop = chunk_end(context.inserts, range(start, stop))
         tokens, positions = np.full((2, 1, bucket(stop - start, ROW_BUCKETS)), -1, np.int32)
         tokens[0, : stop - start], positions[0, : stop - start] = context.ids[start:stop], range(start, stop)
         rows = Rows._make([tokens, positions, np.zeros(1, np.int32), np.full(1, context.length, np.int32)])
+        given = embedded([(context.inserts, range(start, stop))], tokens.size)
         self.pages.reserve({context: stop})
         with self._donating() as pools:
             self._pools, (private,), hidden = programs.prefill(
-                self.model, pools, _batch([context], _NO_GRAMMAR), rows
+                self.model, pools, _batch([context], _NO_GRAMMAR, given), rows
             )
             jax.block_until_ready((self._pools, private, hidden))
         context.advance(stop, private)
@@ -142,6 +145,14 @@ class Runner:
         for rows in SCORE_BUCKETS if heads else ():
             self.score(hidden, np.zeros(rows, int), np.zeros(rows, np.int32))
 
+    def warm_inserts(self) -> None:
+        for rows in ROW_BUCKETS:
+            vectors = np.zeros((min(rows, self.ctx), self.model.plan.embedding_width), np.float32)
+            (context := self.context()).append([0] * len(vectors))
+            context.inserts = [Insert(0, Embeddings.of(vectors))]
+            self.prefill(context, context.length)
+            self.pages.release(context)
+
     def read_pages(self, pages: Sequence[int]) -> list[programs.Pools]:
         with self._donating() as pools:
             return [jax.device_get(programs.read_page(pools, np.int32(page))) for page in pages]
@@ -184,7 +195,7 @@ def run_burst(
     """Also gives the new grammar states and, for each side, what its lanes hold. No sequence is advanced."""
     for side in sides:
         side.runner.pages.reserve(side.stops)
-    batches = [_batch(side.contexts, grammar_states) for side in sides]
+    batches = [_batch(side.contexts, grammar_states, _newest(side.contexts)) for side in sides]
     with ExitStack() as stack:
         lent = [stack.enter_context(side.runner._donating()) for side in sides]
         pools, outcomes, drawn, grammar = programs.burst(
@@ -195,10 +206,17 @@ def run_burst(
         return drawn, grammar, [(np.asarray(held).tolist(), private) for held, private in outcomes]
 
 
-def _batch(contexts: list[Context], grammar_states: Int[np.ndarray, "lanes size"]) -> programs.Batch:
+def _newest(contexts: list[Context]) -> Embedded | None:
+    """For prompts that end in an embedding."""
+    return embedded([(each.inserts, range(each.held, each.held + 1)) for each in contexts], 1)
+
+
+def _batch(
+    contexts: list[Context], grammar_states: Int[np.ndarray, "lanes size"], given: Embedded | None
+) -> programs.Batch:
     held, ids, tables, private = zip(
         *((each.held, each.buffer, each.table.ravel(), each.private) for each in contexts), strict=True
     )
     return programs.Batch._make(
-        [np.array(held, np.int32), np.stack(ids), np.stack(tables), private, grammar_states]
+        [np.array(held, np.int32), np.stack(ids), np.stack(tables), private, grammar_states, given]
     )

@@ -133,6 +133,7 @@ class Scheduler:
             return work.prompt
         context = self.runner.context(shares=True)
         context.append(work.prompt)
+        context.inserts, work.inserts = work.inserts, ()  # a result may be kept long after its images
         return context
 
     def _stop(self, work: Work, context: Context) -> int:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from jaxir.engine.context import Context
+from jaxir.engine.inserts import Insert
 
 
 class Work:
     def __init__(self, prompt: Sequence[int] | Context) -> None:
         self.prompt = prompt
         """Ids, or a session's sequence, which the work extends."""
+        self.inserts: Sequence[Insert] = ()
         self.cached_tokens = 0
         self.finished = False
         """Anyone may set it, to cancel: the scheduler drops the work at its next step."""

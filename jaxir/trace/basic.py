@@ -40,6 +40,8 @@ def _defers(frame: Frame, step: Step) -> bool:
 
 def embedding(frame: Frame, step: Step, tokens: Int[Array, " rows"]) -> Value:
     x = frame.look_up(step, "weight", tokens)
+    if frame.state and frame.state.embedded:
+        x = frame.state.embedded.over(x, frame.rows)
     if "state_weight" not in step.places:
         return x
     state_ids = tokens - frame.model.plan.vocab

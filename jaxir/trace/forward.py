@@ -14,7 +14,7 @@ from jaxir.ops import tree as trees
 from jaxir.ops.tree import Tree
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
-from jaxir.trace.state import Rows, State, empty_pools, next_rows, table_width
+from jaxir.trace.state import Embedded, Rows, State, empty_pools, next_rows, table_width
 from jaxir.trace.step import run_head, run_trunk
 from jaxir.trace.tree import close_tree, open_tree, run_tree
 
@@ -50,6 +50,7 @@ def forward(
     lengths: Int[ArrayLike, " batch"] | None = None,
     parents: Int[ArrayLike, "batch rows"] | None = None,
     last: int | None = None,
+    embeddings: Float[ArrayLike, "batch rows width"] | None = None,
 ) -> tuple[Float[Array, "batch n vocab"], State]:
     """Append tokens to each sequence, and give their logits.
 
@@ -59,6 +60,8 @@ def forward(
 
     With `parents`, the tokens are a tree: each follows the earlier one that it names, or the sequence
     for -1, and sees only its ancestors. The sequence then stays as it was until `commit` adds a path.
+
+    With `embeddings`, a token of -1 stands for the vector at its place there.
     """
     tokens = jnp.asarray(tokens)
     batch = len(state.length)
@@ -78,13 +81,22 @@ def forward(
     if parents is not None:
         if last is not None:
             raise JaxirError("last cannot be used with parents: a tree has no last rows")
+        if embeddings is not None:
+            raise JaxirError("embeddings cannot be used with parents: a tree is of tokens")
         tree = Tree(
             tokens.astype(jnp.int32),
             _parents(parents, tokens.shape, lengths),
             jnp.clip(lengths, 0, tokens.shape[1]),
         )
         return _forward_tree(model, state, tree)
-    return _forward(model, state, tokens.astype(jnp.int32), lengths, last and int(last))
+    tokens = tokens.astype(jnp.int32)
+    if embeddings is not None:
+        vectors = jnp.asarray(embeddings, jnp.float32)
+        if vectors.shape != (shape := (*tokens.shape, model.plan.embedding_width)):
+            raise JaxirError(f"embeddings must have the shape {list(shape)}, not {list(vectors.shape)}")
+        state = replace(state, embedded=Embedded(vectors, tokens == -1, state.length))
+        tokens = jnp.where(tokens == -1, 0, tokens)
+    return _forward(model, state, tokens, lengths, last and int(last))
 
 
 @partial(jax.jit, static_argnames="last", inline=True)
@@ -104,7 +116,7 @@ def _forward(
         offsets = jnp.maximum(lengths[:, None] - last + jnp.arange(last)[None], 0)
         picked = (rows.sequence[:, None] * span + offsets).ravel()
         hidden = jax.tree.map(lambda leaf: leaf[picked], hidden)
-    return run_head(model, hidden).reshape(batch, last or span, -1), state
+    return run_head(model, hidden).reshape(batch, last or span, -1), replace(state, embedded=None)
 
 
 def _parents(

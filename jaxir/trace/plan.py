@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jaxir.errors import JaxirError
 from jaxir.ir import Document, Node, PerLayer
 
 
@@ -115,6 +116,14 @@ class Plan:
         """Whether two nodes read one recurrent slot, and so have to take turns at every token."""
         slots = [node["state"] for node in self.document.block if "state" in node.attributes]
         return len(set(slots)) < len(slots)
+
+    @property
+    def embedding_width(self) -> int:
+        """Of the vectors that may stand in for tokens. Refuses a model for which none can."""
+        readers = [step for step, _ in self.steps() if "tokens" in step.node.inputs]
+        if self.state_tokens or [step.node.op for step in readers] != ["embedding"]:
+            raise JaxirError("the model has state tokens or several embeddings, so it takes only ids")
+        return readers[0].writes[0].width
 
     def steps(self) -> Iterator[tuple[Step, Loop]]:
         return ((step, loop) for loop in self.trunk for step in loop.steps)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.ops.cache import PAGE, Pool
 from jaxir.ops.tree import Tree
@@ -15,6 +15,20 @@ from jaxir.trace.plan import Plan
 Recurrent = dict[str, dict[str, Float[Array, "batch layers ..."]]]
 Tape = dict[tuple[int, int], tuple[Float[Array, "iterations batch nodes _"], ...]]
 """By loop and step, the inputs that a tree's nodes gave to each step that keeps state."""
+
+
+class Embedded(NamedTuple):
+    """Vectors that take the place of some tokens' embeddings, at the positions from `start` on."""
+
+    vectors: Float[Array, "batch span width"]
+    present: Bool[Array, "batch span"]
+    start: Int[Array, " batch"]
+
+    def over(self, x: Float[Array, "rows width"], rows: "Rows") -> Float[Array, "rows width"]:
+        offsets = rows.positions - self.start[rows.sequence, None]
+        at = rows.sequence[:, None], offsets
+        present = self.present.at[at].get(mode="fill", fill_value=False, wrap_negative_indices=False)
+        return jnp.where(present.reshape(-1, 1), self.vectors[at].reshape(x.shape), x)
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +51,8 @@ class State:
     tree: Tree | None = None
     """What has been scored, but is not part of the sequence until a path of it is committed."""
     tape: Tape = field(default_factory=dict)
+    embedded: Embedded | None = None
+    """Set for the length of a call."""
 
     def with_tokens(self, rows: "Rows") -> "State":
         at = jnp.where(rows.positions < 0, self.tokens.shape[1], rows.positions)
