@@ -28,7 +28,8 @@ _BUFFERS = re.compile(  # saved, but not weights
     r".*\.(att(n|ention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids|num_batches_tracked)"
 )
 _MEDIA = re.compile(
-    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector)\..*"
+    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector"
+    r"|vision_model|connector)\..*"
 )
 _STORAGES = {"F32": Storage.F32, "F16": Storage.F16, "BF16": Storage.BF16, "U8": Storage.I8}
 _KNOWN_TO_GGUF = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -93,7 +94,9 @@ def _find_source(model_type: str) -> tuple[str, Source]:
 
 def _rename(names: gguf.TensorNameMap, name: str) -> str:
     """GGUF's name for a tensor, or the same name if it has none."""
-    plain = name.replace("language_model.", "").replace("e_score_correction_bias", "e_score_correction.bias")
+    plain = re.sub(r"(language|text)_model\.", "", name).replace(
+        "e_score_correction_bias", "e_score_correction.bias"
+    )
     known = (
         names.get_name(prefix + plain, (".weight", ".bias")) for prefix in ("", "model.", "transformer.")
     )

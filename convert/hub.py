@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jaxir import host
 from jaxir.convert.gguf_writer import TYPES, to_gguf
+from jaxir.convert.projectors import choose_projector
 from jaxir.convert.tasks import task_of
 from jaxir.errors import JaxirError
 
@@ -45,6 +46,16 @@ def download(repository: str, tag: str | None, weights: bool) -> Path:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "llama.cpp will not run")  # this copy is only for jaxir
         return to_gguf(folder, converted, type=tag)
+
+
+def download_projector(repository: str, tag: str | None) -> Path:
+    """The repository's projector file, or else its safetensors."""
+    files = _list_files(repository)
+    if projectors := [name for name in files if name.endswith(".gguf") and "mmproj" in name]:
+        return _fetch(repository, [name := choose_projector(projectors, tag)]) / name
+    if not _matching(files, _WEIGHTS):
+        raise JaxirError(f"{repository} has neither an mmproj file nor safetensors")
+    return _fetch(repository, _matching(files, _SETTINGS + _WEIGHTS))
 
 
 def choose_gguf(files: Sequence[str], tag: str | None) -> list[str]:

@@ -4,6 +4,7 @@ These names are the public interface, with the few others that docs/api.md lists
 """
 
 from jaxir.api.batcher import Batcher, Ticket
+from jaxir.api.describer import load_describer
 from jaxir.api.llm import LLM
 from jaxir.api.load import load, load_tokenizer
 from jaxir.api.session import Session
@@ -11,6 +12,7 @@ from jaxir.engine.decode import bind_grammars, decode
 from jaxir.engine.memory import Admission, DeniedError
 from jaxir.engine.results import Chunk, Completion, Score
 from jaxir.errors import JaxirError, JaxirWarning, SchemaError
+from jaxir.media.vision.pictures import EncodedImage
 from jaxir.schema import Grammar
 from jaxir.text import Tokenizer
 from jaxir.trace.forward import commit, forward, init_state
@@ -25,6 +27,7 @@ __all__ = [
     "Chunk",
     "Completion",
     "DeniedError",
+    "EncodedImage",
     "Grammar",
     "JaxirError",
     "JaxirWarning",
@@ -41,5 +44,6 @@ __all__ = [
     "forward",
     "init_state",
     "load",
+    "load_describer",
     "load_tokenizer",
 ]

@@ -40,7 +40,7 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
-    "llama": Architecture(llama.build, (llama.SOURCE, *mistral.SOURCES)),
+    "llama": Architecture(llama.build, (llama.SOURCE, *llama.VISION_SOURCES, *mistral.SOURCES)),
     "mistral": Architecture(mistral.build),
     "qwen2": Architecture(qwen.build, (qwen.QWEN2,)),
     "qwen3": Architecture(qwen.build, (qwen.QWEN3,)),

@@ -40,4 +40,12 @@ def _convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
     return {name: rearranged(tensor, interleave)}
 
 
+def _within_vision_model(config: Config) -> dict[str, Any]:
+    config.require("model_type", "llama", "idefics3", "smolvlm")
+    return metadata(config)
+
+
 SOURCE = Source("llama", metadata, _convert, llama3_factors)
+VISION_SOURCES = [
+    Source(name, _within_vision_model, _convert, llama3_factors) for name in ("idefics3", "smolvlm")
+]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Unpack
 
-from jaxir.api.chat import ChatKeywords, Messages, chat_request
-from jaxir.api.prompts import Prompt, Prompts
+from jaxir.api.chat import ChatKeywords, Messages, chat_requests
+from jaxir.api.prompts import Mixed, Prompt, Prompts
 from jaxir.api.scoring import Pairs
 from jaxir.engine.options import Keywords, Options
 from jaxir.engine.request import Request
@@ -54,12 +54,12 @@ class Batcher:
         """The tickets that `step` has yet to give back."""
         return len(self._open)
 
-    def admit(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Ticket:
+    def admit(self, prompt: Mixed, **keywords: Unpack[Keywords]) -> Ticket:
         options = Options.parse(keywords, self._prompts.model)
-        return self._generation(self._prompts.request(self._prompts.encode(prompt), options))
+        return self._generation(*self._prompts.requests(prompt, [options]))
 
     def admit_chat(self, messages: Messages, **keywords: Unpack[ChatKeywords]) -> Ticket:
-        return self._generation(chat_request(self._prompts, messages, False, **keywords))
+        return self._generation(*chat_requests(self._prompts, messages, False, **keywords))
 
     def admit_score(self, context: Prompt, continuations: Iterable[Prompt]) -> Ticket:
         if isinstance(continuations, str) or not isinstance(continuations, Iterable):

@@ -1,4 +1,4 @@
-"""Turns a conversation, with its tools, schema and reasoning budget, into a request."""
+"""Turns a conversation, with its tools, schema and reasoning budget, into requests."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from jaxir.api.pictures import place_pictures, read_pictures
 from jaxir.api.prompts import Prompts
 from jaxir.engine.checks import check_integer
 from jaxir.engine.options import Keywords, Options
@@ -31,10 +32,12 @@ class ChatKeywords(Keywords, total=False):
     template: Mapping[str, Any] | None
 
 
-def chat_request(
+def chat_requests(
     prompts: Prompts,
     messages: Messages,
     streaming: bool,
+    count: int = 1,
+    /,
     *,
     tools: Any = None,
     tool_choice: Any = None,
@@ -42,7 +45,7 @@ def chat_request(
     reasoning_budget: int | None = None,
     template: Mapping[str, Any] | None = None,
     **keywords: Any,
-) -> Request:
+) -> list[Request]:
     options = Options.parse(keywords, prompts.model)
     chat, tokenizer = prompts.model.lexicon.template, prompts.model.lexicon.tokenizer
     if reasoning_budget is not None:
@@ -55,7 +58,10 @@ def chat_request(
         raise JaxirError('a reply can have a schema or call tools, not both; set tool_choice="none"')
 
     variables = {**(template or {}), "tools": offered if callable_tools else None}
-    ids = prompts.ids(chat.encode(messages, **variables), "the encoded conversation")
+    pictures = read_pictures(prompts, messages)
+    encoded = chat.encode(messages, [picture.text for picture in pictures], **variables)
+    ids = prompts.ids(encoded, "the encoded conversation")
+    inserts = place_pictures(prompts, pictures, ids)
     prompt_end = tokenizer.decode([each for each in ids[-32:] if each < len(tokenizer)])
     phase = chat.reasoning.first_phase(prompt_end) if chat.reasoning else Phase.ANSWERING
     reasoning, parallel = chat.reasoning or THINK_TAGS, bool(parallel_tool_calls)
@@ -71,17 +77,23 @@ def chat_request(
         calls, marks = UnpromptedCalls(chat.tool_format), {chat.call_id: CALL_MARK}
 
     options = replace(options, stop=options.stop + chat.stops, schema=grammar)
-    text = TextStream(
-        tokenizer,
-        options.stop_strings,
-        special=bool(callable_tools) or phase is not Phase.ANSWERING,
-        verbatim=bool(grammar) and not calls,
-        marks=marks,
-    )
     closing = "" if reasoning_budget is None else reasoning.forced_end(may_call=bool(calls))
-    reader = reasoning.reader(phase, calls, required)
-    reply = Reply(reader, reasoning_budget, tokenizer.encode(closing, special=True))
-    return prompts.request_with(ids, options, streaming, chat.end_ids, text, reply)
+
+    def request(options: Options) -> Request:
+        text = TextStream(
+            tokenizer,
+            options.stop_strings,
+            special=bool(callable_tools) or phase is not Phase.ANSWERING,
+            verbatim=bool(grammar) and not calls,
+            marks=marks,
+        )
+        reader = reasoning.reader(phase, calls, required)
+        reply = Reply(reader, reasoning_budget, tokenizer.encode(closing, special=True))
+        made = prompts.request_with(ids, options, streaming, chat.end_ids, text, reply)
+        made.inserts = inserts
+        return made
+
+    return list(map(request, options.draws(count)))
 
 
 def _choose(tools: list[Json], tool_choice: Any) -> tuple[list[Json], bool]:

@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, Literal, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxir.api.batcher import Batcher
-from jaxir.api.chat import ChatKeywords, Messages, chat_request
-from jaxir.api.prompts import Ids, Prompt, Prompts, naming
+from jaxir.api.chat import ChatKeywords, Messages, chat_requests
+from jaxir.api.pictures import with_images
+from jaxir.api.prompts import Ids, Mixed, Prompt, Prompts, naming
 from jaxir.api.scoring import Pairs
 from jaxir.api.session import Session
 from jaxir.api.warming import warm
@@ -24,20 +25,31 @@ from jaxir.engine.runner import MAX_LANES, Runner
 from jaxir.engine.scheduler import Scheduler
 from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError
+from jaxir.media.images import ImageSource
+from jaxir.media.vision.pictures import EncodedImage
 from jaxir.text import Tokenizer
 from jaxir.trace.model import Model
+
+if TYPE_CHECKING:
+    from jaxir.media.vision.seeing import Vision
+
+DESCRIBE_PROMPT = "Describe this image."
 
 
 class LLM:
     """A loaded model with its cache. Make one with `jaxir.load`. Threads may share it, and then batch."""
 
     def __init__(
-        self, runner: Runner, admission: Admission | None = None, drafts: Defaults | None = None
+        self,
+        runner: Runner,
+        admission: Admission | None = None,
+        drafts: Defaults | None = None,
+        vision: "Vision | None" = None,
     ) -> None:
         self.admission = admission
         """Whether the context that was configured fits in memory, and which does."""
         self._scheduler = Scheduler(runner, drafts or Defaults())
-        self._prompts = Prompts(runner)
+        self._prompts = Prompts(runner, vision)
         self._fingerprint = cache(partial(session_file.fingerprint, runner.model))
 
     def __repr__(self) -> str:
@@ -62,11 +74,16 @@ class LLM:
         """Whether the model has a chat template."""
         return self.model.lexicon.template.available
 
-    def generate(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Completion:
-        """Continue a text or a list of ids."""
+    @property
+    def can_see(self) -> bool:
+        """Whether the model has an image encoder."""
+        return self._prompts.vision is not None
+
+    def generate(self, prompt: Mixed, **keywords: Unpack[Keywords]) -> Completion:
+        """Continue a text, a list of ids, embeddings as [rows, width], or a list of all three."""
         return self._scheduler.complete([self._request(prompt, self._options(keywords))])[0]
 
-    def generate_batch(self, prompts: Iterable[Prompt], **keywords: Unpack[Keywords]) -> list[Completion]:
+    def generate_batch(self, prompts: Iterable[Mixed], **keywords: Unpack[Keywords]) -> list[Completion]:
         """What `generate` gives for each prompt, computed together. All are checked before any is run.
 
         `schema` may be a list with a schema, or None, for each prompt. A list of strings is still choices.
@@ -84,7 +101,7 @@ class LLM:
                 requests.append(self._request(prompt, replace(options, schema=grammar_of(schema))))
         return self._scheduler.complete(requests)
 
-    def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Iterator[Chunk]:
+    def stream(self, prompt: Mixed, **keywords: Unpack[Keywords]) -> Iterator[Chunk]:
         """As `generate`, a token at a time. Dropping the iterator cancels the rest."""
         return self._scheduler.stream(self._request(prompt, self._options(keywords), streaming=True))
 
@@ -102,10 +119,46 @@ class LLM:
         self, messages: Messages, *, stream: bool = False, **keywords: Unpack[ChatKeywords]
     ) -> Completion | Iterator[Chunk]:
         """The next reply in a conversation."""
-        request = chat_request(self._prompts, messages, stream, **keywords)
+        (request,) = chat_requests(self._prompts, messages, stream, **keywords)
         if stream:
             return self._scheduler.stream(request)
         return self._scheduler.complete([request])[0]
+
+    @overload
+    def describe(
+        self,
+        image: "ImageSource | EncodedImage",
+        prompt: str = ...,
+        *,
+        stream: Literal[False] = False,
+        **keywords: Unpack[ChatKeywords],
+    ) -> Completion: ...
+
+    @overload
+    def describe(
+        self,
+        image: "ImageSource | EncodedImage",
+        prompt: str = ...,
+        *,
+        stream: Literal[True],
+        **keywords: Unpack[ChatKeywords],
+    ) -> Iterator[Chunk]: ...
+
+    def describe(
+        self,
+        image: "ImageSource | EncodedImage",
+        prompt: str = DESCRIBE_PROMPT,
+        *,
+        stream: Any = False,
+        **keywords: Unpack[ChatKeywords],
+    ) -> Completion | Iterator[Chunk]:
+        """`chat` about one image: a path, a file's bytes, a Pillow image or an array of pixels."""
+        self._prompts.seeing()
+        return self.chat([with_images([image], prompt)], stream=stream, **keywords)
+
+    def encode_image(self, image: ImageSource) -> EncodedImage:
+        """The image encoder alone."""
+        return self._prompts.seeing().encode(image)
 
     def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Score]:
         """The probability of each continuation after its context. What contexts share is computed once."""
@@ -142,5 +195,5 @@ class LLM:
     def _options(self, keywords: Mapping[str, Any]) -> Options:
         return Options.parse(keywords, self.model)
 
-    def _request(self, prompt: Prompt, options: Options, streaming: bool = False) -> Request:
-        return self._prompts.request(self._prompts.encode(prompt), options, streaming)
+    def _request(self, prompt: Mixed, options: Options, streaming: bool = False) -> Request:
+        return self._prompts.requests(prompt, [options], streaming)[0]

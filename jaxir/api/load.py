@@ -1,7 +1,8 @@
 """Opens models and tokenizers."""
 
 import os
-from typing import Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
 
 import jax
 from jax.sharding import Mesh
@@ -15,18 +16,24 @@ from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.documents import DocumentSource
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
-from jaxir.convert.sources import ModelSource, locate, open_model
+from jaxir.convert.projectors import locate_projector, projector_beside
+from jaxir.convert.sources import ModelSource, locate, named_type, open_model
 from jaxir.engine.checks import check_integer
 from jaxir.engine.memory import admit
 from jaxir.engine.speculation.drafters import DraftFunction, check_vocabulary, request_draft
 from jaxir.engine.speculation.policy import Policy
 from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError
+from jaxir.media.vision.tiling import TILE_MARKER
 from jaxir.ops import native
 from jaxir.ops.cache import CACHE_FORMATS
 from jaxir.ops.mode import Mode
 from jaxir.text import Tokenizer
 from jaxir.text.lexicon import Lexicon
+from jaxir.text.vocabulary import PREFIX
+
+if TYPE_CHECKING:
+    from jaxir.media.vision.seeing import Vision
 
 
 def load(
@@ -41,6 +48,7 @@ def load(
     draft_policy: str = "auto",
     mesh: MeshSource | None = None,
     weights: Literal["packed", "bf16"] = "packed",
+    mmproj: ModelSource | None = None,
 ) -> LLM:
     """Load a GGUF file, a Hugging Face or Orbax folder, or a hub model: "org/name" or "org/name:Q4_K_M".
 
@@ -57,6 +65,8 @@ def load(
         mesh: Devices to share the work: a `jax.sharding.Mesh` with the axes "data" and "tensor" or one of
             them, or their sizes as a mapping or as text such as "data=2,tensor=2".
         weights: "bf16" widens quantised matrices as they are loaded. "packed" keeps them as stored.
+        mmproj: The image encoder: llama.cpp's projector file, or a folder or hub name that has it. A model
+            that can see finds its own, in its folder or repository or beside its file.
     """
     mode = choose_mode(precision, None if mesh is None else make_mesh(mesh))
     cache_format = kv_format or default_kv_format(mode, precision)
@@ -83,10 +93,33 @@ def load(
     else:
         drafter = request_draft(draft)
 
+    vision = _vision(source, mmproj, target)  # which takes its memory before the cache is sized
     admission, pages = admit(footprints, ctx, cache_bytes, mode.mesh)
     runner = target.build(admission.effective_ctx, pages, admission.states)
     drafts = small.build(min(runner.ctx, small.plan.ctx), pages, admission.states) if small else drafter
-    return LLM(runner, admission, Defaults(drafts, policy))
+    return LLM(runner, admission, Defaults(drafts, policy), vision)
+
+
+def _vision(
+    source: ModelSource | Checkpoint, mmproj: ModelSource | None, target: Blueprint
+) -> "Vision | None":
+    tokens = target.checkpoint.metadata.get(f"{PREFIX}tokens")
+    takes_images = isinstance(tokens, list) and TILE_MARKER in tokens
+    if mmproj is None and takes_images and not isinstance(source, Checkpoint):
+        mmproj = projector_beside(source)
+    if mmproj is None:
+        return None
+    from jaxir.media.vision.reading import read_vision
+
+    vision = read_vision(locate_projector(mmproj), replace(target.mode, mesh=None), named_type(mmproj))
+    if not takes_images:
+        raise JaxirError(f"{mmproj} is for a model with the token {TILE_MARKER}, which this one lacks")
+    if vision.tower.outputs != (width := target.plan.embedding_width):
+        raise JaxirError(
+            f"{mmproj} is for a model of width {vision.tower.outputs}, and this one's is {width}; "
+            "use the projector that was made with it"
+        )
+    return vision
 
 
 def load_tokenizer(source: ModelSource) -> Tokenizer:

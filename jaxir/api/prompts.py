@@ -1,27 +1,43 @@
-"""Turns what a caller gives, text or ids, into requests for the scheduler."""
+"""Turns what a caller gives, text, ids or embeddings, into requests for the scheduler."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jaxtyping import ArrayLike, Int
+from jaxtyping import ArrayLike, Float, Int
 
-from jaxir.engine.checks import token_ids
+from jaxir.convert.tasks import DESCRIBE
+from jaxir.engine.checks import float_rows, is_floats, token_ids
 from jaxir.engine.context import Context
+from jaxir.engine.inserts import Embeddings, Insert
 from jaxir.engine.options import Options
 from jaxir.engine.request import Reply, Request
 from jaxir.engine.runner import Runner
 from jaxir.errors import JaxirError
 from jaxir.text import TextStream
 
+if TYPE_CHECKING:
+    from jaxir.media.vision.seeing import Vision
+
 Ids = Sequence[int] | Int[ArrayLike, " length"]
 Prompt = str | Ids
+Vectors = Float[ArrayLike, "rows width"]
+Mixed = Prompt | Vectors | Sequence[Prompt | Vectors]
 
 
 class Prompts:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, vision: "Vision | None" = None) -> None:
         self.runner = runner
         self.model = runner.model
+        self.vision = vision
+
+    def seeing(self) -> "Vision":
+        if not self.vision:
+            raise JaxirError(
+                "the model has no image encoder. Give a GGUF file's projector with --mmproj or mmproj=, "
+                f"or use a model that {DESCRIBE.does}, such as {DESCRIBE.default}"
+            )
+        return self.vision
 
     def ids(self, ids: Any, what: str) -> list[int]:
         return token_ids(what, ids, self.model.plan.vocab + self.model.plan.state_tokens)
@@ -38,6 +54,28 @@ class Prompts:
         add_bos = not after and (lexicon.tokenizer.adds_bos or not prompt)
         ids = self.ids(lexicon.tokenizer.encode(prompt, add_bos=add_bos, special=True), "the encoded prompt")
         return turns.insert(ids, after) if turns else ids
+
+    def requests(self, prompt: Mixed, draws: Sequence[Options], streaming: bool = False) -> list[Request]:
+        """One for each of the options."""
+        ids, inserts = self._splice(prompt)
+        requests = [self.request(ids, options, streaming) for options in draws]
+        for request in requests:
+            request.inserts = inserts
+        return requests
+
+    def _splice(self, prompt: Any) -> tuple[list[int], list[Insert]]:
+        parts = [prompt] if is_floats(prompt) and prompt.ndim > 1 else prompt
+        if not isinstance(parts, list | tuple) or not any(is_floats(part) for part in parts):
+            return self.encode(prompt), []
+        ids, inserts = list[int](), []
+        for part in parts:
+            if is_floats(part):
+                vectors = float_rows("embeddings", part, self.model.plan.embedding_width)
+                inserts.append(Insert(len(ids), Embeddings.of(vectors)))
+                ids += [0] * len(vectors)
+            else:
+                ids += self.encode(part, after=ids)
+        return ids, inserts
 
     def request(self, prompt: list[int] | Context, options: Options, streaming: bool = False) -> Request:
         """To continue a prompt. Without a tokenizer, the result has no text."""

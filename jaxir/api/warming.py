@@ -13,6 +13,9 @@ from jaxir.progress import track
 def warm(scheduler: Scheduler, prompts: Prompts, options: Options, max_batch: int, schemas: bool) -> None:
     with scheduler.runner.lock:
         scheduler.runner.warm(heads=True)
+        if prompts.vision:
+            prompts.vision.warm()
+            scheduler.runner.warm_inserts()
         if draft := scheduler.decoder.speculator.runner:
             draft.warm(heads=False)
     # With room for a whole tree, the costs of drafting are measured too.

@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (
     talk.run,
     talk.chat,
+    talk.describe,
     serve.serve,
     files.convert,
     files.inspect,

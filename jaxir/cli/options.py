@@ -32,6 +32,7 @@ def loader(
     weights: Annotated[
         Literal["packed", "bf16"], Option(help="bf16 widens quantised matrices as they are loaded.")
     ] = "packed",
+    mmproj: Annotated[str | None, Option(help="The image encoder, where the model has not its own.")] = None,
 ) -> Loader:
     """Loading is put off, so that a command can check its other input first."""
     return functools.partial(
@@ -46,6 +47,7 @@ def loader(
         draft_policy=draft_policy,
         mesh=mesh,
         weights=weights,
+        mmproj=mmproj,
     )
 
 

@@ -1,22 +1,28 @@
-"""`jaxir run` and `jaxir chat`."""
+"""`jaxir run`, `jaxir describe` and `jaxir chat`."""
 
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxir.api.llm import LLM
+from jaxir.api.describer import load_describer
+from jaxir.api.llm import DESCRIBE_PROMPT, LLM
+from jaxir.api.pictures import with_images
 from jaxir.cli.options import Loader, loader, sampling, with_options
+from jaxir.convert.tasks import DESCRIBE
 from jaxir.engine.results import Chunk
 from jaxir.errors import ContextError, JaxirError
 from jaxir.files import decode_text, read_text
+from jaxir.media.images import open_image
 from jaxir.schema import Grammar
 
 System = Annotated[str | None, Option(help="A system message.")]
+Schema = Annotated[Path | None, Option(help="A JSON Schema that the answer must satisfy.")]
 _UNFINISHED: dict[str | None, str] = {
     "length": "cut short by --max-tokens or by the end of the context",
     "error": "left with no legal token",
@@ -31,7 +37,7 @@ def run(
     prompt: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
     raw: Annotated[bool, Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     system: System = None,
-    schema: Annotated[Path | None, Option(help="A JSON Schema that the answer must satisfy.")] = None,
+    schema: Schema = None,
 ) -> None:
     """Stream the answer to a prompt. A model with no chat template continues it."""
     if prompt == "-":
@@ -46,6 +52,24 @@ def run(
     else:
         chunks = llm.chat([*_opening(system), {"role": "user", "content": prompt}], stream=True, **settings)
     _show(chunks, must_finish=bool(schema))
+
+
+@with_options(settings=sampling, load=partial(loader, model=DESCRIBE.default))
+def describe(
+    load: Loader,
+    settings: dict[str, Any],
+    image: Annotated[Path, Argument(help="The image's file, or - to read it from standard input.")],
+    prompt: Annotated[str, Argument(help="What to ask about it.")] = DESCRIBE_PROMPT,
+    system: System = None,
+    schema: Schema = None,
+) -> None:
+    """Stream the answer to a question about an image."""
+    pixels = open_image(sys.stdin.buffer.read() if str(image) == "-" else image)
+    if schema:
+        settings["schema"] = Grammar.from_schema(read_text(schema))
+    llm = load_describer(*load.args, **load.keywords)
+    messages = [*_opening(system), with_images([pixels], prompt)]
+    _show(llm.chat(messages, stream=True, **settings), must_finish=bool(schema))
 
 
 @with_options(load=loader, settings=sampling)

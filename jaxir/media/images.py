@@ -1,6 +1,7 @@
 """Opens an image as a viewer would show it: upright, in RGB, and on white where it is transparent."""
 
 import io
+import mimetypes
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,20 @@ MAX_ASPECT = 200
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "PPM")
 
 ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | np.ndarray | Image"
+
+
+def is_image_file(path: Path) -> bool:
+    """By its name alone."""
+    return (mimetypes.guess_type(path.name)[0] or "").startswith("image/") and os.path.isfile(path)  # noqa: PTH113
+
+
+def held(source: ImageSource) -> tuple[ImageSource, "Image"]:
+    """The image, and something that opens as it again, whatever becomes of the file or the array."""
+    image = open_image(source)
+    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).is_file():
+        with suppress(OSError):
+            return path.read_bytes(), image
+    return source if isinstance(source, bytes) else image, image
 
 
 def open_image(source: ImageSource) -> "Image":

@@ -7,15 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from jaxir.api import openai_format
-from jaxir.api.chat import chat_request
+from jaxir.api.chat import chat_requests
 from jaxir.api.llm import LLM
 from jaxir.api.openai_format import Json
-from jaxir.engine.checks import check_integer
 from jaxir.engine.options import Options
 from jaxir.engine.request import Request
 from jaxir.engine.results import Chunk, Completion, TokenLogprob
 from jaxir.engine.scoring import Scoring
-from jaxir.engine.seeds import seeds_from
 from jaxir.engine.work import Work
 from jaxir.errors import ContextError, JaxirError
 from jaxir.serve.settings import Settings
@@ -59,11 +57,8 @@ class Generation:
     def prepare(self) -> list[Work]:
         call = self._call
         keywords = _DEFAULTS[call.chat] | call.keywords
-        if (seed := keywords.get("seed")) is not None:
-            check_integer("seed", seed, -(2**63), 2**64 - 1)
         for number, prompt in enumerate(call.prompts):
-            seeds = [None] * call.n if seed is None else seeds_from(seed, call.n)
-            self._requests += [self._request(prompt, keywords | {"seed": each}) for each in seeds]
+            self._requests += self._choices(prompt, keywords)
             request = self._requests[-1]
             self._check(request)
             if self._echo and request.options.logprobs is not None and len(ids := _ids(request)) > 1:
@@ -106,11 +101,11 @@ class Generation:
         head = openai_format.heading(self._call, self._id, self._created, streamed=True)
         return head | {"choices": choices} | ({"usage": usage} if self._reports_usage else {})
 
-    def _request(self, prompt: Any, keywords: Json) -> Request:
-        prompts = self._llm._prompts
+    def _choices(self, prompt: Any, keywords: Json) -> list[Request]:
+        prompts, n = self._llm._prompts, self._call.n
         if self._call.chat:
-            return chat_request(prompts, prompt, self.streams, **keywords)
-        return prompts.request(prompts.encode(prompt), Options.parse(keywords, prompts.model), self.streams)
+            return chat_requests(prompts, prompt, self.streams, n, **keywords)
+        return prompts.requests(prompt, Options.parse(keywords, prompts.model).draws(n), self.streams)
 
     def _check(self, request: Request) -> None:
         wanted, ctx = self._call.keywords.get("max_tokens", 0), self._llm.ctx

@@ -1,6 +1,7 @@
 """Turns a conversation into the ids of a prompt, and says in what format the reply will come."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,8 @@ from jaxir.text.tool_formats import Json, ToolFormat
 from jaxir.text.vocabulary import Markers, check_text
 
 JINJA_KEY = "tokenizer.chat_template"
+IMAGE_MARKER = "<image>"
+_IMAGE = "\udfff"  # an image's place in a message's text, which no text that is let in can hold
 _TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _RWKV_NAME = "rwkv-world"  # older files have this name in place of a template
 _RWKV_TEMPLATE = (
@@ -73,9 +76,15 @@ class ChatTemplate:
             return tool_formats.of_record(self._record.markup["tool_call"])
         return tool_formats.of_jinja(self._jinja(tools=True))
 
-    def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
-        """The prompt that asks for the next reply. Variables, such as `tools`, go to the template."""
-        variables = {"messages": _plain_messages(messages), "add_generation_prompt": True, **variables}
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], images: Sequence[str] = (), /, **variables: Any
+    ) -> list[int]:
+        """The prompt that asks for the next reply. Variables, such as `tools`, go to the template.
+
+        `images` has the text that stands for each image in the messages.
+        """
+        plain = _plain_messages(messages, with_images=bool(images))
+        variables = {"messages": plain, "add_generation_prompt": True, **variables}
         jinja = self._jinja(tools=variables.get("tools") is not None)
         try:
             as_text = bool(self._record and self._record.has_tools)
@@ -88,10 +97,14 @@ class ChatTemplate:
             variables = quoting.hide(variables)
             if not self._record:  # after the quoting, since this may write markers of its own
                 variables |= tool_history.adapt(jinja, variables["messages"], variables.get("tools"))
+                if self._takes_images(jinja):
+                    variables["messages"] = list(map(_in_parts, variables["messages"]))
         except (TypeError, ValueError, RecursionError) as error:
             raise JaxirError(f"messages and template variables must be JSON values: {error}") from None
-        check_text(given, "the conversation")
-        parts = self._vocabulary.controls.split(self._render(jinja, variables))
+        check_text(given.replace(_IMAGE, "") if images else given, "the conversation")
+        if images and not self._takes_images(jinja):
+            raise JaxirError("the model's chat template has no place for an image")
+        parts = self._vocabulary.controls.split(_with_images(self._render(jinja, variables), images))
         ids = self._tokenizer._encode_parts(
             quoting.restore(part) if isinstance(part, str) else part for part in parts
         )
@@ -113,6 +126,9 @@ class ChatTemplate:
         is_rwkv = source == _RWKV_NAME or (not source and self._vocabulary.model == "rwkv")
         return _RWKV_TEMPLATE if is_rwkv else source
 
+    def _takes_images(self, jinja: str) -> bool:
+        return not self._record and IMAGE_MARKER in jinja and IMAGE_MARKER in self._vocabulary.controls.ids
+
     def _render(self, jinja: str, variables: dict[str, Any]) -> str:
         if self._record:
             return render_chat(
@@ -133,22 +149,26 @@ class ChatTemplate:
         return text
 
 
-def _plain_messages(messages: Any) -> list[dict[str, Any]]:
+def _plain_messages(messages: Any, with_images: bool) -> list[dict[str, Any]]:
     """The messages, checked, with each list of text parts joined into one string."""
     if not isinstance(messages, list | tuple) or not messages:
         raise JaxirError('messages must be a non-empty list like [{"role": "user", "content": "Hello"}]')
-    return [_plain_message(message, f"messages[{n}]") for n, message in enumerate(messages)]
+    return [_plain_message(message, f"messages[{n}]", with_images) for n, message in enumerate(messages)]
 
 
-def _plain_message(message: Any, name: str) -> dict[str, Any]:
+def _plain_message(message: Any, name: str, with_images: bool) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise JaxirError(f"{name} must be an object with a role and content")
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
     elif isinstance(content, list | tuple):
-        content = "".join(_part_text(part, f"{name}.content[{n}]") for n, part in enumerate(content))
-    check_text(content, f"{name}.content")
+        content = "".join(
+            _IMAGE if with_images and is_image(part) else _part_text(part, f"{name}.content[{n}]")
+            for n, part in enumerate(content)
+        )
+    else:
+        check_text(content, f"{name}.content")
     return {**message, "content": content}
 
 
@@ -175,4 +195,25 @@ def _with_arguments(message: Json, as_text: bool, name: str) -> Json:
 def _part_text(part: Any, name: str) -> str:
     if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
         raise JaxirError(f'{name} must be a text part like {{"type": "text", "text": "Hello"}}')
+    check_text(part["text"], name)
     return part["text"]
+
+
+def is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def _in_parts(message: Json) -> Json:
+    """As the template of a model that can see takes it."""
+    pieces = filter(None, re.split(f"({_IMAGE})", message["content"] or ""))
+    parts = [{"type": "image"} if piece == _IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return {**message, "content": parts or [{"type": "text", "text": ""}]}
+
+
+def _with_images(text: str, images: Sequence[str]) -> str:
+    if not images:
+        return text
+    first, *others = text.split(IMAGE_MARKER)
+    if len(others) != len(images):
+        raise JaxirError(f"the chat template wrote {len(others)} of the conversation's {len(images)} images")
+    return first + "".join(image + after for image, after in zip(images, others, strict=True))

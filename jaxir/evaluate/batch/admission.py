@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from jaxir.api.batcher import Batcher, Ticket
 from jaxir.api.llm import LLM
+from jaxir.api.pictures import has_images
 from jaxir.api.scoring import encode_pair
 from jaxir.errors import ContextError, JaxirError
 from jaxir.evaluate.batch.rows import CHAT, Json
@@ -27,7 +28,7 @@ class Admission:
                 (self._batcher.admit_chat if chat else self._batcher.admit)(prompt, **keywords)
             )
         except ContextError as error:
-            if keywords.get("tools"):  # whose definitions would be the first to go
+            if keywords.get("tools") or (chat and has_images(prompt)):  # which would be the first to go
                 raise
             self._check_may_cut(error)
             ids = (

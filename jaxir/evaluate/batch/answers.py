@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from jaxir.api import openai_format
@@ -13,6 +14,7 @@ from jaxir.engine.results import Completion, Score
 from jaxir.engine.seeds import derived_seed, seeds_from
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.admission import Admission, Overflow
+from jaxir.evaluate.batch.images import conversation_with_images, is_data_url
 from jaxir.evaluate.batch.rows import CHAT, SAMPLING, SUBJECTS, Json, Row
 from jaxir.evaluate.pipeline import Admitted, run_in_order
 
@@ -28,7 +30,9 @@ _SHAPES = [
 
 
 class Answerer:
-    def __init__(self, llm: LLM, defaults: Json, overflow: Overflow) -> None:
+    def __init__(self, llm: LLM, defaults: Json, overflow: Overflow, folder: Path = Path()) -> None:
+        """`folder` is where the rows' images are."""
+        self._folder = folder
         self._llm = llm
         self._defaults = defaults
         self._overflow = overflow
@@ -60,6 +64,8 @@ class Answerer:
     def _admit_own(self, admission: Admission, row: Row) -> Finish:
         given = {name: row.fields[name] for name in _used(row) if row.fields.get(name) is not None}
         given |= {n: int(v) for n in _INTEGERS if isinstance(v := given.get(n), float) and v.is_integer()}
+        if messages := conversation_with_images(self._llm, self._folder, row.fields.get("image"), given):
+            given = {name: given[name] for name in given.keys() - {"prompt"}} | {"messages": messages}
         if (subjects := given.keys() & SUBJECTS) not in _SHAPES:
             raise JaxirError(
                 "a row needs prompt, or messages, or continuation or choices after context or messages; "
@@ -135,7 +141,8 @@ def _used(row: Row) -> set[str]:
     if row.is_openai:
         return set(_OPENAI_FIELDS)
     scores = row.fields.get("choices") is not None or row.fields.get("continuation") is not None
-    return {"id", *SUBJECTS, *(["template"] if scores else SAMPLING | CHAT | {"n"})}
+    bulky = ["image"] if is_data_url(row.fields.get("image")) else []
+    return {"id", *SUBJECTS, *bulky, *(["template"] if scores else SAMPLING | CHAT | {"n"})}
 
 
 def _answer(row: Row, found: Json) -> Json:

@@ -52,6 +52,8 @@ def run_job(
         llm = load()
         Options.parse(defaults, llm.model)  # which would otherwise fail every row
         settings = json.loads(json.dumps(defaults | arithmetic(llm) | {"overflow": overflow}))
+        if vision := llm._prompts.vision:
+            settings["image_encoder"] = vision.digest
         manifest = Manifest(digest, count, model_digest(llm), settings)
         hosts.agree({"input": digest, "model": manifest.model, **settings})
 
@@ -60,7 +62,7 @@ def run_job(
         )[0]
         again = set(failed)
         due = (row for row in rows if row.number > end or row.number in again)
-        answers = hosts.share(due, Answerer(llm, defaults, overflow).answer_all)
+        answers = hosts.share(due, Answerer(llm, defaults, overflow, source.parent).answer_all)
         answers = iter(track(answers, "Resuming" if start else "Running", count - end + len(again)))
         if hosts.leads:
             files.write(answers, start)
