@@ -1,0 +1,1 @@
+"""Text to speech with Piper's voices, which are VITS models."""
