@@ -1,5 +1,6 @@
 """The GGUF keys that say how a Hugging Face tokenizer turns text into tokens, for each kind of model."""
 
+import base64
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,10 +14,17 @@ from jaxir.text.vocabulary import PREFIX, Kind
 
 
 def check_model(model: Json) -> None:
-    if (kind := model.get("type", "BPE")) not in ("BPE", "WordPiece"):
-        raise JaxirError(f"{kind} vocabularies are not supported; BPE and WordPiece are")
+    if (kind := model.get("type", "BPE")) not in ("BPE", "Unigram", "WordPiece"):
+        raise JaxirError(f"{kind} vocabularies are not supported; BPE, Unigram and WordPiece are")
+    if is_unigram(model) and model.get("byte_fallback"):
+        raise JaxirError("Unigram with byte fallback is not supported")
     if "merges" in model and (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")):
         raise JaxirError("BPE with a word prefix or suffix is not supported")
+
+
+def is_unigram(model: Json) -> bool:
+    """Older files do not name their type."""
+    return model.get("type", "Unigram" if "unk_id" in model else None) == "Unigram"
 
 
 def model_keys(folder: Path, description: Json, settings: Json, tokens: list[str], kinds: np.ndarray) -> Json:
@@ -25,6 +33,8 @@ def model_keys(folder: Path, description: Json, settings: Json, tokens: list[str
         return {PREFIX + "scores": np.array(scores + [0] * (len(tokens) - len(scores)), np.float32)}
     if "gguf" in description:
         return {}
+    if is_unigram(model):
+        return _unigram_keys(description, len(tokens))
     if "merges" not in model:
         return _word_piece_keys(description, tokens, kinds)
     if any(step["type"] == "ByteLevel" for step in steps_of(description.get("pre_tokenizer"))):
@@ -46,6 +56,7 @@ def _word_piece_keys(description: Json, tokens: list[str], kinds: np.ndarray) ->
     )
     inner = model.get("continuing_subword_prefix", "##")
     roles = {"unknown": model.get("unk_token", "[UNK]"), "bos": "[CLS]", "seperator": "[SEP]"}
+    splits_chinese = steps[0].get("handle_chinese_chars", True)
     return {
         PREFIX + "model": "bert",
         PREFIX + "tokens": [
@@ -54,10 +65,38 @@ def _word_piece_keys(description: Json, tokens: list[str], kinds: np.ndarray) ->
         ],
         PREFIX + "normalizer.lowercase": np.bool_(lowercase),
         PREFIX + "normalizer.strip_accents": np.bool_(lowercase if strip_accents is None else strip_accents),
+        **({} if splits_chinese else {PREFIX + "normalizer.split_chinese": np.False_}),
         PREFIX + "add_bos_token": np.True_,
         **{
             f"{PREFIX}{role}_token_id": np.uint32(tokens.index(t)) for role, t in roles.items() if t in tokens
         },
+    }
+
+
+def _unigram_keys(description: Json, size: int) -> Json:
+    """SentencePiece squeezes spaces for these models, though their files do not all have a step for it."""
+    keys: Json = {}
+    for step in [*steps_of(description.get("normalizer")), *steps_of(description.get("pre_tokenizer"))]:
+        match step:
+            case {"type": "Precompiled", "precompiled_charsmap": table}:
+                keys[PREFIX + "precompiled_charsmap"] = np.frombuffer(base64.b64decode(table), np.uint8)
+            case {"type": "Metaspace", "replacement": "▁"}:
+                scheme = step.get("prepend_scheme", "always" if step.get("add_prefix_space") else "never")
+                keys[PREFIX + "add_space_prefix"] = np.bool_(scheme != "never")
+            case {"type": "WhitespaceSplit"}:
+                keys[PREFIX + "normalizer.plain_spaces"] = np.True_
+            case {"type": "Strip"} | {"type": "Replace", "pattern": {"Regex": " {2,}"}}:
+                pass
+            case _:
+                raise JaxirError(f"the step {str(step)[:200]} is not supported")
+    if PREFIX + "add_space_prefix" not in keys:
+        raise JaxirError("Unigram is supported only with the pre-tokenizer Metaspace")
+    scores = [score for _, score in description["model"]["vocab"]]
+    return keys | {
+        PREFIX + "model": "t5",
+        PREFIX + "scores": np.array(scores + [0] * (size - len(scores)), np.float32)[:size],
+        PREFIX + "unknown_token_id": np.uint32(description["model"]["unk_id"]),
+        PREFIX + "remove_extra_whitespaces": np.True_,
     }
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxir.convert.hf_framing import framing_keys
 from jaxir.convert.hf_tokenizer_files import Json, describe, optional, read_text
-from jaxir.convert.hf_tokenizer_models import check_model, model_keys, steps_of
+from jaxir.convert.hf_tokenizer_models import check_model, is_unigram, model_keys, steps_of
 from jaxir.errors import JaxirError
 from jaxir.text.chat import JINJA_KEY
 from jaxir.text.sentence_pieces import BYTE_TOKENS
@@ -28,7 +29,7 @@ def vocabulary_metadata(folder: Path, size: int | None) -> dict[str, Any]:
         check_model(description["model"])
         added = _added_tokens(description, settings)
         tokens, kinds = _tokens(description, added, size)
-        return {
+        keys = {
             PREFIX + "tokens": tokens,
             PREFIX + "token_type": kinds,
             **_role_keys(folder, description, settings, tokens),
@@ -37,6 +38,7 @@ def vocabulary_metadata(folder: Path, size: int | None) -> dict[str, Any]:
             **_strip_keys(added, len(tokens)),
             **_template_keys(folder, settings),
         }
+        return keys | framing_keys(folder, description, settings, keys)
     except JaxirError as error:
         raise JaxirError(f"the tokenizer in {folder}: {error}") from None
     except (AttributeError, LookupError, SyntaxError, TypeError, ValueError) as error:  # of another shape
@@ -56,7 +58,11 @@ def _added_tokens(description: Json, settings: Json) -> dict[int, Json]:
 
 
 def _tokens(description: Json, added: dict[int, Json], size: int | None) -> tuple[list[str], np.ndarray]:
-    entries = {token: (text, Kind.NORMAL) for text, token in description["model"]["vocab"].items()}
+    vocab = description["model"]["vocab"]
+    if is_unigram(description["model"]):
+        entries = {token: (text, Kind.NORMAL) for token, (text, _) in enumerate(vocab)}
+    else:
+        entries = {token: (text, Kind.NORMAL) for text, token in vocab.items()}
     if description["model"].get("byte_fallback"):
         entries |= {token: (text, Kind.BYTE) for token, (text, _) in entries.items() if text in BYTE_TOKENS}
     for token, entry in added.items():

@@ -29,7 +29,11 @@ TRANSCRIBE = Task("transcribe", "load_transcriber", "transcribes speech", "opena
 DETECT = Task("detect", "load_detector", "detects objects", "facebook/detr-resnet-50")
 SPEAK = Task("speak", "load_speaker", "speaks", "rhasspy/piper-voices:en_US-ljspeech-medium")
 
-BY_ARCHITECTURE = {"bert": EMBED, "whisper": TRANSCRIBE, "detr": DETECT}
+BY_ARCHITECTURE = {
+    **dict.fromkeys(("bert", "distilbert", "roberta", "xlm-roberta"), EMBED),
+    "whisper": TRANSCRIBE,
+    "detr": DETECT,
+}
 """By a folder's `model_type` or a GGUF file's architecture."""
 
 

@@ -7,12 +7,14 @@ from jaxir.api.batcher import Batcher, Ticket
 from jaxir.api.describer import load_describer
 from jaxir.api.llm import LLM
 from jaxir.api.load import load, load_tokenizer
-from jaxir.api.media import load_speaker
+from jaxir.api.media import load_embedder, load_speaker
 from jaxir.api.session import Session
 from jaxir.engine.decode import bind_grammars, decode
 from jaxir.engine.memory import Admission, DeniedError
 from jaxir.engine.results import Chunk, Completion, Score
 from jaxir.errors import JaxirError, JaxirWarning, SchemaError
+from jaxir.media.embedding.embedder import Embedder
+from jaxir.media.embedding.results import Embeddings
 from jaxir.media.speak.speech import Speech
 from jaxir.media.vision.pictures import EncodedImage
 from jaxir.schema import Grammar
@@ -29,6 +31,8 @@ __all__ = [
     "Chunk",
     "Completion",
     "DeniedError",
+    "Embedder",
+    "Embeddings",
     "EncodedImage",
     "Grammar",
     "JaxirError",
@@ -48,6 +52,7 @@ __all__ = [
     "init_state",
     "load",
     "load_describer",
+    "load_embedder",
     "load_speaker",
     "load_tokenizer",
 ]

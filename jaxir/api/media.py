@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING, Literal
 
 from jaxir.api.load import choose_mode
 from jaxir.convert.sources import ModelSource
-from jaxir.convert.tasks import SPEAK
+from jaxir.convert.tasks import EMBED, SPEAK
+from jaxir.media.embedding.embedder import Embedder
+from jaxir.media.embedding.recipe import Pooling
 
 if TYPE_CHECKING:
     from jaxir.media.speak.speaker import Speaker
@@ -17,3 +19,20 @@ def load_speaker(
     from jaxir.media.speak.speaker import Speaker
 
     return Speaker(source, choose_mode(precision))
+
+
+def load_embedder(
+    source: ModelSource = EMBED.default,
+    *,
+    precision: Literal["fast", "exact"] = "fast",
+    pooling: Pooling | None = None,
+) -> Embedder:
+    """Load a model that turns text into vectors: an encoder of BERT's kind, or anything that `load` opens.
+
+    Args:
+        pooling: Which tokens' states make the vector. By default as the model's files say, or where they
+            do not, "mean" for an encoder and "last" for a language model.
+    """
+    from jaxir.api.embedding import open_embedder
+
+    return open_embedder(source, precision, pooling)

@@ -11,7 +11,7 @@ import typer
 
 import jaxir
 from jaxir import host
-from jaxir.cli import batch, evaluate, files, measure, serve, speak, speculate, talk
+from jaxir.cli import batch, embed, evaluate, files, measure, serve, speak, speculate, talk
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -21,6 +21,7 @@ for command in (
     talk.chat,
     talk.describe,
     speak.speak,
+    embed.embed,
     serve.serve,
     files.convert,
     files.inspect,

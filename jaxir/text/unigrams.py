@@ -23,6 +23,8 @@ class Unigrams(Codec):
                 steps.append(normalizers.Precompiled(table))
             except Exception as error:  # the library raises nothing narrower
                 raise JaxirError(f"{PREFIX}precompiled_charsmap is malformed: {error}") from None
+        if vocabulary.flag("normalizer.plain_spaces", default=False):
+            steps.append(normalizers.Replace(Regex(r"\s"), " "))
         if vocabulary.flag("remove_extra_whitespaces", default=False):
             steps += [normalizers.Replace(Regex(" +"), " "), normalizers.Replace(Regex(r" \z"), "")]
         self._model.normalizer = normalizers.Sequence(steps)

@@ -27,7 +27,11 @@ class WordPieces(Codec):
         )
         lowercase = vocabulary.flag("normalizer.lowercase", default=True)
         strip_accents = vocabulary.flag("normalizer.strip_accents", default=lowercase)
-        self._model.normalizer = normalizers.BertNormalizer(strip_accents=strip_accents, lowercase=lowercase)
+        self._model.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=vocabulary.flag("normalizer.split_chinese", default=True),
+            strip_accents=strip_accents,
+            lowercase=lowercase,
+        )
         self._model.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
 
     def encode(self, text: str) -> list[int]:

@@ -262,7 +262,7 @@ def after_split(pattern):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model": {"type": "Unigram"}}, "Unigram"),
+        ({"model": {"type": "WordLevel"}}, "WordLevel"),
         ({"model": {"type": "BPE", "vocab": []}}, "malformed"),
         ({"added_tokens": [{"id": 10**12, "content": "a"}]}, "ids from 0"),
         ({"normalizer": {"type": "Lowercase"}}, "Lowercase"),
