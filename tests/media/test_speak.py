@@ -69,7 +69,7 @@ def by_transformers(model, monkeypatch, sentence, speed=1.0, noise=1.0, seed=0):
 
 @pytest.mark.parametrize(
     ("sentence", "speed", "noise"),
-    [("Oh", 4, 0), (SENTENCE, 0.8, 0), (SENTENCE, 0.5, 2)],
+    [("Oh", 4, 0), (SENTENCE, 0.4, 0), (SENTENCE, 0.5, 2)],
     ids=["within a window", "without noise", "with noise"],
 )
 def test_the_waveform_is_that_of_transformers(model, speaker, monkeypatch, sentence, speed, noise):
