@@ -34,8 +34,9 @@ def test_language_flags_are_dropped_and_marks_come_apart():
         ("A title\r\n \r\nOne line\r\nand the next.", 2),
         ("Yes. ... !!! : No.", 2),
         ("Go on. " * 70, 70),
+        ("What" + "?" * 99_000 + "x", 1),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_sentences_end_where_a_reader_would_end_them(text, count):
     assert len(said(text)) == count

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _QUOTES_AND_BRACKETS = "(){}<>\"'`\u00ab\u00bb\u2018-\u201f\u2039\u203a\u300a\u300b"
 _END = re.compile(
-    rf"([?!]+|\.+|[,:;\u2013\u2014\u060c\u061b\u061f\u06d4])(?=[\s{_QUOTES_AND_BRACKETS}]|\Z)"
+    rf"((?<![?!])[?!]+|\.+|[,:;\u2013\u2014\u060c\u061b\u061f\u06d4])(?=[\s{_QUOTES_AND_BRACKETS}]|\Z)"
     r"|\.{3,}|[\u2026\u00a1\u00bf\u3001\uff0c\uff1a\uff1b\u3002\uff01\uff1f\u0964]|\n\n"
 )
 _MARKS = {

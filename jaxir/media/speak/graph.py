@@ -1,5 +1,6 @@
 """Takes the weights out of a voice's ONNX file. Its nodes are read only to name and describe those."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ SLOPE, LAST_SLOPE = 0.1, 0.01
 """Of the decoder's leaky ReLUs."""
 
 _PARTS = ("enc_p.", "dp.", "flow.", "dec.", "emb_g.")
+_DILATED = re.compile(r"\.(convs_sep|in_layers|resblocks)\.")
 _BY_USE = {("Gather", 2): "enc_p.emb.weight", ("Exp", 2): "dp.flows.0.log_scale"}
 """Tensors that the export renamed, by the op that takes them first and by their rank."""
 
@@ -105,7 +107,7 @@ def _add_convolution(graph: Graph, node: Any, operands: list[np.ndarray]) -> Non
         raise graph.refusal(f"the convolution {name} of shape {list(kernel.shape)} with {settings}")
     taps = kernel.shape[2]
     if node.op_type == "Conv":
-        lost, fits = dilation * (taps - 1), stride == 1
+        lost, fits = dilation * (taps - 1), stride == 1 and (dilation == 1 or bool(_DILATED.search(name)))
     else:
         lost, fits = taps - stride, dilation == 1 and taps % stride == 0
     pads = [lost / 2] * 2 if ".ffn_layers." in name else settings.get("pads", [0, 0])  # a Pad does theirs
