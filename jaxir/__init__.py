@@ -7,16 +7,19 @@ from jaxir.api.batcher import Batcher, Ticket
 from jaxir.api.describer import load_describer
 from jaxir.api.llm import LLM
 from jaxir.api.load import load, load_tokenizer
-from jaxir.api.media import load_embedder, load_speaker
+from jaxir.api.media import load_detector, load_embedder, load_speaker, load_transcriber
 from jaxir.api.session import Session
 from jaxir.engine.decode import bind_grammars, decode
 from jaxir.engine.memory import Admission, DeniedError
 from jaxir.engine.results import Chunk, Completion, Score
 from jaxir.errors import JaxirError, JaxirWarning, SchemaError
+from jaxir.media.detection.drawing import draw_detections
+from jaxir.media.detection.results import Detection
 from jaxir.media.embedding.embedder import Embedder
 from jaxir.media.embedding.results import Embeddings
 from jaxir.media.speak.speech import Speech
 from jaxir.media.vision.pictures import EncodedImage
+from jaxir.media.whisper.results import Segment, Transcript
 from jaxir.schema import Grammar
 from jaxir.text import Tokenizer
 from jaxir.trace.forward import commit, forward, init_state
@@ -31,6 +34,7 @@ __all__ = [
     "Chunk",
     "Completion",
     "DeniedError",
+    "Detection",
     "Embedder",
     "Embeddings",
     "EncodedImage",
@@ -40,19 +44,24 @@ __all__ = [
     "Model",
     "SchemaError",
     "Score",
+    "Segment",
     "Session",
     "Speech",
     "State",
     "Ticket",
     "Tokenizer",
+    "Transcript",
     "bind_grammars",
     "commit",
     "decode",
+    "draw_detections",
     "forward",
     "init_state",
     "load",
     "load_describer",
+    "load_detector",
     "load_embedder",
     "load_speaker",
     "load_tokenizer",
+    "load_transcriber",
 ]

@@ -35,6 +35,17 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.unlink()
 
 
+def check_output(path: Path, source: Path) -> None:
+    """Refuse, before any work, a place that `replacing` cannot write or that holds what is being read."""
+    try:
+        if path.is_dir():
+            raise JaxirError(f"cannot write {path}: it is a folder")
+        if (target := path.resolve()).exists() and source.exists() and target.samefile(source):
+            raise JaxirError(f"cannot write {path}: it is the input; give -o another name")
+    except (OSError, RuntimeError) as error:  # the second is for a loop of links
+        raise JaxirError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+
+
 class Journal:
     """A file that grows by lines, and that one process holds at a time. A kill may cut its last line."""
 

@@ -34,6 +34,12 @@ class Sampler(NamedTuple):
     bias: Logits
     """Minus infinity for a token that may not be drawn."""
 
+    @staticmethod
+    def plain(key: UInt32[Array, "batch 2"], temperature: Float[Array, " batch"], bias: Logits) -> "Sampler":
+        """With no filters and no penalties."""
+        none, zero = jnp.zeros(len(key), jnp.int32), jnp.zeros_like(temperature)
+        return Sampler(key, temperature, none, zero + 1, zero, zero + 1, none, zero, zero, none, bias)
+
 
 class Logprobs(NamedTuple):
     chosen: Float[Array, "*batch"]

@@ -2,14 +2,35 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from jaxir.api.load import choose_mode
+from jaxir.api.load import choose_mode, default_kv_format
 from jaxir.convert.sources import ModelSource
-from jaxir.convert.tasks import EMBED, SPEAK
+from jaxir.convert.tasks import DETECT, EMBED, SPEAK, TRANSCRIBE
 from jaxir.media.embedding.embedder import Embedder
 from jaxir.media.embedding.recipe import Pooling
 
 if TYPE_CHECKING:
+    from jaxir.media.detection.detector import Detector
     from jaxir.media.speak.speaker import Speaker
+    from jaxir.media.whisper.transcriber import Transcriber
+
+
+def load_transcriber(
+    source: ModelSource = TRANSCRIBE.default, *, precision: Literal["fast", "exact"] = "fast"
+) -> "Transcriber":
+    """Load a Whisper model: a folder, "org/name", or "org/name:Q8_0" to quantise its matrices."""
+    from jaxir.media.whisper.transcriber import Transcriber
+
+    mode = choose_mode(precision)
+    return Transcriber(source, mode, default_kv_format(mode, precision))
+
+
+def load_detector(
+    source: ModelSource = DETECT.default, *, precision: Literal["fast", "exact"] = "fast"
+) -> "Detector":
+    """Load a DETR model with a ResNet backbone: a folder, or "org/name"."""
+    from jaxir.media.detection.detector import Detector
+
+    return Detector(source, choose_mode(precision))
 
 
 def load_speaker(

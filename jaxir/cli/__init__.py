@@ -11,7 +11,19 @@ import typer
 
 import jaxir
 from jaxir import host
-from jaxir.cli import batch, embed, evaluate, files, measure, serve, speak, speculate, talk
+from jaxir.cli import (
+    batch,
+    detect,
+    embed,
+    evaluate,
+    files,
+    measure,
+    serve,
+    speak,
+    speculate,
+    talk,
+    transcribe,
+)
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -20,6 +32,8 @@ for command in (
     talk.run,
     talk.chat,
     talk.describe,
+    detect.detect,
+    transcribe.transcribe,
     speak.speak,
     embed.embed,
     serve.serve,

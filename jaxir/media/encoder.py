@@ -93,6 +93,19 @@ class Attention(nnx.Module):
 
         return self.residual(x, layer, part)
 
+    def remember(
+        self,
+        x: Rows,
+        lengths: Int[Array, " batch"] | None,
+        layers: int,
+        marks: Rows | None = None,
+        format: str = "f32",
+    ) -> Memory:
+        """An encoder's rows, as every layer of a decoder attends to them."""
+        live = live_rows(x, lengths)
+        k, v = jax.lax.map(lambda layer: self.keys_and_values(x, live, layer, marks), jnp.arange(layers))
+        return memorise(k, v, live.sum(1, dtype=jnp.int32), format)
+
     def keys_and_values(
         self, x: Rows, live: Live, layer: Index, marks: Rows | None = None
     ) -> tuple[Heads, Heads]:

@@ -47,6 +47,20 @@ ffi::Error linear(Floats x, Ints choice, Ints member, ffi::RemainingArgs parts, 
   return ffi::Error::Success();
 }
 
+// `filters` is a part, as in `linear`. A residual, if there is one, aliases the result.
+ffi::Error conv2d(Floats x, Ints size, Any filters, Ints member, Floats bias, ffi::RemainingArgs residual,
+                  Out<Floats> out, int32_t format, int32_t side, int32_t stride, bool relu, bool int8) {
+  const auto shape = filters.dimensions();
+  const int64_t tile_bytes = shape[3] * shape[4];
+  const int64_t chosen = std::clamp<int64_t>(*member.typed_data(), 0, shape[0] - 1);
+  const int64_t width = std::max(size.typed_data()[1], 1);
+  const int64_t height = std::clamp<int64_t>(size.typed_data()[0], 0, x.dimensions()[0] / width);
+  run(Conv2d{x.typed_data(), height, width, x.dimensions()[1], side, stride, Format(format),
+             filters.typed_data<uint8_t>() + chosen * shape[2] * tile_bytes, tile_bytes, bias.typed_data(), relu,
+             int8, !residual.empty(), out->dimensions()[0], out->dimensions()[1], out->typed_data()});
+  return ffi::Error::Success();
+}
+
 ffi::Error norm(Floats x, Floats eps, Floats gain, ffi::RemainingArgs bias, Out<Floats> out) {
   const int64_t width = gain.element_count();
   run(Norm{x.typed_data(), gain.typed_data(), bias.empty() ? nullptr : bias.get<Floats>(0)->typed_data(),
@@ -187,6 +201,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_linear, linear,
                                   .Attr<ffi::Span<const int32_t>>("places")
                                   .Attr<bool>("int8")
                                   .Attr<int32_t>("fused"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_conv2d, conv2d,
+                              ffi::Ffi::Bind()
+                                  .Arg<Floats>()
+                                  .Arg<Ints>()
+                                  .Arg<Any>()
+                                  .Arg<Ints>()
+                                  .Arg<Floats>()
+                                  .RemainingArgs()
+                                  .Ret<Floats>()
+                                  .Attr<int32_t>("format")
+                                  .Attr<int32_t>("side")
+                                  .Attr<int32_t>("stride")
+                                  .Attr<bool>("relu")
+                                  .Attr<bool>("int8"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxir_norm, norm,

@@ -39,6 +39,19 @@ struct Linear {
   const float* up;          // unless null, they are silu(x) * up
 };
 
+struct Conv2d {
+  const float* x;  // [height, width, channels]
+  int64_t height, width, channels, side, stride;
+  Format format;
+  const uint8_t* tiles;  // [tiles, tile_bytes]
+  int64_t tile_bytes;
+  const float* bias;
+  bool relu, int8;
+  bool residual;  // whether `out` holds one
+  int64_t room, outputs;
+  float* out;  // [room, outputs]
+};
+
 struct Norm {
   const float* x;  // [rows, width]
   const float* gain;
@@ -132,6 +145,7 @@ struct Advance {
 };
 
 void run(const Linear&);
+void run(const Conv2d&);
 void run(const Norm&);
 void run(const Rope&);
 void run(const Attention&);
