@@ -18,7 +18,7 @@ run: .venv/.installed
 	$(BIN)/jaxir run "$$PROMPT"
 export PROMPT
 
-# REFERENCES=1 adds the comparisons with transformers, which download three small models.
+# REFERENCES=1 adds the comparisons with transformers, which download a few small models.
 test: .venv/.dev $(if $(REFERENCES),references)
 	JAXIR_TEST_REFERENCES=$(REFERENCES) $(TEST_ENV) $(BIN)/pytest $(PYTEST_OPTIONS)
 
@@ -54,8 +54,9 @@ clean:
 	touch $@ .venv/.installed
 
 # pip takes torch's CPU build wherever one of its indexes offers it.
-.venv/.references: | .venv/.dev
-	$(BIN)/pip install --quiet torch==2.13.0 "transformers>=5,<6" accelerate protobuf sentencepiece rwkv rwkv-x==0.2.7
+.venv/.references: Makefile | .venv/.dev
+	$(BIN)/pip install --quiet torch==2.13.0 "transformers>=5,<6" accelerate protobuf sentencepiece rwkv rwkv-x==0.2.7 \
+		onnxruntime scikit-image sentence-transformers
 	touch $@
 
 .venv-next/.installed: pyproject.toml $(KERNELS)

@@ -16,10 +16,17 @@ class Task(NamedTuple):
     """The model that is used if none is named."""
 
     def refusal(self, model: object, asked: "Task") -> JaxirError:
-        return JaxirError(
+        error = OtherTaskError(
             f"{model} {self.does}: use it with `jaxir {self.command}` or jaxir.{self.function}. "
             f"One that {asked.does} is {asked.default}"
         )
+        error.task = self
+        return error
+
+
+class OtherTaskError(JaxirError):
+    task: Task
+    """What the model can do."""
 
 
 GENERATE = Task("run", "load", "generates text", "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0")

@@ -1,15 +1,16 @@
 """`jaxir serve`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from jaxir.cli.options import Loader, loader, with_options
+from jaxir.convert.tasks import EMBED, SPEAK, TRANSCRIBE
 from jaxir.engine.runner import MAX_LANES
 from jaxir.errors import JaxirError
 from jaxir.extras import from_extra
-from jaxir.serve.settings import Settings
+from jaxir.media.recordings import MAX_SECONDS
+from jaxir.serve.settings import Settings, name_of
 
 
 @with_options(load=loader)
@@ -21,10 +22,17 @@ def serve(
         str | None, Option(envvar="JAXIR_API_KEY", help="Required by every route but /health.")
     ] = None,
     name: Annotated[str | None, Option(help="The model's id. [default: its hub or file name]")] = None,
+    embed: Annotated[str | None, Option(help=f"A model for embeddings, such as {EMBED.default}.")] = None,
+    transcribe: Annotated[
+        str | None, Option(help=f"A model to listen, such as {TRANSCRIBE.default}.")
+    ] = None,
+    speak: Annotated[str | None, Option(help=f"A voice, such as {SPEAK.default}.")] = None,
     max_batch: Annotated[int, Option(min=1, max=MAX_LANES, help="Sequences that run at once.")] = 16,
     max_queue: Annotated[int, Option(min=0, help="Sequences that may wait beyond those.")] = 128,
     max_n: Annotated[int, Option(min=1, help="Choices or continuations in one request.")] = 64,
     max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = 4 * 2**20,
+    max_upload_bytes: Annotated[int, Option(min=1, help="The same, with audio or images.")] = 32 * 2**20,
+    max_audio_seconds: Annotated[int, Option(min=1, max=MAX_SECONDS, help="The longest recording.")] = 7200,
     max_schema_bytes: Annotated[int, Option(min=16, help="The largest schema, or list of tools.")] = 2**17,
     grammar_states: Annotated[int, Option(min=256, help="Room for the running requests' schemas.")] = 2**14,
     drain_seconds: Annotated[int, Option(min=0, help="How long SIGTERM waits for requests.")] = 300,
@@ -32,10 +40,8 @@ def serve(
     """Serve the model through OpenAI's API."""
     if api_key is not None and not api_key.strip():
         raise JaxirError("--api-key is empty, which would leave the server open")
-    source = load.args[0]
-    name = name or (Path(source).resolve().name if Path(source).exists() else source)
     settings = Settings(
-        name,
+        name or name_of(load.args[0]),
         api_key and api_key.strip(),
         max_batch,
         max_queue,
@@ -43,5 +49,9 @@ def serve(
         max_body_bytes,
         max_schema_bytes,
         grammar_states,
+        max_upload_bytes,
+        max_audio_seconds,
     )
-    from_extra("jaxir.serve.process", "serve").run(load, settings, host, port, drain_seconds)
+    named = {EMBED: embed, TRANSCRIBE: transcribe, SPEAK: speak}
+    others = {task: source for task, source in named.items() if source is not None}
+    from_extra("jaxir.serve.process", "serve").run(load, others, settings, host, port, drain_seconds)

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 from typer import Argument, Option
 
 from jaxir.api.media import load_speaker
@@ -32,4 +31,4 @@ def speak(
     check_request(text, speed, noise, seed)
     speaker = load_speaker(model, precision=precision)
     sentences = track(speaker.stream(text, speed=speed, noise=noise, seed=seed), "Speaking")
-    Speech(np.concatenate([each.samples for each in sentences]), speaker.sample_rate).save(output)
+    Speech.of(sentences).save(output)

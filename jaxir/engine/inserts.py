@@ -27,7 +27,7 @@ class Embeddings:
 
     @staticmethod
     def of(vectors: Vectors) -> "Embeddings":
-        embeddings = Embeddings(len(vectors), hashlib.sha256(vectors).digest(), lambda: vectors)
+        embeddings = Embeddings(len(vectors), hashlib.sha256(vectors.data).digest(), lambda: vectors)
         embeddings.read()
         return embeddings
 

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -9,76 +11,85 @@ from starlette.exceptions import HTTPException
 
 import jaxir
 from jaxir.api.openai_format import CHAT_URL, COMPLETIONS_URL, Json
-from jaxir.serve.description import bodies
-from jaxir.serve.guards import RequireKey, read_body, refusal, reply
-from jaxir.serve.service import Service, as_http_error
+from jaxir.convert.tasks import EMBED, GENERATE, SPEAK, TRANSCRIBE, Task
+from jaxir.errors import JaxirError
+from jaxir.serve.description import media_bodies, text_bodies
+from jaxir.serve.guards import RequireKey, read_form, read_json
+from jaxir.serve.media import Embedding, Listening, Speaking
+from jaxir.serve.models import Served
+from jaxir.serve.replies import as_http_error, refusal, reply
+from jaxir.serve.service import Service
 from jaxir.serve.settings import HttpError
 
+Reader = Callable[[Request], Awaitable[Json]]
+Handler = Callable[[Any, Request, Json], Awaitable[Response]]
 
-def make_app(service: Service) -> FastAPI:
+
+def make_app(served: Served) -> FastAPI:
     """There are no documentation pages, which would load scripts from elsewhere."""
-    llm, settings = service.llm, service.settings
+    settings = served.settings
     app = FastAPI(
         title="jaxir", version=jaxir.__version__, docs_url=None, redoc_url=None, redirect_slashes=False
     )
     if settings.api_key:
         app.add_middleware(RequireKey, key=settings.api_key)
-    described = bodies(llm.model.plan.vocab, llm.ctx, settings.max_n)
+    llm = served.services[GENERATE].llm if GENERATE in served.services else None
+    described = media_bodies() | (text_bodies(llm.model.plan.vocab, llm.ctx, settings.max_n) if llm else {})
+    plain = partial(read_json, most=settings.max_body_bytes)
+    pictured = partial(read_json, most=max(settings.max_upload_bytes, settings.max_body_bytes))
+    upload = partial(read_form, most=settings.max_upload_bytes)
 
-    def post(route: str, handle: Callable[[Request, Json], Awaitable[Response]]) -> None:
-        @app.post(route, openapi_extra=described[route], name=route.strip("/").replace("/", "_"))
+    def post(route: str, task: Task, handle: Handler, read: Reader = plain) -> None:
+        name, is_served = route.strip("/").replace("/", "_"), task in served.services
+
+        @app.post(route, openapi_extra=described.get(route), name=name, include_in_schema=is_served)
         async def endpoint(request: Request) -> Response:
             try:
-                response = await handle(request, await read_body(request, settings.max_body_bytes))
+                response = await handle(served.service(task), request, await read(request))
             except Exception as error:
                 response = refusal(as_http_error(error))
-            service.metrics.requests.labels(route, response.status_code).inc()
+            served.metrics.requests.labels(route, response.status_code).inc()
             return response
 
-    post(CHAT_URL, service.generate)
-    post(COMPLETIONS_URL, service.generate)
-    post("/score", service.score)
-    post("/tokenize", service.tokenize)
-    post("/detokenize", service.detokenize)
+    post(CHAT_URL, GENERATE, Service.generate, pictured if llm and llm.can_see else plain)
+    post(COMPLETIONS_URL, GENERATE, Service.generate)
+    post("/score", GENERATE, Service.score)
+    post("/tokenize", GENERATE, Service.tokenize)
+    post("/detokenize", GENERATE, Service.detokenize)
+    post("/v1/embeddings", EMBED, Embedding.embed)
+    post("/v1/audio/transcriptions", TRANSCRIBE, Listening.transcribe, upload)
+    post("/v1/audio/translations", TRANSCRIBE, partial(Listening.transcribe, translate=True), upload)
+    post("/v1/audio/speech", SPEAK, Speaking.speak)
 
-    card = {
-        "id": settings.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "jaxir",
-        "max_model_len": llm.ctx,
-    }
-    if llm.admission:
-        card["configured_model_len"] = llm.admission.configured_ctx
+    shared = {"object": "model", "created": int(time.time()), "owned_by": "jaxir"}
+    cards = [{"id": each.name, **shared, **each.card()} for each in served.services.values()]
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return reply({"object": "list", "data": [card]})
+        return reply({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return (
-            reply(card)
-            if name == settings.name
-            else refusal(HttpError(404, "model_not_found", f"the model here is {settings.name!r}"))
-        )
+        if card := next((each for each in cards if each["id"] == name), None):
+            return reply(card)
+        names = ", ".join(repr(each["id"]) for each in cards)
+        return refusal(HttpError(404, "model_not_found", f"this server has only {names}"))
 
-    @app.get("/tokenizer_info")
+    @app.get("/tokenizer_info", include_in_schema=bool(llm))
     async def tokenizer_info() -> Response:
         """What lm-evaluation-harness asks before it uses /tokenize."""
-        tokenizer = llm.tokenizer
-        ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer._vocabulary.token_id("eos")}
-        return reply(
-            {name: None if token is None else tokenizer.decode([token]) for name, token in ids.items()}
-        )
+        try:
+            return served.service(GENERATE).tokenizer_info()
+        except JaxirError as error:
+            return refusal(as_http_error(error))
 
     @app.get("/health")
     async def health() -> Response:
-        return reply({"status": "ok"}) if service.worker.ready else reply({"status": "warming up"}, 503)
+        return reply({"status": "ok"}) if served.places.ready else reply({"status": "warming up"}, 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(served.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(_: Request, error: HTTPException) -> Response:

@@ -16,6 +16,7 @@ from jaxir.engine.results import Chunk, Completion, TokenLogprob
 from jaxir.engine.scoring import Scoring
 from jaxir.engine.work import Work
 from jaxir.errors import ContextError, JaxirError
+from jaxir.serve.guards import flag
 from jaxir.serve.settings import Settings
 
 _DEFAULTS: dict[bool, Json] = {  # OpenAI's, by whether it is a chat
@@ -29,12 +30,12 @@ class Generation:
 
     def __init__(self, llm: LLM, settings: Settings, url: str, body: Json) -> None:
         self._llm, self._settings = llm, settings
-        self._echo = url == openai_format.COMPLETIONS_URL and _flag(body, "echo")
-        self.streams = _flag(body, "stream")
+        self._echo = url == openai_format.COMPLETIONS_URL and flag(body, "echo")
+        self.streams = flag(body, "stream")
         options = body.get("stream_options") or {}
         if not isinstance(options, dict):
             raise JaxirError("stream_options must be an object")
-        self._reports_usage = _flag(options, "include_usage")
+        self._reports_usage = flag(options, "include_usage")
         call = openai_format.read_request(url, body | {"echo": None} if self._echo else body)
         self._call = replace(call, model=settings.name)
         self.size = len(call.prompts) * call.n
@@ -136,9 +137,3 @@ class Generation:
 def _ids(request: Request) -> list[int]:
     assert isinstance(request.prompt, list)
     return request.prompt
-
-
-def _flag(body: Json, name: str) -> bool:
-    if not isinstance(value := body.get(name), bool | None):
-        raise JaxirError(f"{name} must be true or false")
-    return bool(value)

@@ -19,7 +19,7 @@ _KINDS = {
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler, open_sequences: Callable[[], int]) -> None:
+    def __init__(self, open_sequences: Callable[[], int]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
@@ -29,19 +29,7 @@ class Metrics:
             "jaxir_first_token_seconds", "From a stream's arrival to its first token", registry=registry
         )
         self._tokens = Counter("jaxir_tokens", "Of finished generations", ["kind"], registry=registry)
-        pages = scheduler.runner.pages
-        gauges: dict[str, tuple[str, Callable[[], float]]] = {
-            "sequences_open": ("Being prepared, waiting, running or being read", open_sequences),
-            "sequences_scheduled": ("Waiting or running", scheduler.__len__),
-            "pages": ("In the pool", lambda: pages.capacity),
-            "pages_in_use": (
-                "Held by sequences; the rest are free or cached",
-                lambda: pages.capacity - pages.free,
-            ),
-            "pages_cached": ("In the prefix cache", lambda: pages.cached),
-        }
-        for name, (meaning, read) in gauges.items():
-            Gauge(f"jaxir_{name}", meaning, registry=registry).set_function(read)
+        self._gauge("sequences_open", "Being prepared, waiting, running or being read", open_sequences)
         compilations = Counter(
             "jaxir_compilations", "Programs compiled, or read from the cache", registry=registry
         )
@@ -49,6 +37,20 @@ class Metrics:
             lambda event, *_, **__: compilations.inc(event == _COMPILATION)
         )
 
+    def watch(self, scheduler: Scheduler) -> None:
+        pages = scheduler.runner.pages
+        self._gauge("sequences_scheduled", "Waiting or running", scheduler.__len__)
+        self._gauge("pages", "In the pool", lambda: pages.capacity)
+        self._gauge(
+            "pages_in_use",
+            "Held by sequences; the rest are free or cached",
+            lambda: pages.capacity - pages.free,
+        )
+        self._gauge("pages_cached", "In the prefix cache", lambda: pages.cached)
+
     def count(self, usage: Usage) -> None:
         for kind, name in _KINDS.items():
             self._tokens.labels(kind).inc(getattr(usage, name))
+
+    def _gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        Gauge(f"jaxir_{name}", meaning, registry=self.registry).set_function(read)

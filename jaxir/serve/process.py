@@ -5,20 +5,30 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Mapping
+from functools import partial
 
 import uvicorn
 
 from jaxir.api.llm import LLM
+from jaxir.convert.tasks import GENERATE, Task
 from jaxir.errors import JaxirError
 from jaxir.serve.app import make_app
-from jaxir.serve.service import Service
+from jaxir.serve.models import load_all
 from jaxir.serve.settings import Settings
 
 _SWITCH_SECONDS = 0.0005  # how long the engine's thread waits for Python while another compiles a schema
 
 
-def run(load: Callable[[], LLM], settings: Settings, host: str, port: int, drain_seconds: int) -> None:
+def run(
+    load: partial[LLM],
+    others: Mapping[Task, str],
+    settings: Settings,
+    host: str,
+    port: int,
+    drain_seconds: int,
+) -> None:
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
@@ -26,12 +36,9 @@ def run(load: Callable[[], LLM], settings: Settings, host: str, port: int, drain
                 f"warning: anyone who can reach {address} may use this server; give --api-key",
                 file=sys.stderr,
             )
-        llm = load()
-        _ = llm.tokenizer  # a model without one is refused here, not by every request
-        llm._scheduler.limit(settings.max_batch, settings.grammar_rows)
-        service, failures = Service(llm, settings), list[Exception]()
+        served, failures = load_all(load, others, settings), list[Exception]()
         config = uvicorn.Config(
-            make_app(service),
+            make_app(served),
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=drain_seconds,
@@ -40,13 +47,18 @@ def run(load: Callable[[], LLM], settings: Settings, host: str, port: int, drain
         )
         server = uvicorn.Server(config)
 
-        def warm() -> None:
-            llm.warm(settings.max_batch)
+        def work() -> None:
+            try:
+                for service in served.services.values():
+                    service.warm()
+            except Exception as error:
+                failures.append(error)
+                server.should_exit = True
+                return
+            served.places.ready = True
             print("ready", file=sys.stderr, flush=True)
-
-        def stop(error: Exception) -> None:
-            failures.append(error)
-            server.should_exit = True
+            if GENERATE in served.services:
+                served.services[GENERATE].worker.run()
 
         print(
             f"listening on http://{f'[{address}]' if ':' in address else address}:{port}, and compiling",
@@ -56,7 +68,7 @@ def run(load: Callable[[], LLM], settings: Settings, host: str, port: int, drain
         sys.setswitchinterval(_SWITCH_SECONDS)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn drains, then raises the signal again
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        service.worker.start(warm, stop)
+        threading.Thread(target=work, name="engine", daemon=True).start()
         server.run([listener])
     if failures:
         raise failures[0]

@@ -1,7 +1,6 @@
-"""What each route does."""
+"""What the routes for the language model do."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,6 @@ from dataclasses import asdict
 from typing import TypeVar
 
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
-from starlette.background import BackgroundTask
 
 from jaxir.api import openai_format
 from jaxir.api.llm import LLM
@@ -20,28 +17,27 @@ from jaxir.api.scoring import Pairs
 from jaxir.engine.work import Work
 from jaxir.errors import JaxirError
 from jaxir.serve.calls import Generation
-from jaxir.serve.guards import Places, reply
+from jaxir.serve.guards import Places
 from jaxir.serve.metrics import Metrics
-from jaxir.serve.settings import HttpError, Settings
-from jaxir.serve.worker import Job, Worker, internal_error
+from jaxir.serve.replies import event_stream, reply
+from jaxir.serve.settings import Settings
+from jaxir.serve.worker import Job, Worker
 
 T = TypeVar("T")
 
 
-def as_http_error(error: Exception) -> HttpError:
-    if isinstance(error, JaxirError):
-        return HttpError(400, openai_format.error_object(error)["code"], str(error))
-    return error if isinstance(error, HttpError) else internal_error(error)
-
-
 class Service:
-    def __init__(self, llm: LLM, settings: Settings) -> None:
-        self.llm, self.settings = llm, settings
-        self.worker = Worker(llm._scheduler)
-        self._places = Places(settings.max_batch + settings.max_queue)
-        self.metrics = Metrics(llm._scheduler, lambda: self._places.taken)
+    def __init__(self, llm: LLM, settings: Settings, places: Places, metrics: Metrics) -> None:
+        _ = llm.tokenizer  # a model without one is refused here, not by every request
+        llm._scheduler.limit(settings.max_batch, settings.grammar_rows)
+        self.llm, self.name, self.settings = llm, settings.name, settings
+        self.worker, self._places, self.metrics = Worker(llm._scheduler), places, metrics
+        metrics.watch(llm._scheduler)
         # Schemas may take seconds to compile, so they have threads of their own.
         self._threads = {costly: ThreadPoolExecutor(4, f"prepare-{costly}") for costly in (False, True)}
+
+    def warm(self) -> None:
+        self.llm.warm(self.settings.max_batch)
 
     async def generate(self, request: Request, body: Json) -> Response:
         arrived, generation = (
@@ -54,13 +50,7 @@ class Service:
             )
             events = self._events(generation, job, arrived)
             if generation.streams:
-                held = stack.pop_all()  # the background task covers a stream that is never begun
-                return StreamingResponse(
-                    _stream(events, held),
-                    media_type="text/event-stream",
-                    headers={"Cache-Control": "no-cache"},
-                    background=BackgroundTask(held.aclose),
-                )
+                return event_stream(events, stack.pop_all())
             async for _ in events:
                 pass
         return reply(generation.body())
@@ -95,12 +85,12 @@ class Service:
             add_bos = lexicon.tokenizer.adds_bos and body.get("add_special_tokens") is not False
             return lexicon.tokenizer.encode(body.get("prompt"), add_bos=add_bos, special=True)  # type: ignore[arg-type]
 
-        with self._places.take(1):
+        with self._places.take(1, needs_model=False):
             tokens = await self._aside(encode)
         return reply({"tokens": tokens, "count": len(tokens), "max_model_len": self.llm.ctx})
 
     async def detokenize(self, _: Request, body: Json) -> Response:
-        with self._places.take(1):
+        with self._places.take(1, needs_model=False):
             return reply(
                 {
                     "prompt": await self._aside(
@@ -108,6 +98,17 @@ class Service:
                     )
                 }
             )
+
+    def tokenizer_info(self) -> Response:
+        tokenizer = self.llm.tokenizer
+        ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer._vocabulary.token_id("eos")}
+        return reply(
+            {name: None if token is None else tokenizer.decode([token]) for name, token in ids.items()}
+        )
+
+    def card(self) -> Json:
+        limited = {"configured_model_len": self.llm.admission.configured_ctx} if self.llm.admission else {}
+        return {"max_model_len": self.llm.ctx, **limited}
 
     async def _aside(self, function: Callable[[], T], costly: bool = False) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads[costly], function)
@@ -117,8 +118,6 @@ class Service:
         self, request: Request, size: int, prepare: Callable[[], list[Work]], costly: bool
     ) -> AsyncIterator[Job]:
         """A job that stops when the block is left, or when the client hangs up."""
-        if not self.worker.ready:
-            raise HttpError(503, "warming_up", "the model is still being compiled")
         with self._places.take(size):
             job = Job(await self._aside(prepare, costly))
             watcher = asyncio.ensure_future(request.receive())  # after the body, only a hang-up can come
@@ -141,14 +140,3 @@ class Service:
                     self.metrics.count(chunk.usage)
             yield [event for index, chunk in update for event in generation.add(index, chunk)]
         yield generation.last_events()
-
-
-async def _stream(events: AsyncIterator[list[Json]], held: AsyncExitStack) -> AsyncIterator[str]:
-    """One write for each burst. Once the status is sent, a failure can only be an event."""
-    async with held:
-        try:
-            async for batch in events:
-                yield "".join(f"data: {json.dumps(event, allow_nan=False)}\n\n" for event in batch)
-        except Exception as error:
-            yield f"data: {json.dumps(as_http_error(error).body)}\n\n"
-        yield "data: [DONE]\n\n"

@@ -1,6 +1,7 @@
 """What the server is told, and its refusals."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from jaxir.api.openai_format import Json
 
@@ -15,6 +16,13 @@ class Settings:
     max_body_bytes: int
     max_schema_bytes: int
     grammar_rows: int
+    max_upload_bytes: int
+    max_audio_seconds: int
+
+
+def name_of(source: str) -> str:
+    """A model's hub name, or its file's without the path."""
+    return Path(source).resolve().name if Path(source).exists() else source
 
 
 class HttpError(Exception):

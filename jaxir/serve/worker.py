@@ -1,27 +1,18 @@
 """The one thread that steps the scheduler, and hands what it gives to the event loop."""
 
 import asyncio
-import logging
 import queue
-import threading
-import traceback
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
+from typing import NoReturn
 
 from jaxir.engine.request import Request
 from jaxir.engine.results import Chunk
 from jaxir.engine.scheduler import Scheduler
 from jaxir.engine.work import Work
-from jaxir.serve.settings import HttpError
+from jaxir.serve.replies import hung_up, internal_error
 
 Update = list[tuple[int, Chunk]]
 """New chunks, each with the place of its request among the job's."""
-
-
-def internal_error(error: BaseException) -> HttpError:
-    """Logs where it arose, and not its message, which might quote a prompt."""
-    where = "".join(traceback.format_tb(error.__traceback__))
-    logging.getLogger("jaxir").error("%s at\n%s", type(error).__name__, where)
-    return HttpError(500, "internal_error", "the server failed; its log says where")
 
 
 class Job:
@@ -36,7 +27,7 @@ class Job:
     def cancel(self) -> None:
         for work in self.works:
             if not work.finished:
-                work.fail(HttpError(499, "cancelled", "the client hung up"))
+                work.fail(hung_up())
 
     async def updates(self) -> AsyncIterator[Update]:
         while (update := await self._updates.get()) is not None:
@@ -66,23 +57,14 @@ class Job:
 
 class Worker:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.ready = False
         self._scheduler = scheduler
         self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
-
-    def start(self, warm: Callable[[], None], on_failure: Callable[[Exception], None]) -> None:
-        threading.Thread(target=self._run, args=(warm, on_failure), name="engine", daemon=True).start()
 
     def submit(self, job: Job) -> None:
         self._arrivals.put(job)
 
-    def _run(self, warm: Callable[[], None], on_failure: Callable[[Exception], None]) -> None:
-        try:
-            warm()
-        except Exception as error:
-            on_failure(error)
-            return
-        self.ready, jobs = True, list[Job]()
+    def run(self) -> NoReturn:
+        jobs = list[Job]()
         while True:
             while not self._arrivals.empty() or not (jobs or len(self._scheduler)):
                 jobs.append(self._arrivals.get())

@@ -11,21 +11,12 @@ import pytest
 import jaxir
 from jaxir.convert.sources import locate
 from jaxir.media.recordings import open_recording
-from tests.support.listeners import Reference
+from tests.support.listeners import STORY, Reference
 from tests.test_docs import run_page
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")]
 
 SENTENCE = "The quick brown fox jumps over the lazy dog."
-STORY = (
-    "It was a bright cold morning when we left the village. We carried bread, water and warm clothes. "
-    "By noon the path had become steep, and the children were tired. An old shepherd told us that a storm "
-    "was coming from the north. We thanked him and walked on, because the next house was still far away. "
-    "In the evening the rain began, and the river rose above the bridge. Nobody slept well that night. "
-    "The next day was clear, and from the top of the mountain we could see the ocean. A small boat was "
-    "waiting for us. The captain counted our money twice, and then he looked at the sky for a long time. "
-    "He said that the wind would change before dinner. At last we sailed away toward the islands."
-)
 
 
 @pytest.fixture(scope="module")

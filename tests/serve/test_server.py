@@ -3,8 +3,6 @@
 import json
 import random
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -44,7 +42,6 @@ def llm(model_file):
 def server(model_file):
     options = "--ctx", CTX, "--max-batch", 2, "--max-queue", 62, "--max-n", 32, "--max-body-bytes", 300_000
     with serving(model_file, model_file.parent, *options) as running:
-        running.compiled = running.metric("jaxir_compilations_total")
         yield running
 
 
@@ -353,24 +350,8 @@ def test_the_harness_gets_the_scores_of_the_model_in_process(server, llm, tmp_pa
 
 @pytest.mark.slow
 def test_requests_made_from_the_description_cause_no_server_error(server, tmp_path):
-    command = [
-        sys.executable,
-        "-c",
-        "from schemathesis.cli import schemathesis as main; main()",
-        "run",
-        f"{server.url}/openapi.json",
-    ]
-    options = "--checks not_a_server_error --seed 0 --max-examples 60 "
-    options += "--phases coverage,fuzzing --suppress-health-check all"
-    done = subprocess.run(
-        [*command, *options.split(), "-H", f"Authorization: Bearer {KEY}"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + server.log.read_text()
+    server.fuzz(tmp_path, 60)
     assert server.metric("jaxir_requests_total", status="200") > 100
-    assert server.metric("jaxir_requests_total", status="500") == 0
 
 
 @pytest.mark.slow

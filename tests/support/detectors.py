@@ -64,10 +64,14 @@ def published(folder, scratch):
     return model.eval(), transformers.DetrImageProcessorPil.from_pretrained(folder)
 
 
-def assert_found_as_by(model, processor, image, found, threshold, pixels, score):
+def found_by(model, processor, image, threshold):
     with reference("torch").no_grad():
         outputs = model(**processor(images=image, return_tensors="pt"))
-    (theirs,) = processor.post_process_object_detection(outputs, threshold, [image.size[::-1]])
+    return processor.post_process_object_detection(outputs, threshold, [image.size[::-1]])[0]
+
+
+def assert_found_as_by(model, processor, image, found, threshold, pixels, score):
+    theirs = found_by(model, processor, image, threshold)
     order = theirs["scores"].argsort(descending=True)
     assert len(order)
     assert [each.label for each in found] == [model.config.id2label[int(n)] for n in theirs["labels"][order]]

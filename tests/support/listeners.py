@@ -11,6 +11,15 @@ from tests.support.data import reference
 LANGUAGES = ["en", "zh", "de"]
 WINDOW = 2
 """Of the tiny model, in seconds."""
+STORY = (
+    "It was a bright cold morning when we left the village. We carried bread, water and warm clothes. "
+    "By noon the path had become steep, and the children were tired. An old shepherd told us that a storm "
+    "was coming from the north. We thanked him and walked on, because the next house was still far away. "
+    "In the evening the rain began, and the river rose above the bridge. Nobody slept well that night. "
+    "The next day was clear, and from the top of the mountain we could see the ocean. A small boat was "
+    "waiting for us. The captain counted our money twice, and then he looked at the sky for a long time. "
+    "He said that the wind would change before dinner. At last we sailed away toward the islands."
+)
 
 
 def save_tiny(folder, multilingual=True):

@@ -27,6 +27,7 @@ class Server:
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
         self.while_warming = self.call("/health", key=None)[0]
         self.wait(lambda: self.call("/health")[0] == 200)
+        self.compiled = self.metric("jaxir_compilations_total")
 
     def wait(self, condition):
         deadline = time.monotonic() + 600
@@ -66,6 +67,16 @@ class Server:
             s for family in text_string_to_metric_families(self.call("/metrics")[1]) for s in family.samples
         )
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    def fuzz(self, folder, examples, *options):
+        """Send requests that schemathesis makes from the OpenAPI description."""
+        command = [sys.executable, "-c", "from schemathesis.cli import schemathesis as main; main()", "run"]
+        command += [f"{self.url}/openapi.json", "-H", f"Authorization: Bearer {KEY}", *options]
+        command += f"--checks not_a_server_error --seed 0 --max-examples {examples}".split()
+        command += ["--phases", "coverage,fuzzing", "--suppress-health-check", "all"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + self.log.read_text()
+        assert self.metric("jaxir_requests_total", status="500") == 0
 
     def settle(self):
         self.wait(

@@ -12,7 +12,7 @@ from jaxir.errors import JaxirError
 from jaxir.media.embedding.batches import all_shapes, plan_batches
 from jaxir.media.embedding.recipe import POOLINGS, Pooling, Recipe
 from jaxir.media.embedding.results import Embeddings
-from jaxir.media.embedding.texts import Reader, Text, checked_texts
+from jaxir.media.embedding.texts import Reader, Text, Tokens, checked_texts
 from jaxir.progress import track
 from jaxir.text import Tokenizer
 
@@ -69,20 +69,23 @@ class Embedder:
         for name, value in (("truncate", truncate), ("normalize", normalize)):
             if not isinstance(value, bool | np.bool_):
                 raise JaxirError(f"{name} must be True or False, not {value!r}")
-        read = [self._reader.read(index, text, truncate) for index, text in enumerate(checked_texts(texts))]
+        read = self._read(checked_texts(texts), truncate)
         vectors = self._pooled([each.ids for each in read])
         if not np.isfinite(vectors).all():
             raise JaxirError("the model gave numbers that are not finite, so its weights may be corrupt")
-        if normalize:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return Embeddings(
-            vectors, tuple(len(each.ids) for each in read), tuple(each.truncated for each in read)
+            unit_vectors(vectors) if normalize else vectors,
+            tuple(len(each.ids) for each in read),
+            tuple(each.truncated for each in read),
         )
 
     def warm(self) -> None:
         """Compile for every length now, so that no call has to."""
         for shape in all_shapes(self.max_tokens):
             self._network.compile(*_padded([], shape))
+
+    def _read(self, texts: list[Text], truncate: bool) -> list[Tokens]:
+        return [self._reader.read(index, text, truncate) for index, text in enumerate(texts)]
 
     def _pooled(self, sequences: list[list[int]]) -> Float[np.ndarray, "texts dimensions"]:
         """Pooling is done here, since XLA would order its sums by the shape of the batch."""
@@ -94,6 +97,10 @@ class Embedder:
             for index, rows, length in zip(members, states, lengths, strict=False):
                 vectors[index] = POOLINGS[self.pooling](rows[:length, : self.dimensions])
         return vectors
+
+
+def unit_vectors(vectors: Float[np.ndarray, "texts dimensions"]) -> Float[np.ndarray, "texts dimensions"]:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
 
 def _padded(sequences: list[list[int]], shape: tuple[int, int]) -> tuple[Ids, Lengths]:

@@ -33,7 +33,7 @@ def checked_texts(texts: Any) -> list[Any]:
     if items and isinstance(items[0], Integral):
         items = [items]
     for index, item in enumerate(items):
-        if isinstance(item, bytes) or not (isinstance(item, Sequence) or getattr(item, "ndim", 0)):
+        if isinstance(item, bytes) or not (isinstance(item, Sequence) or getattr(item, "ndim", 0) > 0):
             raise JaxirError(
                 f"{_name(index, item)} must be a string or a list of ids, not {type(item).__name__}"
             )

@@ -38,8 +38,7 @@ class Speaker:
             noise: From 0 to 2 times the voice's own variation in timing and sound.
             seed: Makes the noise repeatable.
         """
-        parts = self.stream(text, speed=speed, noise=noise, seed=seed)
-        return Speech(np.concatenate([part.samples for part in parts]), self.sample_rate)
+        return Speech.of(self.stream(text, speed=speed, noise=noise, seed=seed))
 
     def stream(
         self, text: str, *, speed: float = 1.0, noise: float = 1.0, seed: int | None = None

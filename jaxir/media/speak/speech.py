@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ _SAMPLES_AT_ONCE = 2**16
 
 
 class Format(NamedTuple):
+    media_type: str
     container: str
     codec: str
     sample_rate: int | None = None
@@ -24,12 +26,12 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "wav": Format("wav", "pcm_s16le"),
-    "mp3": Format("mp3", "libmp3lame", bit_rate=64_000),
-    "flac": Format("flac", "flac"),
-    "opus": Format("ogg", "libopus", 48_000, 48_000),
-    "aac": Format("adts", "aac", bit_rate=64_000),
-    "pcm": Format("s16le", "pcm_s16le", 24_000),
+    "mp3": Format("audio/mpeg", "mp3", "libmp3lame", bit_rate=64_000),
+    "wav": Format("audio/wav", "wav", "pcm_s16le"),
+    "flac": Format("audio/flac", "flac", "flac"),
+    "opus": Format("audio/ogg", "ogg", "libopus", 48_000, 48_000),
+    "aac": Format("audio/aac", "adts", "aac", bit_rate=64_000),
+    "pcm": Format("audio/pcm", "s16le", "pcm_s16le", 24_000),
 }
 
 
@@ -38,6 +40,12 @@ class Speech:
     samples: Float32[np.ndarray, " samples"]
     """One channel, from -1 to 1."""
     sample_rate: int
+
+    @staticmethod
+    def of(parts: Iterable["Speech"]) -> "Speech":
+        """Join what `Speaker.stream` gives."""
+        parts = list(parts)
+        return Speech(np.concatenate([part.samples for part in parts]), parts[0].sample_rate)
 
     @property
     def seconds(self) -> float:

@@ -24,7 +24,7 @@ class Vision:
     def digest(self) -> str:
         digest = hashlib.sha256(repr((self.tiling, self.tower.patching)).encode())
         for leaf in jax.tree.leaves(self.tower):
-            digest.update(np.asarray(leaf))
+            digest.update(np.asarray(leaf).data)
         return digest.hexdigest()
 
     def warm(self) -> None:

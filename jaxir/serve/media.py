@@ -1,0 +1,203 @@
+"""What the routes for embeddings and audio do."""
+
+import asyncio
+import base64
+import zlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from fastapi import Request, Response
+
+from jaxir.api.openai_format import Json
+from jaxir.engine.checks import check_integer
+from jaxir.errors import JaxirError
+from jaxir.media.embedding.embedder import Embedder, unit_vectors
+from jaxir.media.embedding.texts import checked_texts
+from jaxir.media.recordings import RATE, open_recording
+from jaxir.media.speak import speech
+from jaxir.media.whisper.formats import FORMATS
+from jaxir.media.whisper.results import Transcript
+from jaxir.serve.guards import Places, choice, fields, flag
+from jaxir.serve.replies import event_stream, hung_up, reply
+from jaxir.serve.settings import Settings
+
+if TYPE_CHECKING:
+    from jaxir.media.speak.speaker import Speaker
+    from jaxir.media.whisper.transcriber import Transcriber
+
+T = TypeVar("T")
+Model = TypeVar("Model", Embedder, "Transcriber", "Speaker")
+
+MAX_INPUTS = 2_048
+MAX_CHARACTERS = 20_000
+TRANSCRIPT_FORMATS = ("json", "verbose_json", "text", "srt", "vtt")
+_AT_ONCE = 4  # requests for one model that take turns; more would only hold memory
+_TEXTS_A_STEP = 16
+
+
+class _Turns(Generic[Model]):
+    """A model with a thread of its own. Work comes in steps, so that a long request lets short ones by."""
+
+    def __init__(self, model: Model, name: str, settings: Settings, places: Places) -> None:
+        self.model: Model = model
+        self.name, self._settings, self._places = name, settings, places
+        self._thread, self._begun = ThreadPoolExecutor(1, name), asyncio.Semaphore(_AT_ONCE)
+
+    def warm(self) -> None:
+        self.model.warm()
+
+    def card(self) -> Json:
+        return {}
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        with self._places.take(1):
+            async with self._begun:
+                yield
+
+    async def _step(self, request: Request, work: Callable[[], T]) -> T:
+        if await request.is_disconnected():
+            raise hung_up()
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    async def _steps(self, request: Request, items: Iterator[T]) -> AsyncIterator[T]:
+        while (item := await self._step(request, lambda: next(items, None))) is not None:
+            yield item
+
+
+class Embedding(_Turns[Embedder]):
+    def card(self) -> Json:
+        return {"max_model_len": self.model.max_tokens}
+
+    async def embed(self, request: Request, body: Json) -> Response:
+        given = fields(body, "input", "encoding_format", "dimensions", "truncate")
+        as_base64 = choice(given, "encoding_format", ("float", "base64")) == "base64"
+        check_integer(
+            "dimensions", width := given.get("dimensions", self.model.dimensions), 1, self.model.dimensions
+        )
+        async with self._turn():
+            sequences = await self._step(request, lambda: self._read(given["input"], flag(given, "truncate")))
+            data = [
+                each
+                async for part in self._steps(request, self._rows(sequences, width, as_base64))
+                for each in part
+            ]
+            count = sum(map(len, sequences))
+            head = {
+                "object": "list",
+                "model": self.name,
+                "usage": {"prompt_tokens": count, "total_tokens": count},
+            }
+            data.sort(key=lambda row: row["index"])
+            return await self._step(request, lambda: reply(head | {"data": data}))
+
+    def _read(self, given: Any, truncate: bool) -> list[list[int]]:
+        if not 0 < len(texts := checked_texts(given)) <= MAX_INPUTS:
+            raise JaxirError(f"input must have from 1 to {MAX_INPUTS:,} texts, not {len(texts):,}")
+        return [each.ids for each in self.model._read(texts, truncate)]
+
+    def _rows(self, sequences: list[list[int]], width: int, as_base64: bool) -> Iterator[list[Json]]:
+        by_length = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
+        for start in range(0, len(by_length), _TEXTS_A_STEP):
+            indices = by_length[start : start + _TEXTS_A_STEP]
+            vectors = self.model.embed([sequences[index] for index in indices]).vectors
+            if width < self.model.dimensions:
+                vectors = unit_vectors(vectors[:, :width])
+            written = [
+                base64.b64encode(v.astype("<f4").tobytes()).decode() if as_base64 else v.tolist()
+                for v in vectors
+            ]
+            yield [
+                {"object": "embedding", "index": n, "embedding": v}
+                for n, v in zip(indices, written, strict=True)
+            ]
+
+
+class Listening(_Turns["Transcriber"]):
+    async def transcribe(self, request: Request, form: Json, translate: bool = False) -> Response:
+        given = fields(
+            form,
+            "file",
+            "language",
+            "prompt",
+            "response_format",
+            "temperature",
+            "stream",
+            "timestamp_granularities[]",
+        )
+        if not isinstance(given["file"], bytes):
+            raise JaxirError("file must be an upload; no path or address is opened")
+        format = choice(given, "response_format", TRANSCRIPT_FORMATS)
+        choice(given, "timestamp_granularities[]", ("segment",))
+        streams = choice(given, "stream", ("false", "true", "False", "True")).lower() == "true"
+        keywords = {name: given[name] for name in ("language", "prompt", "temperature") if name in given}
+        with suppress(KeyError, ValueError):  # what is no number is refused with the rest
+            keywords["temperature"] = float(keywords["temperature"])
+
+        def begin() -> Iterator[Transcript]:
+            samples = open_recording(given["file"], max_seconds=self._settings.max_audio_seconds)
+            return self.model.stream(samples, RATE, translate=translate, **keywords)
+
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self._turn())
+            parts = self._steps(request, await self._step(request, begin))
+            if streams:
+                return event_stream(_deltas(parts), stack.pop_all())
+            whole = Transcript.of([part async for part in parts])
+        if format == "json":
+            return reply({"text": whole.text})
+        if format == "verbose_json":
+            return reply(_verbose(whole, translate, keywords.get("temperature", 0.0)))
+        return Response(FORMATS[format](whole), media_type="text/vtt" if format == "vtt" else "text/plain")
+
+
+class Speaking(_Turns["Speaker"]):
+    async def speak(self, request: Request, body: Json) -> Response:
+        given = fields(body, "input", "voice", "response_format", "stream_format", "speed", "noise", "seed")
+        format = choice(given, "response_format", tuple(speech.FORMATS))
+        choice(given, "stream_format", ("audio",))
+        if isinstance(text := given["input"], str) and len(text) > MAX_CHARACTERS:
+            raise JaxirError(f"input may have at most {MAX_CHARACTERS:,} characters, not {len(text):,}")
+        keywords = {name: given[name] for name in ("speed", "noise", "seed") if name in given}
+        async with self._turn():
+            sentences = await self._step(request, lambda: self.model.stream(text, **keywords))
+            parts = [part async for part in self._steps(request, sentences)]
+            data = await self._step(request, lambda: speech.Speech.of(parts).encode(format))
+        return Response(data, media_type=speech.FORMATS[format].media_type)
+
+
+async def _deltas(parts: AsyncIterator[Transcript]) -> AsyncIterator[list[Json]]:
+    text = ""
+    async for part in parts:
+        delta = "".join(segment.text for segment in part.segments)
+        if delta := delta if text else delta.lstrip():
+            text += delta
+            yield [{"type": "transcript.text.delta", "delta": delta}]
+    yield [{"type": "transcript.text.done", "text": text.rstrip()}]
+
+
+def _verbose(transcript: Transcript, translate: bool, temperature: float) -> Json:
+    segments = [
+        {
+            "id": number,
+            "seek": round(100 * each.start),
+            "start": each.start,
+            "end": each.end,
+            "text": each.text,
+            "tokens": each.tokens,
+            "temperature": temperature,
+            "avg_logprob": each.logprob,
+            "compression_ratio": len(data := each.text.encode()) / len(zlib.compress(data)),
+            "no_speech_prob": each.no_speech,
+        }
+        for number, each in enumerate(transcript.segments)
+    ]
+    return {
+        "task": "translate" if translate else "transcribe",
+        "language": transcript.language or "",
+        "duration": transcript.seconds,
+        "text": transcript.text,
+        "segments": segments,
+    }

@@ -1,0 +1,62 @@
+"""Replies, event streams and failures, in OpenAI's shapes."""
+
+import json
+import logging
+import traceback
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from typing import Any
+
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+from starlette.background import BackgroundTask
+
+from jaxir.api.openai_format import Json, error_object
+from jaxir.errors import JaxirError
+from jaxir.serve.settings import HttpError
+
+
+def reply(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """In ASCII, since an error may quote a lone surrogate."""
+    return Response(json.dumps(body, allow_nan=False), status, headers, "application/json")
+
+
+def refusal(error: HttpError) -> Response:
+    return reply(error.body, error.status, error.headers)
+
+
+def event_stream(events: AsyncIterator[list[Json]], held: AsyncExitStack) -> Response:
+    """One write for each list. Once the status is sent, a failure can only be an event."""
+
+    async def lines() -> AsyncIterator[str]:
+        async with held:
+            try:
+                async for batch in events:
+                    yield "".join(f"data: {json.dumps(event, allow_nan=False)}\n\n" for event in batch)
+            except Exception as error:
+                yield f"data: {json.dumps(as_http_error(error).body)}\n\n"
+            yield "data: [DONE]\n\n"
+
+    return StreamingResponse(
+        lines(),
+        media_type="text/event-stream",
+        headers={"Cache-Control": "no-cache"},
+        background=BackgroundTask(held.aclose),  # for a stream that is never begun
+    )
+
+
+def as_http_error(error: Exception) -> HttpError:
+    if isinstance(error, JaxirError):
+        return HttpError(400, error_object(error)["code"], str(error))
+    return error if isinstance(error, HttpError) else internal_error(error)
+
+
+def internal_error(error: BaseException) -> HttpError:
+    """Logs where it arose, and not its message, which might quote a prompt."""
+    where = "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger("jaxir").error("%s at\n%s", type(error).__name__, where)
+    return HttpError(500, "internal_error", "the server failed; its log says where")
+
+
+def hung_up() -> HttpError:
+    return HttpError(499, "cancelled", "the client hung up")
