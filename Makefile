@@ -3,10 +3,10 @@ PYTHON ?= python3
 PYTHON_NEXT ?= PYENV_VERSION=3.12 python3.12
 PROMPT ?= Explain in two sentences why the sky is blue.
 
-# Many tests compile the same programs, so they share a cache. Each worker takes whole files, and the
-# references' threads must not spin on another worker's core.
+# Many tests compile the same programs, and start Python again, so both are cached. Each worker takes
+# whole files, and the references' threads must not spin on another worker's core.
 TEST_ENV := JAX_COMPILATION_CACHE_DIR="$(CURDIR)/build/xla" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.1 \
-	OMP_WAIT_POLICY=passive
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
 PYTEST_OPTIONS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 BIN := .venv/bin

@@ -29,10 +29,10 @@ WARM_STARTS = 15
 
 def start_up(model: Path, folder: Path) -> None:
     command = [sys.executable, "-m", "jaxir", "run", "-m", str(model), "-n", "64", "Why is the sky blue?"]
-    runs = []
+    # An installed package has its bytecode. A checkout would otherwise be compiled at every start.
+    environment, runs = os.environ | {"JAXIR_CACHE": str(folder), "PYTHONDONTWRITEBYTECODE": ""}, []
     for _ in range(1 + WARM_STARTS):
         start = time.perf_counter()
-        environment = os.environ | {"JAXIR_CACHE": str(folder)}
         process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
         )
