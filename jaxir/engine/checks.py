@@ -24,6 +24,16 @@ def check_number(name: str, value: Any, least: float, most: float) -> None:
         raise JaxirError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
 
 
+def check_seed(seed: Any) -> None:
+    if seed is not None:
+        check_integer("seed", seed, -(2**63), 2**64 - 1)
+
+
+def generator(seed: Any) -> np.random.Generator:
+    check_seed(seed)
+    return np.random.default_rng(None if seed is None else int(seed) % 2**64)
+
+
 def float_rows(name: str, rows: Any, width: int) -> Float32[np.ndarray, "rows width"]:
     """A copy, which the caller cannot change while it waits to be run."""
     if not is_floats(rows) or np.ndim(rows) != 2 or not len(rows) or rows.shape[1] != width:

@@ -156,7 +156,7 @@ class Listening(_Turns["Transcriber"]):
 class Speaking(_Turns["Speaker"]):
     async def speak(self, request: Request, body: Json) -> Response:
         given = fields(body, "input", "voice", "response_format", "stream_format", "speed", "noise", "seed")
-        format = choice(given, "response_format", tuple(speech.FORMATS))
+        format = choice({"response_format": "mp3"} | given, "response_format", tuple(speech.FORMATS))
         choice(given, "stream_format", ("audio",))
         if isinstance(text := given["input"], str) and len(text) > MAX_CHARACTERS:
             raise JaxirError(f"input may have at most {MAX_CHARACTERS:,} characters, not {len(text):,}")

@@ -2,7 +2,7 @@
 
 import unicodedata
 
-from jaxir.engine.checks import check_integer, check_number
+from jaxir.engine.checks import check_number, check_seed
 from jaxir.errors import JaxirError
 
 MAX_CHARACTERS = 100_000
@@ -17,5 +17,4 @@ def check_request(text: str, speed: float, noise: float, seed: int | None) -> No
         raise JaxirError("the text has nothing to say: it holds no letter, digit or symbol")
     check_number("speed", speed, 0.25, 4)
     check_number("noise", noise, 0, 2)
-    if seed is not None:
-        check_integer("seed", seed, -(2**63), 2**64 - 1)
+    check_seed(seed)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxir.convert.sources import ModelSource
+from jaxir.engine.checks import generator
 from jaxir.errors import JaxirError
 from jaxir.media.speak.graph import read_graph
 from jaxir.media.speak.phonemes import find_espeak, pronounce, sentences
@@ -48,8 +49,7 @@ class Speaker:
         remaining = sentences(text, self._voice.language, self._voice.phonemes_in(BUCKETS[-1]))
         if (first := next(remaining, None)) is None:
             raise JaxirError("the text has nothing to say in this voice's language")
-        random = np.random.default_rng(None if seed is None else int(seed) % 2**64)
-        return self._say(itertools.chain([first], remaining), float(speed), float(noise), random)
+        return self._say(itertools.chain([first], remaining), float(speed), float(noise), generator(seed))
 
     def warm(self) -> None:
         """Compile all that `speak` can need."""

@@ -26,8 +26,8 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "mp3": Format("audio/mpeg", "mp3", "libmp3lame", bit_rate=64_000),
     "wav": Format("audio/wav", "wav", "pcm_s16le"),
+    "mp3": Format("audio/mpeg", "mp3", "libmp3lame", bit_rate=64_000),
     "flac": Format("audio/flac", "flac", "flac"),
     "opus": Format("audio/ogg", "ogg", "libopus", 48_000, 48_000),
     "aac": Format("audio/aac", "adts", "aac", bit_rate=64_000),

@@ -11,7 +11,7 @@ from jaxir.convert.hf_tokenizer_files import optional
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.convert.sources import ModelSource
 from jaxir.convert.tasks import TRANSCRIBE
-from jaxir.engine.checks import check_integer, check_number
+from jaxir.engine.checks import check_number, generator
 from jaxir.errors import JaxirError
 from jaxir.media.recordings import RATE, AudioSource, Samples, open_recording
 from jaxir.media.sources import open_folder
@@ -115,10 +115,7 @@ class Transcriber:
         if len(ids) > room:
             raise JaxirError(f"the prompt is longer than the {room} tokens that this model has room for")
         check_number("temperature", temperature, 0, 2)
-        if seed is not None:
-            check_integer("seed", seed, -(2**63), 2**64 - 1)
-        random = np.random.default_rng(None if seed is None else int(seed) % 2**64)
-        return _Task(code, bool(translate), ids, bool(timestamps), temperature, random)
+        return _Task(code, bool(translate), ids, bool(timestamps), temperature, generator(seed))
 
     def _windows(self, samples: Samples, task: _Task) -> Iterator[Transcript]:
         """Positions are in the spectrogram's frames."""
