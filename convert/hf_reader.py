@@ -20,7 +20,6 @@ from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.gguf_reader import describe_non_model
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.convert.json_files import read_json
-from jaxir.convert.tasks import BY_ARCHITECTURE, GENERATE
 from jaxir.errors import JaxirError
 
 _INDEX = "model.safetensors.index.json"
@@ -38,8 +37,6 @@ _EXPERT = re.compile(r"(?P<layer>.*\.experts)\.(?P<number>[0-9]{1,9})\.(?P<part>
 
 def read_folder(folder: Path) -> Checkpoint:
     config = read_config(folder)
-    if task := BY_ARCHITECTURE.get(config.text("model_type")):
-        raise task.refusal(folder, GENERATE)
     architecture, source = _find_source(config.text("model_type"))
     if config.has("quantization_config") and (
         config.section("quantization_config").text("quant_method", "") != source.quantization

@@ -11,7 +11,7 @@ from jaxir.convert.documents import DocumentSource, plan_for
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.hf_reader import read_folder
 from jaxir.convert.orbax_reader import OrbaxCheckpoint, is_orbax, read_orbax
-from jaxir.convert.tasks import GENERATE, SPEAK, is_voice
+from jaxir.convert.tasks import GENERATE, is_voice, task_of
 from jaxir.convert.widening import widen_rare_types
 from jaxir.errors import JaxirError
 from jaxir.trace.plan import Plan
@@ -30,8 +30,9 @@ def open_model(source: ModelSource | Checkpoint, ir: DocumentSource | None = Non
 
 
 def open_checkpoint(source: ModelSource) -> Checkpoint:
-    if is_voice(path := locate(source)):
-        raise SPEAK.refusal(source, GENERATE)
+    path = locate(source)
+    if (path.is_dir() or is_voice(path)) and (task := task_of(path)):  # a GGUF file may bring a document
+        raise task.refusal(source, GENERATE)
     if not path.is_dir():
         return read_gguf(path)
     return read_orbax(path) if is_orbax(path) else read_folder(path)

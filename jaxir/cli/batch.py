@@ -54,4 +54,4 @@ def batch(
             "\n  ".join([summary, *(each if each.isprintable() else ascii(each) for each in listed)])
         )
     if hosts.leads:
-        print(f"{output}: {tally.rows:,} rows, none failed", file=sys.stderr)
+        print(f"{output}: {tally.rows:,} row{'s' * (tally.rows != 1)}, none failed", file=sys.stderr)

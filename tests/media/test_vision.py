@@ -18,6 +18,7 @@ from tests.support.compilations import compilations
 from tests.support.data import ROOT, hub_folder, reference
 from tests.support.transformers_models import llama_cpp_convert
 from tests.support.vision import SMOLVLM, Reference, asking, blotches, data_url, write_tiny
+from tests.test_docs import run_page
 
 
 @pytest.fixture(scope="module")
@@ -238,3 +239,13 @@ def test_the_command_runs_llama_cpps_files(real, tmp_path):
     assert done.returncode == 0, done.stderr
     tokenizer = reference("transformers").AutoTokenizer.from_pretrained(folder)
     assert done.stdout.strip() == tokenizer.decode(expected, skip_special_tokens=True).strip()
+
+
+@pytest.mark.slow
+def test_the_manual(tmp_path):
+    Image.fromarray(reference("skimage").data.chelsea()).save(tmp_path / "photo.jpg")
+    printed = run_page(
+        "docs/vision.md", tmp_path, [("load_describer()", f'load_describer("{SMOLVLM}:Q8_0")')]
+    )
+    assert "cat" in printed.splitlines()[0]
+    assert "(13, 64, 576) 3 4" in printed
