@@ -118,7 +118,9 @@ def _blocks_of_array(samples: np.ndarray, rate: int | None) -> Iterator[_Block]:
 def _blocks_of_file(file: BinaryIO, name: str, max_seconds: float) -> Iterator[_Block]:
     av = from_extra("av", "media")
     try:
-        container = av.open(file, "r", container_options={"format_whitelist": _CONTAINERS})
+        container = av.open(
+            file, "r", container_options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
+        )
     except (av.FFmpegError, OSError):
         raise JaxirError(
             f"{name} is corrupt, or not audio in a format such as WAV, MP3, FLAC, M4A, Ogg or WebM; "

@@ -99,6 +99,12 @@ def test_a_little_damage_is_passed_over_with_a_warning():
         assert len(open_recording(bytes(data))) > 0.95 * len(SOUND)
 
 
+def test_tags_need_not_be_utf8():
+    title, data = b"INFOINAM" + struct.pack("<I", 6) + "Café!\0".encode("latin-1"), wav(SOUND, 16000)
+    tagged = data[:36] + b"LIST" + struct.pack("<I", len(title)) + title + data[36:]
+    np.testing.assert_array_equal(open_recording(tagged), open_recording(data))
+
+
 def test_no_samples_are_no_error():
     assert len(open_recording(np.zeros(0), 8000)) == len(open_recording(wav(SOUND, 8000)[:44])) == 0
 
