@@ -117,10 +117,10 @@ def _blocks_of_array(samples: np.ndarray, rate: int | None) -> Iterator[_Block]:
 
 def _blocks_of_file(file: BinaryIO, name: str, max_seconds: float) -> Iterator[_Block]:
     av = from_extra("av", "media")
+    # Tags are often not UTF-8. Later versions accept that, and no longer have this option.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        container = av.open(
-            file, "r", container_options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
-        )
+        container = av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}, **lenient)
     except (av.FFmpegError, OSError):
         raise JaxirError(
             f"{name} is corrupt, or not audio in a format such as WAV, MP3, FLAC, M4A, Ogg or WebM; "

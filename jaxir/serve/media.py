@@ -35,6 +35,7 @@ MAX_CHARACTERS = 20_000
 TRANSCRIPT_FORMATS = ("json", "verbose_json", "text", "srt", "vtt")
 _AT_ONCE = 4  # requests for one model that take turns; more would only hold memory
 _TEXTS_A_STEP = 16
+_PASSED_ON = ("language", "prompt", "temperature")  # to the transcriber
 
 
 class _Turns(Generic[Model]):
@@ -74,24 +75,16 @@ class Embedding(_Turns[Embedder]):
     async def embed(self, request: Request, body: Json) -> Response:
         given = fields(body, "input", "encoding_format", "dimensions", "truncate")
         as_base64 = choice(given, "encoding_format", ("float", "base64")) == "base64"
-        check_integer(
-            "dimensions", width := given.get("dimensions", self.model.dimensions), 1, self.model.dimensions
-        )
+        width, rows = given.get("dimensions", self.model.dimensions), list[Json]()
+        check_integer("dimensions", width, 1, self.model.dimensions)
         async with self._turn():
             sequences = await self._step(request, lambda: self._read(given["input"], flag(given, "truncate")))
-            data = [
-                each
-                async for part in self._steps(request, self._rows(sequences, width, as_base64))
-                for each in part
-            ]
-            count = sum(map(len, sequences))
-            head = {
-                "object": "list",
-                "model": self.name,
-                "usage": {"prompt_tokens": count, "total_tokens": count},
-            }
-            data.sort(key=lambda row: row["index"])
-            return await self._step(request, lambda: reply(head | {"data": data}))
+            async for part in self._steps(request, self._rows(sequences, width, as_base64)):
+                rows += part
+            rows.sort(key=lambda row: row["index"])
+            usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, sequences)))
+            whole = {"object": "list", "model": self.name, "data": rows, "usage": usage}
+            return await self._step(request, lambda: reply(whole))
 
     def _read(self, given: Any, truncate: bool) -> list[list[int]]:
         if not 0 < len(texts := checked_texts(given)) <= MAX_INPUTS:
@@ -117,22 +110,13 @@ class Embedding(_Turns[Embedder]):
 
 class Listening(_Turns["Transcriber"]):
     async def transcribe(self, request: Request, form: Json, translate: bool = False) -> Response:
-        given = fields(
-            form,
-            "file",
-            "language",
-            "prompt",
-            "response_format",
-            "temperature",
-            "stream",
-            "timestamp_granularities[]",
-        )
+        given = fields(form, "file", *_PASSED_ON, "response_format", "stream", "timestamp_granularities[]")
         if not isinstance(given["file"], bytes):
             raise JaxirError("file must be an upload; no path or address is opened")
         format = choice(given, "response_format", TRANSCRIPT_FORMATS)
         choice(given, "timestamp_granularities[]", ("segment",))
         streams = choice(given, "stream", ("false", "true", "False", "True")).lower() == "true"
-        keywords = {name: given[name] for name in ("language", "prompt", "temperature") if name in given}
+        keywords = {name: given[name] for name in _PASSED_ON if name in given}
         with suppress(KeyError, ValueError):  # what is no number is refused with the rest
             keywords["temperature"] = float(keywords["temperature"])
 

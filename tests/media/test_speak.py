@@ -23,6 +23,7 @@ from jaxir.ops.mode import Mode
 from tests.support import voices
 from tests.support.compilations import compilations
 from tests.support.data import reference
+from tests.test_docs import run_page
 
 pytestmark = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 
@@ -268,3 +269,10 @@ def test_transcribe_recovers_the_sentences(real):
         speech.samples, sample_rate=speech.sample_rate
     )
     assert re.findall(r"\w+", heard.text.lower()) == re.findall(r"\w+", text.lower())
+
+
+@pytest.mark.slow
+def test_the_manual(tmp_path):
+    whole, *sentences = run_page("docs/speech.md", tmp_path).splitlines()
+    assert (" 22050 " in whole, len(sentences)) == (True, 2)
+    assert (tmp_path / "hello.flac").read_bytes().startswith(b"fLaC")

@@ -112,7 +112,7 @@ class Transcriber:
         check_text(prompt, "the prompt")
         room = self._model.writer.ctx // 2 - 1
         ids = self.tokenizer.encode(f" {prompt.strip()}"[:MAX_PROMPT_CHARACTERS]) if prompt.strip() else []
-        if len(ids) > room:
+        if len(ids) > room or len(prompt) > MAX_PROMPT_CHARACTERS:
             raise JaxirError(f"the prompt is longer than the {room} tokens that this model has room for")
         check_number("temperature", temperature, 0, 2)
         return _Task(code, bool(translate), ids, bool(timestamps), temperature, generator(seed))
