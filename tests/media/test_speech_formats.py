@@ -17,7 +17,7 @@ def decoded(data):
     with av.open(io.BytesIO(data)) as file:
         stream, resampler = file.streams.audio[0], av.AudioResampler("flt")
         parts = [each.to_ndarray()[0] for frame in file.decode(stream) for each in resampler.resample(frame)]
-        return stream.codec_context.codec.canonical_name, np.concatenate(parts), stream.rate
+        return stream.codec_context.codec.canonical_name, np.concatenate(parts), stream.codec_context.rate
 
 
 def check_tone(samples, rate):

@@ -68,8 +68,9 @@ int main(int, char** argv) {
   } else if (handler == "advance") {
     advance(i(0), i(1), {&args, 2}, i(n));
   } else {
-    attention(f(0), f(1), f(2), i(3), i(4), i(5), f(6), f(7), i(8), {&args, 9}, f(n), any(n + 1), any(n + 2),
-              any(n + 3), any(n + 4), attribute(0)[0], attribute(1)[0]);
+    const int pool = m > 1 ? n + 1 : 9;  // which is among the results if it is written
+    attention(f(0), f(1), f(2), i(3), i(4), i(5), f(6), f(7), i(8), any(pool), any(pool + 1), any(pool + 2),
+              any(pool + 3), f(n), {&rets, 1}, attribute(0)[0], attribute(1)[0]);
   }
   for (int r = n; r < n + m; ++r) std::cout.write(stored[r].bytes.data(), stored[r].bytes.size());
 }

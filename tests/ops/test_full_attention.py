@@ -5,22 +5,31 @@ import pytest
 from jaxir.ops.full_attention import full_attention, memorise
 from jaxir.ops.mode import Mode
 
+FORMATS = pytest.mark.parametrize(("format", "tolerance"), [("f32", 1e-5), ("f16", 5e-3), ("q8", 5e-2)])
 
-@pytest.mark.parametrize("native", [True, False])
-@pytest.mark.parametrize(("format", "tolerance"), [("f32", 1e-5), ("f16", 5e-3), ("q8", 5e-2)])
-def test_each_query_sees_all_of_its_own_sequence(native, format, tolerance):
+
+def check(attend, mode, format, tolerance):
+    """Each query sees all of its own sequence."""
     rng = np.random.default_rng(0)
     q = rng.standard_normal((2, 5, 3, 24), np.float32)
     k, v = rng.standard_normal((2, 2, 2, 150, 3, 24), np.float32)
     lengths, live = np.array([150, 33], np.int32), np.arange(5) < np.array([[5], [2]])
-
-    @jax.jit
-    def run(q, k, v, lengths, live):
-        return full_attention(q, live, memorise(k, v, lengths, format), 1, Mode(native=native))
+    memory = jax.jit(memorise, static_argnums=3)(k, v, lengths, format)
 
     expected = np.zeros_like(q)
     for n, length in enumerate(lengths):
         odds = np.exp(np.einsum("rhd,chd->rhc", q[n], k[1, n, :length]) / 24**0.5)
         expected[n] = np.einsum("rhc,chd->rhd", odds / odds.sum(2, keepdims=True), v[1, n, :length])
     expected[~live] = 0
-    np.testing.assert_allclose(run(q, k, v, lengths, live), expected, atol=tolerance)
+    np.testing.assert_allclose(attend(*jax.device_put((q, live)), memory, 1, mode), expected, atol=tolerance)
+
+
+@FORMATS
+@pytest.mark.usefixtures("kernels")
+def test_the_kernel(format, tolerance):
+    check(full_attention, Mode(native=True), format, tolerance)
+
+
+@FORMATS
+def test_the_definition(format, tolerance):
+    check(jax.jit(full_attention, static_argnums=4), Mode(), format, tolerance)

@@ -63,7 +63,7 @@ class Speech:
             with av.open(file, "w", chosen.container, container_options={"fflags": "+bitexact"}) as container:
                 stream = container.add_stream(chosen.codec, rate, layout="mono")
                 if chosen.bit_rate:
-                    stream.bit_rate = chosen.bit_rate
+                    stream.codec_context.bit_rate = chosen.bit_rate
                 for start in range(0, len(self.samples), _SAMPLES_AT_ONCE):
                     part = np.ascontiguousarray(
                         self.samples[None, start : start + _SAMPLES_AT_ONCE], np.float32
