@@ -50,11 +50,8 @@ def load_all(load: partial[LLM], others: Mapping[Task, str], settings: Settings)
     try:
         served.services[GENERATE] = Service(load(), settings, places, served.metrics)
     except OtherTaskError as error:
-        if (
-            error.task not in _MEDIA
-            or error.task in others
-            or any(map(load.keywords.get, ("draft", "mmproj")))
-        ):
+        may_be_another = load.keywords["draft"] or load.keywords["mmproj"]  # that was refused
+        if error.task not in _MEDIA or error.task in others or may_be_another:
             raise
         add(error.task, load.args[0], settings.name)
     for task, source in others.items():

@@ -166,9 +166,9 @@ def test_gemma_scales_the_positions_of_its_global_layers(scaled, tmp_path):
 
 def test_gemma_loads_as_it_is_published(tmp_path):
     """Inside a multimodal model, with the older names of its settings, and keys that no layer needs."""
+    weights = saved("gemma4-shared-keys-own-embeddings", tmp_path).state_dict()  # which skips without torch
     from safetensors.torch import save_file
 
-    weights = saved("gemma4-shared-keys-own-embeddings", tmp_path).state_dict()
     expected = build_document(open_checkpoint(tmp_path))
     del weights["lm_head.weight"]
     weights |= {n.replace("layers.0", "layers.4"): w for n, w in weights.items() if "0.self_attn.k" in n}
