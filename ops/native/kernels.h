@@ -60,7 +60,7 @@ struct Kernels {
   void (*norm)(const Norm&, int64_t row);
 };
 
-extern const Kernels portable, avx2, avx512, neon, neon_dot, neon_i8mm;
+extern const Kernels portable, avx2, avx512bw, avx512, neon, neon_dot, neon_i8mm;
 
 const Kernels& kernels();
 
