@@ -1,5 +1,5 @@
 // AVX-512 without VNNI: Intel's Skylake servers.
-constexpr int kInt8Vectors = 1, kInt8Rows = 2;
+constexpr int kInt8Vectors = 1, kInt8Rows = 4;
 #include "avx512.h"
 
 namespace jaxir {

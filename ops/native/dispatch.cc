@@ -44,6 +44,12 @@ std::atomic<const Kernels*> chosen{&portable};
 
 }  // namespace
 
+#if defined(__x86_64__)
+const bool is_intel = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
+#else
+const bool is_intel = false;
+#endif
+
 const Kernels& kernels() { return *chosen.load(std::memory_order_relaxed); }
 
 const char* instruction_set(int index) {

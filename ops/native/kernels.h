@@ -63,6 +63,7 @@ struct Kernels {
 extern const Kernels portable, avx2, avx512bw, avx512, neon, neon_dot, neon_i8mm;
 
 const Kernels& kernels();
+extern const bool is_intel;
 
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

@@ -9,16 +9,24 @@ namespace {
 
 constexpr int kPrefetchStep = 4096, kPrefetchSteps = 3, kFewRows = 4;
 
-// Ask for part `part` of `Parts` of what lies some way past this block. It goes to the second level of
-// cache, which can await many more lines than the first, and so fills while the core computes. Few rows
-// ask faster than memory answers, and the processor drops the excess, so they ask again as a line nears.
+template <int Lines, int Locality>
+INLINE void prefetch_lines(uintptr_t start) {
+  UNROLL for (int line = 0; line < Lines; ++line) __builtin_prefetch((const void*)(start + line * 64), 0, Locality);
+}
+
+// Ask for part `part` of `Parts` of what lies some way past this block, so that it comes while the core computes.
+//
+// Intel's processors are fastest when asked once, for the first level of cache. AMD's second level can await
+// many more lines than its first. But few rows ask faster than memory answers, and it drops the excess, so they
+// ask again as a line nears.
 template <class Block, int Parts>
 INLINE void prefetch(const Block& block, int part, int64_t rows) {
-  constexpr int kLines = ceil_div(Block::kBytes, 64 * Parts);
+  constexpr int kLines = ceil_div(Block::kBytes, 64 * Parts), kFirstLevel = 3, kSecondLevel = 2;
+  const uintptr_t start = uintptr_t(block.bytes) + part * kLines * 64;
+  if (is_intel) return prefetch_lines<kLines, kFirstLevel>(start + kPrefetchStep);
   const int last = rows > kFewRows ? kPrefetchSteps : 1;
   ROLLED for (int step = kPrefetchSteps; step >= last; --step) {
-    const uintptr_t start = uintptr_t(block.bytes) + step * kPrefetchStep + part * kLines * 64;
-    UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch((const void*)(start + line * 64), 0, 2);
+    prefetch_lines<kLines, kSecondLevel>(start + step * kPrefetchStep);
   }
 }
 
