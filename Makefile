@@ -7,6 +7,8 @@ PROMPT ?= Explain in two sentences why the sky is blue.
 # whole files, and the references' threads must not spin on another worker's core.
 TEST_ENV := JAX_COMPILATION_CACHE_DIR="$(CURDIR)/build/xla" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.1 \
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
+# LLVM's optimiser takes a third of the time of compiling, so the quick tests run it only in test-full.
+QUICK_XLA := --xla_backend_optimization_level=0
 PYTEST_OPTIONS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 BIN := .venv/bin
@@ -20,10 +22,11 @@ export PROMPT
 
 # REFERENCES=1 adds the comparisons with transformers, which download a few small models.
 test: .venv/.dev $(if $(REFERENCES),references)
-	JAXIR_TEST_REFERENCES=$(REFERENCES) $(TEST_ENV) $(BIN)/pytest $(PYTEST_OPTIONS)
+	JAXIR_TEST_REFERENCES=$(REFERENCES) XLA_FLAGS=$(QUICK_XLA) $(TEST_ENV) $(BIN)/pytest $(PYTEST_OPTIONS)
 
 # LLAMA_CPP=FOLDER, a checkout built in FOLDER/build, adds the comparisons with llama.cpp.
 test-full: REFERENCES := 1
+test-full: QUICK_XLA :=
 test-full: references test test-slow test-next
 
 test-slow: .venv/.dev references
@@ -48,15 +51,17 @@ clean:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# Recent versions of pip resolve this many packages much faster, and the tests import few of their modules.
 .venv/.dev: pyproject.toml $(KERNELS)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet "pip>=25.2"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@ .venv/.installed
 
 # pip takes torch's CPU build wherever one of its indexes offers it.
 .venv/.references: Makefile | .venv/.dev
-	$(BIN)/pip install --quiet torch==2.13.0 "transformers>=5,<6" accelerate protobuf sentencepiece rwkv rwkv-x==0.2.7 \
-		onnxruntime scikit-image sentence-transformers
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 "transformers>=5,<6" accelerate protobuf sentencepiece \
+		rwkv rwkv-x==0.2.7 onnxruntime scikit-image sentence-transformers
 	touch $@
 
 .venv-next/.installed: pyproject.toml $(KERNELS)

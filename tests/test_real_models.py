@@ -48,7 +48,7 @@ def assert_agrees(llm, name):
     assert llm.generate(PROMPT, max_tokens=64, ignore_eos=True).tokens == greedy
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", models.quick_and_slow(NAMES, 1))
 def test_safetensors_agree_with_transformers(name):
     assert_agrees(jaxir.load(hub_folder(name), precision="exact", ctx=128), name)
 

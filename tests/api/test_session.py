@@ -17,7 +17,7 @@ def load_document(tmp_path, document, **keywords):
     return jaxir.load(tmp_path / "model.gguf", **keywords), weights
 
 
-@pytest.mark.parametrize("seed", models.quick_and_slow(documents.SEEDS, 12))
+@pytest.mark.parametrize("seed", models.quick_and_slow(documents.SEEDS, 5))
 def test_any_run_of_calls_equals_a_fresh_run(tmp_path, seed):
     """Bit for bit against the product's own single call, and within tolerance of the interpreter."""
     document, rng = documents.random_document(seed), np.random.default_rng(seed)
@@ -51,7 +51,7 @@ def test_any_run_of_calls_equals_a_fresh_run(tmp_path, seed):
     assert session.depths == list(expected.depths)
 
 
-@pytest.mark.parametrize("seed", models.quick_and_slow(range(12, 18), 2))
+@pytest.mark.parametrize("seed", models.quick_and_slow(range(12, 18), 1))
 def test_generating_in_a_batch_equals_greedy_choices_from_fresh_runs(tmp_path, seed):
     document, rng = documents.random_document(seed), np.random.default_rng(seed)
     llm, _ = load_document(tmp_path, document)

@@ -20,6 +20,7 @@ from jaxir.ops.mode import PLAIN, Mode
 from jaxir.schema import Grammar, Vocabulary, choice, json_value, matcher, regex, sequence, until
 from tests.schema.strategies import compact, schemas
 from tests.schema.test_corpora import maskbench
+from tests.support import models
 from tests.support.data import shared
 
 NATIVE = Mode(native=True)
@@ -225,7 +226,7 @@ REAL = [
 ]
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+@pytest.mark.parametrize("name", models.quick_and_slow(["llama-spm", "gpt-2"], 1))
 def test_masks_equal_the_host_matchers_over_a_real_vocabulary(name):
     tokenizer = jaxir.load_tokenizer(shared(f"tokenizers/{name}.gguf"))
     texts = [tokenizer.token_bytes(one) for one in range(len(tokenizer))]

@@ -153,6 +153,6 @@ def assert_close(got, expected, tolerance=1e-5):
     )
 
 
-def quick_and_slow(seeds, quick):
+def quick_and_slow(cases, quick):
     """Parameters of which only the first few run in the quick tests, since each compiles new programs."""
-    return [pytest.param(seed, marks=() if n < quick else pytest.mark.slow) for n, seed in enumerate(seeds)]
+    return [pytest.param(case, marks=() if n < quick else pytest.mark.slow) for n, case in enumerate(cases)]

@@ -29,13 +29,13 @@ def check(tmp_path, document, backend):
     jax.tree.map(assert_close, session.recurrent, expected.recurrent)
 
 
-@pytest.mark.parametrize("backend", ["native", "plain"])
+@pytest.mark.parametrize("backend", models.quick_and_slow(["native", "plain"], 1))
 @pytest.mark.parametrize("name", published.NAMES)
 def test_published_documents(tmp_path, name, backend):
     check(tmp_path, published.published(name), backend)
 
 
-@pytest.mark.parametrize("seed", models.quick_and_slow(documents.SEEDS, 6))
+@pytest.mark.parametrize("seed", models.quick_and_slow(documents.SEEDS, 2))
 def test_random_documents_on_plain_xla(tmp_path, seed):
     check(tmp_path, documents.random_document(seed), "plain")
 

@@ -169,7 +169,7 @@ def test_the_accelerators_precision_is_close(tiny_file):
 
 
 @pytest.mark.parametrize("backend", ["native", "plain"])
-@pytest.mark.parametrize("seed", models.quick_and_slow(range(6, 12), 2))
+@pytest.mark.parametrize("seed", models.quick_and_slow(range(6, 12), 1))
 def test_random_documents_in_a_batch_of_unequal_lengths(tmp_path, seed, backend):
     document, rng = documents.random_document(seed), np.random.default_rng(seed)
     weights = models.write_document(tmp_path / "model.gguf", document)
