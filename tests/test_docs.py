@@ -31,7 +31,10 @@ def test_a_new_architecture_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/sessions.md", "docs/grammar.md", "docs/tools.md"]
+    "page",
+    models.quick_and_slow(
+        ["README.md", "docs/api.md", "docs/sessions.md", "docs/grammar.md", "docs/tools.md"], 1
+    ),
 )
 def test_the_examples_run_on_a_tiny_model(tmp_path, page):
     model = models.write_llama(tmp_path / "model.gguf", metadata={"llama.context_length": 1024})

@@ -66,6 +66,7 @@ def test_llama_cpps_conversion_agrees_with_transformers(tmp_path, name):
     assert_agrees(jaxir.load(path, precision="exact", ctx=128), name)
 
 
+@pytest.mark.slow
 def test_a_hub_name_is_converted_once_and_answers_alike_in_a_batch():
     reference("transformers")
     llm = jaxir.load(f"{SMOL}:Q8_0", ctx=256)

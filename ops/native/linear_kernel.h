@@ -16,9 +16,9 @@ INLINE void prefetch_lines(uintptr_t start) {
 
 // Ask for part `part` of `Parts` of what lies some way past this block, so that it comes while the core computes.
 //
-// Intel's processors are fastest when asked once, for the first level of cache. AMD's second level can await
-// many more lines than its first. But few rows ask faster than memory answers, and it drops the excess, so they
-// ask again as a line nears.
+// Intel's Skylake is fastest when asked once, for the first level of cache. AMD's second level can await many
+// more lines than its first. But few rows ask faster than memory answers, and it drops the excess, so they ask
+// again as a line nears.
 template <class Block, int Parts>
 INLINE void prefetch(const Block& block, int part, int64_t rows) {
   constexpr int kLines = ceil_div(Block::kBytes, 64 * Parts), kFirstLevel = 3, kSecondLevel = 2;

@@ -17,7 +17,7 @@ def load_document(tmp_path, document, **keywords):
     return jaxir.load(tmp_path / "model.gguf", **keywords), weights
 
 
-@pytest.mark.parametrize("seed", models.quick_and_slow(documents.SEEDS, 5))
+@pytest.mark.parametrize("seed", models.quick_and_slow(documents.SEEDS, 3))
 def test_any_run_of_calls_equals_a_fresh_run(tmp_path, seed):
     """Bit for bit against the product's own single call, and within tolerance of the interpreter."""
     document, rng = documents.random_document(seed), np.random.default_rng(seed)

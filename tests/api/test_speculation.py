@@ -236,7 +236,7 @@ def p_value(llm, monkeypatch, runs=600):
     return stats.chisquare(counts.ravel(), runs * (odds[0, 0, :, None] * odds[:, 1]).ravel()).pvalue
 
 
-@pytest.mark.parametrize("verifier", ["right", "wrong"])
+@pytest.mark.parametrize("verifier", models.quick_and_slow(["right", "wrong"], 1))
 def test_unseeded_sampling_is_exact_and_a_wrong_verifier_is_caught(
     tiny_file, tmp_path, monkeypatch, verifier
 ):

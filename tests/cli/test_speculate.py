@@ -105,7 +105,8 @@ def test_a_trace_of_version_1_opens(tmp_path):
     )
 
 
-@pytest.mark.parametrize("temperature", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("temperature", [0, 1])
 def test_the_simulation_is_seeded_and_only_the_default_avoids_a_loss(tmp_path, temperature):
     arguments = (
         "--simulate",

@@ -124,7 +124,12 @@ LOST_BY_LLAMA_CPP = {  # its converter drops a setting of each of these
 
 
 def cases(models):
-    return [pytest.param(*model, id=name) for name, model in models.items()]
+    """Only the first model of each type is among the quick tests."""
+    first = {model_type: name for name, (model_type, _) in reversed(models.items())}
+    return [
+        pytest.param(*model, id=name, marks=() if name in first.values() else pytest.mark.slow)
+        for name, model in models.items()
+    ]
 
 
 def assert_same_logits(source, model):

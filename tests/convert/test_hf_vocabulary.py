@@ -15,6 +15,7 @@ from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.errors import JaxirError
 from jaxir.text import ChatTemplate, Tokenizer
 from tests.support.data import hub_folder, reference
+from tests.support.models import quick_and_slow
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRE = {SMOLLM: "smollm", "gpt2": "gpt-2", "EleutherAI/pythia-70m": "olmo"}
@@ -36,7 +37,7 @@ def both(name):
     return metadata, Tokenizer(metadata), theirs
 
 
-@pytest.mark.parametrize("name", PRE)
+@pytest.mark.parametrize("name", quick_and_slow(PRE, 1))
 def test_real_tokenizers_equal_transformers(name):
     metadata, ours, theirs = both(name)
     assert metadata["tokenizer.ggml.pre"] == PRE[name]

@@ -56,6 +56,7 @@ def test_a_node_resumes_from_a_given_state():
     fixtures.assert_matches(fixtures.decode(result["state"]), fixtures.decode(case["expect_state"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [n for n in fixtures.case_names() if n.startswith(("recurrence/", "attention/"))]
 )

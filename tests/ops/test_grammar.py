@@ -20,7 +20,6 @@ from jaxir.ops.mode import PLAIN, Mode
 from jaxir.schema import Grammar, Vocabulary, choice, json_value, matcher, regex, sequence, until
 from tests.schema.strategies import compact, schemas
 from tests.schema.test_corpora import maskbench
-from tests.support import models
 from tests.support.data import shared
 
 NATIVE = Mode(native=True)
@@ -196,6 +195,7 @@ def compiles(schema):
         return False
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(schemas().filter(compiles), st.integers(0, 1000))
 def test_random_walks_never_dead_end_and_are_valid(schema, seed):
@@ -226,7 +226,8 @@ REAL = [
 ]
 
 
-@pytest.mark.parametrize("name", models.quick_and_slow(["llama-spm", "gpt-2"], 1))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
 def test_masks_equal_the_host_matchers_over_a_real_vocabulary(name):
     tokenizer = jaxir.load_tokenizer(shared(f"tokenizers/{name}.gguf"))
     texts = [tokenizer.token_bytes(one) for one in range(len(tokenizer))]
