@@ -12,6 +12,7 @@ import numpy as np
 from jaxir.convert.json_files import read_json
 from jaxir.convert.sentencepiece_model import read_sentencepiece
 from jaxir.errors import JaxirError
+from jaxir.files import read_text
 from jaxir.text.pre_tokenizers import PRE_TOKENIZERS
 from jaxir.text.vocabulary import PREFIX
 
@@ -93,10 +94,3 @@ def _rwkv(text: str) -> Json:
 
 def optional(path: Path) -> Json:
     return read_json(path) if path.exists() else {}
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise JaxirError(f"cannot read {path.name}: {error}") from None

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxir.convert.hf_framing import framing_keys
-from jaxir.convert.hf_tokenizer_files import Json, describe, optional, read_text
+from jaxir.convert.hf_tokenizer_files import Json, describe, optional
 from jaxir.convert.hf_tokenizer_models import check_model, is_unigram, model_keys, steps_of
 from jaxir.errors import JaxirError
+from jaxir.files import read_text
 from jaxir.text.chat import JINJA_KEY
 from jaxir.text.sentence_pieces import BYTE_TOKENS
 from jaxir.text.vocabulary import END_IDS_KEY, PREFIX, STRIP_KEYS, Kind

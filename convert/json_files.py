@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxir.errors import JaxirError
+from jaxir.files import read_text
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object that a file holds. A byte order mark is allowed."""
+    """The object that a file holds."""
     try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise JaxirError(f"cannot read {path}: {error.strerror}") from None
+        value = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise JaxirError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

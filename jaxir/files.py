@@ -1,6 +1,7 @@
 """Reads text as people save it, and writes a file, or a line of one, whole or not at all."""
 
 import fcntl
+import io
 import json
 import os
 import secrets
@@ -110,34 +111,32 @@ def whole_lines(path: Path) -> Iterator[bytes]:
 
 
 @contextmanager
-def open_text(path: Path, name: str) -> Iterator[TextIO]:
-    """As `read_text`, to stream. Bytes that are not UTF-8 come as surrogates, and spoil only their line."""
+def open_text(path: Path, name: str, errors: str = "strict") -> Iterator[TextIO]:
     try:
-        with path.open("rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-        with path.open(encoding=encoding, errors=errors) as text:
+        with path.open("rb") as file, _as_text(file, name, errors) as text:
             yield text
     except OSError as error:
         raise JaxirError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeError:
-        raise JaxirError(f"{name} is not UTF-8 or UTF-16; save it as UTF-8") from None
 
 
 def read_text(path: Path) -> str:
-    try:
-        return decode_text(path.read_bytes(), str(path))
-    except OSError as error:
-        raise JaxirError(f"cannot read {path}: {error.strerror}") from None
+    with open_text(path, str(path)) as text:
+        return text.read()
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """Text as editors save it: with any byte order mark and any line ending."""
+    with _as_text(io.BufferedReader(io.BytesIO(data)), name, "strict") as text:
+        return text.read()
+
+
+@contextmanager
+def _as_text(file: "io.BufferedReader[Any]", name: str, errors: str) -> Iterator[TextIO]:
+    """Text as editors save it: UTF-8 or UTF-16, with any byte order mark and any line ending."""
     try:
-        text = data.decode(json.detect_encoding(data))  # which knows the marks, and UTF-16 without one
-    except UnicodeDecodeError as error:
-        raise JaxirError(f"{name} is not UTF-8 or UTF-16 (byte {error.start:,}); save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        with io.TextIOWrapper(file, json.detect_encoding(file.peek()), errors) as text:
+            yield text
+    except UnicodeDecodeError:
+        raise JaxirError(f"{name} is not valid UTF-8 or UTF-16; save it as UTF-8") from None
 
 
 def too_deep(value: Any) -> bool:

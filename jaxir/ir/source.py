@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from jaxir.errors import JaxirError
+from jaxir.files import decode_text
 from jaxir.ir.errors import RuleError, show
 from jaxir.ir.limits import MAX_NESTING, MAX_SIZE
 
@@ -56,9 +57,8 @@ def _text(source: Source) -> str:
     if len(source) > MAX_SIZE:
         raise JaxirError(_TOO_LARGE)
     try:
-        data = source.encode() if isinstance(source, str) else source
-        return data.decode("utf-8-sig" if isinstance(source, str) else json.detect_encoding(data))
-    except UnicodeError:
+        return decode_text(source.encode() if isinstance(source, str) else source, "the document")
+    except (JaxirError, UnicodeEncodeError):
         raise RuleError("1", "document", "the text is neither UTF-8 nor UTF-16") from None
 
 

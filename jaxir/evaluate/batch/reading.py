@@ -30,7 +30,7 @@ class Rows:
     name: str
 
     def __iter__(self) -> Iterator[Row]:
-        with open_text(self.path, self.name) as file:
+        with open_text(self.path, self.name, "surrogateescape") as file:  # a bad byte spoils one row
             for number, (line, read) in enumerate(self._entries(file), 1):
                 if isinstance(read, str):
                     yield Row(number, line, problem=read)
