@@ -1,14 +1,14 @@
 """Turns a conversation, with its tools, schema and reasoning budget, into requests."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from jaxir.api.pictures import place_pictures, read_pictures
 from jaxir.api.prompts import Prompts
-from jaxir.engine.checks import check_integer
+from jaxir.engine.checks import as_flag, check_integer, shown
 from jaxir.engine.options import Keywords, Options
 from jaxir.engine.request import Reply, Request
 from jaxir.errors import JaxirError, SchemaError
@@ -20,6 +20,8 @@ from jaxir.text.tool_calls import CALL_MARK, Calls, UnpromptedCalls, read_tools
 from jaxir.text.tool_formats import Json, ToolFormat
 
 Messages = Sequence[Mapping[str, Any]]
+
+_SWITCHES = ("add_generation_prompt", "enable_thinking", "thinking")
 
 
 class ChatKeywords(Keywords, total=False):
@@ -37,6 +39,7 @@ def chat_requests(
     messages: Messages,
     streaming: bool,
     count: int = 1,
+    shorten: Callable[[list[int]], list[int]] = list,
     /,
     *,
     tools: Any = None,
@@ -50,21 +53,22 @@ def chat_requests(
     chat, tokenizer = prompts.model.lexicon.template, prompts.model.lexicon.tokenizer
     if reasoning_budget is not None:
         check_integer("reasoning_budget", reasoning_budget, 0)
-    if not isinstance(template, Mapping | None):
-        raise JaxirError(f"template must map the chat template's variables to values, not {template!r}")
+    parallel, variables = as_flag("parallel_tool_calls", parallel_tool_calls), template_variables(template)
+    if variables.get("tools") is not None:
+        raise JaxirError("give tools beside the messages, not among the chat template's variables")
     offered = read_tools(() if tools is None else tools)
     callable_tools, required = _choose(offered, tool_choice)
     if callable_tools and options.schema:
         raise JaxirError('a reply can have a schema or call tools, not both; set tool_choice="none"')
 
-    variables = {**(template or {}), "tools": offered if callable_tools else None}
+    variables["tools"] = offered if callable_tools else None
     pictures = read_pictures(prompts, messages)
     encoded = chat.encode(messages, [picture.text for picture in pictures], **variables)
-    ids = prompts.ids(encoded, "the encoded conversation")
+    ids = shorten(prompts.ids(encoded, "the encoded conversation"))
     inserts = place_pictures(prompts, pictures, ids)
     prompt_end = tokenizer.decode([each for each in ids[-32:] if each < len(tokenizer)])
     phase = chat.reasoning.first_phase(prompt_end) if chat.reasoning else Phase.ANSWERING
-    reasoning, parallel = chat.reasoning or THINK_TAGS, bool(parallel_tool_calls)
+    reasoning = chat.reasoning or THINK_TAGS
     calls, grammar, marks = None, options.schema, {}
     if callable_tools:
         calls = Calls(chat.tool_format, callable_tools, parallel)
@@ -96,8 +100,23 @@ def chat_requests(
     return list(map(request, options.draws(count)))
 
 
+def template_variables(given: Any) -> Json:
+    """What a caller passes to the chat template, checked."""
+    variables = {} if given is None else given
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise JaxirError(f"template must map the chat template's variables to values, not {shown(given)}")
+    if "messages" in variables:
+        raise JaxirError("the chat template's variables cannot replace the messages")
+    switches = {name: variables[name] for name in _SWITCHES if variables.get(name) is not None}
+    return {**variables, **{name: as_flag(name, value) for name, value in switches.items()}}
+
+
 def _choose(tools: list[Json], tool_choice: Any) -> tuple[list[Json], bool]:
     """The tools that may be called, and whether one must be."""
+    if not isinstance(tool_choice, str | Mapping | None):
+        raise JaxirError(
+            f"tool_choice must be text, or an object that names a tool, not {shown(tool_choice)}"
+        )
     if tool_choice in (None, "auto", "none"):
         return [] if tool_choice == "none" else tools, False
     if tool_choice == "required":
@@ -107,7 +126,9 @@ def _choose(tools: list[Json], tool_choice: Any) -> tuple[list[Json], bool]:
     function = tool_choice.get("function", tool_choice) if isinstance(tool_choice, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else tool_choice
     if not (named := [tool for tool in tools if tool["function"]["name"] == name]):
-        raise JaxirError(f'tool_choice must be "auto", "required", "none" or one of the tools, not {name!r}')
+        raise JaxirError(
+            f'tool_choice must be "auto", "required", "none" or one of the tools, not {shown(name)}'
+        )
     return named, True
 
 

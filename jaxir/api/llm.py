@@ -16,7 +16,7 @@ from jaxir.api.scoring import Pairs
 from jaxir.api.session import Session
 from jaxir.api.warming import warm
 from jaxir.engine import session_file
-from jaxir.engine.checks import check_integer
+from jaxir.engine.checks import as_flag, check_integer
 from jaxir.engine.memory import Admission
 from jaxir.engine.options import Keywords, Options, grammar_of
 from jaxir.engine.request import Request
@@ -119,6 +119,7 @@ class LLM:
         self, messages: Messages, *, stream: bool = False, **keywords: Unpack[ChatKeywords]
     ) -> Completion | Iterator[Chunk]:
         """The next reply in a conversation."""
+        stream = as_flag("stream", stream)
         (request,) = chat_requests(self._prompts, messages, stream, **keywords)
         if stream:
             return self._scheduler.stream(request)
@@ -178,7 +179,7 @@ class LLM:
         Of the keywords of `generate`, only `draft` and `draft_policy` choose other programs.
         """
         check_integer("max_batch", max_batch, 1, MAX_LANES)
-        warm(self._scheduler, self._prompts, self._options(keywords), max_batch, schemas)
+        warm(self._scheduler, self._prompts, self._options(keywords), max_batch, as_flag("schemas", schemas))
 
     def logits(self, ids: Ids) -> Float[np.ndarray, "length vocab"]:
         """The logits after each of the ids."""
@@ -190,7 +191,7 @@ class LLM:
 
         `evict=False` keeps the finished turns that a model with state tokens would drop.
         """
-        return Session(self._scheduler, self._prompts, self._fingerprint, evict)
+        return Session(self._scheduler, self._prompts, self._fingerprint, as_flag("evict", evict))
 
     def _options(self, keywords: Mapping[str, Any]) -> Options:
         return Options.parse(keywords, self.model)

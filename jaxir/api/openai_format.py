@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from jaxir.engine.checks import check_integer
+from jaxir.api.chat import template_variables
+from jaxir.engine.checks import check_integer, shown
 from jaxir.engine.results import Chunk, Completion, TokenLogprob
 from jaxir.errors import ContextError, JaxirError
+from jaxir.ops.sampling import MAX_ALTERNATIVES
 from jaxir.text import Tokenizer
 
 Json = dict[str, Any]
@@ -54,7 +56,7 @@ class Call:
 def read_request(url: Any, body: Any) -> Call:
     """A field that would change the result is honoured or refused, never dropped."""
     if url not in (CHAT_URL, COMPLETIONS_URL):
-        raise JaxirError(f"the url must be {CHAT_URL} or {COMPLETIONS_URL}, not {url!r}")
+        raise JaxirError(f"the url must be {CHAT_URL} or {COMPLETIONS_URL}, not {shown(url)}")
     if not isinstance(body, Mapping):
         raise JaxirError("the request's body must be a JSON object")
     chat = url == CHAT_URL
@@ -69,16 +71,15 @@ def read_request(url: Any, body: Any) -> Call:
     keywords = {name: given.pop(name) for name in _SHARED + _CHAT_ONLY * chat if name in given}
     keywords |= {ours: given.pop(name) for name, ours in _RENAMED.items() if name in given}
     if chat and "chat_template_kwargs" in given:
-        keywords["template"] = given.pop("chat_template_kwargs")
-    if (
-        chat
-        and "reasoning_effort" in given
-        and isinstance(variables := keywords.get("template", {}), Mapping)
-    ):
-        keywords["template"] = {"reasoning_effort": given.pop("reasoning_effort"), **variables}
+        keywords["template"] = template_variables(given.pop("chat_template_kwargs"))
+    if chat and "reasoning_effort" in given:
+        if not isinstance(effort := given.pop("reasoning_effort"), str):
+            raise JaxirError(f'reasoning_effort must be text such as "low", not {shown(effort)}')
+        keywords["template"] = {"reasoning_effort": effort} | keywords.get("template", {})
     if (schema := _schema(given.pop("response_format", {"type": "text"}))) is not None:
         keywords["schema"] = schema
     logprobs, top = given.pop("logprobs", False), given.pop("top_logprobs", 0) if chat else 0
+    check_integer("top_logprobs", top, 0, MAX_ALTERNATIVES)
     if top and not logprobs:
         raise JaxirError("top_logprobs needs logprobs to be true")
     if logprobs is not False:

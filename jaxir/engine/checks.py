@@ -1,6 +1,8 @@
 """Checks on what callers pass. They run before any work, since JAX would clamp a bad index silently."""
 
 import math
+import reprlib
+import sys
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -14,14 +16,34 @@ from jaxir.errors import JaxirError
 
 
 def check_integer(name: str, value: Any, least: int, most: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not _within(int(value), least, most):
         span = f"of {least:,} or more" if most == math.inf else f"from {least:,} to {most:,}"
-        raise JaxirError(f"{name} must be an integer {span}, not {value!r}")
+        raise JaxirError(f"{name} must be an integer {span}, not {shown(value)}")
 
 
 def check_number(name: str, value: Any, least: float, most: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
-        raise JaxirError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}")
+    if isinstance(value, bool) or not isinstance(value, Real) or not _within(value, least, most):
+        raise JaxirError(f"{name} must be a number from {least:g} to {most:g}, not {shown(value)}")
+
+
+def _within(value: Any, least: float, most: float) -> bool:
+    number = value.item() if isinstance(value, np.generic) else value
+    return least <= number <= most and not sys.float_info.max < abs(number) < math.inf
+
+
+def as_flag(name: str, value: Any) -> bool:
+    """Never by Python's truth, under which "false" is true. None is false, and 0 and 1 pass."""
+    if value is not None and not (isinstance(value, Real | np.bool_) and value in (0, 1)):
+        raise JaxirError(f"{name} must be true or false, not {shown(value)}")
+    return bool(value)
+
+
+def shown(value: Any) -> str:
+    """A bad value, short enough for a message."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to spell it
+        return "a number with thousands of digits"
 
 
 def check_seed(seed: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from jaxir.engine.checks import check_integer, check_number, token_ids
+from jaxir.engine.checks import as_flag, check_integer, check_number, token_ids
 from jaxir.engine.seeds import seeds_from
 from jaxir.engine.speculation.drafters import RequestDraft, request_draft
 from jaxir.engine.speculation.policy import Policy
@@ -89,10 +89,11 @@ class Options:
         for name in given.keys() & {"allowed_tokens", "banned_tokens", "end_tokens"}:
             given[name] = tuple(token_ids(name, given[name], vocab))
         given["schema"] = grammar_of(given.get("schema"))
+        given["ignore_eos"] = as_flag("ignore_eos", given.get("ignore_eos"))
         given["draft"] = request_draft(given.get("draft"))
         if "draft_policy" in given:
             given["draft_policy"] = Policy.parse(given["draft_policy"])
-        if isinstance(given.get("logprobs"), bool):
+        if isinstance(given.get("logprobs"), bool | np.bool_):
             given["logprobs"] = 0 if given["logprobs"] else None
         options = replace(
             Options(**given),

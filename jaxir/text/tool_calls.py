@@ -25,10 +25,13 @@ def read_tools(tools: Any) -> list[Json]:
     functions: dict[str, Json] = {}
     for index, tool in enumerate(tools):
         function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or not _NAME.fullmatch(name := str(function.get("name") or "")):
+        name = function.get("name") if isinstance(function, Mapping) else None
+        if not (function and isinstance(name, str) and _NAME.fullmatch(name)):
             raise JaxirError(
-                f"tools[{index}] needs a function whose name has 1 to 128 letters, digits or _.:/-"
+                f"tools[{index}] needs a function whose name is text of 1 to 128 letters, digits or _.:/-"
             )
+        if not isinstance(function.get("description"), str | None):
+            raise JaxirError(f"the description of the tool {name!r} must be text")
         if name in functions:
             raise JaxirError(f"two tools have the name {name!r}")
         functions[name] = dict(function)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from jaxir.engine.checks import token_ids
+from jaxir.engine.checks import shown, token_ids
 from jaxir.errors import JaxirError
 from jaxir.text.lexicon import Lexicon
 from jaxir.trace.forward import check_parents
@@ -22,7 +22,7 @@ def request_draft(given: Any) -> RequestDraft:
     if given is False or callable(given) or (isinstance(given, str) and given == "ngram"):
         return given
     raise JaxirError(
-        f'draft must be "ngram", a function, True or False, not {given!r}; give a draft model to load'
+        f'draft must be "ngram", a function, True or False, not {shown(given)}; give a draft model to load'
     )
 
 

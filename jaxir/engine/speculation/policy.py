@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from jaxir.engine.checks import check_integer
+from jaxir.engine.checks import check_integer, shown
 from jaxir.errors import JaxirError
 from jaxir.ops.drafting import MAX_WIDTH
 
@@ -30,7 +30,7 @@ class Policy:
     def parse(text: Any) -> "Policy":
         """A kind, then perhaps limits, as in "fixed:width=2,depth=3"."""
         if not isinstance(text, str):
-            raise JaxirError(f'draft_policy must be text such as "fixed:width=2,depth=3", not {text!r}')
+            raise JaxirError(f'draft_policy must be text such as "fixed:width=2,depth=3", not {shown(text)}')
         return _parse(text)
 
     def most_nodes(self, lanes: int) -> int:

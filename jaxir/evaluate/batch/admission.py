@@ -1,14 +1,15 @@
 """Admits one row's requests, and cuts those that are too long if the job says so."""
 
-from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 from jaxir.api.batcher import Batcher, Ticket
+from jaxir.api.chat import chat_requests, template_variables
 from jaxir.api.llm import LLM
 from jaxir.api.pictures import has_images
 from jaxir.api.scoring import encode_pair
-from jaxir.errors import ContextError, JaxirError
-from jaxir.evaluate.batch.rows import CHAT, Json
+from jaxir.errors import ContextError
+from jaxir.evaluate.batch.rows import Json
 
 Overflow = Literal["error", "left"]
 
@@ -31,14 +32,13 @@ class Admission:
             if keywords.get("tools") or (chat and has_images(prompt)):  # which would be the first to go
                 raise
             self._check_may_cut(error)
-            ids = (
-                self.conversation(prompt, keywords.get("template"))
-                if chat
-                else self._llm._prompts.encode(prompt)
-            )
             room = min(keywords.get("max_tokens") or self._llm.ctx, self._llm.ctx // 2)
-            kept = self._last(ids, self._llm.ctx - room)
-            self.tickets.append(self._batcher.admit(kept, **(self._as_chat(keywords) if chat else keywords)))
+            prompts, shorten = self._llm._prompts, partial(self._last, count=self._llm.ctx - room)
+            self.tickets.append(
+                self._batcher._generation(*chat_requests(prompts, prompt, False, 1, shorten, **keywords))
+                if chat
+                else self._batcher.admit(shorten(prompts.encode(prompt)), **keywords)
+            )
 
     def score(self, context: Any, choices: list[Any]) -> None:
         try:
@@ -58,9 +58,7 @@ class Admission:
                 )
 
     def conversation(self, messages: Any, variables: Any) -> list[int]:
-        if not isinstance(variables, Mapping | None):
-            raise JaxirError(f"template must map the chat template's variables to values, not {variables!r}")
-        return self._llm.model.lexicon.template.encode(messages, **(variables or {}))
+        return self._llm.model.lexicon.template.encode(messages, **template_variables(variables))
 
     def _check_may_cut(self, error: ContextError) -> None:
         if self._overflow != "left":
@@ -71,12 +69,3 @@ class Admission:
         self.cut = max(self.cut, len(ids) - count)
         bos = ids[:1] if self._llm.tokenizer.adds_bos and ids[0] == self._llm.tokenizer.bos_id else []
         return bos + ids[len(ids) - count + len(bos) :]
-
-    def _as_chat(self, keywords: Json) -> Json:
-        """What makes a plain generation end where a reply does."""
-        template, stop = self._llm.model.lexicon.template, keywords.get("stop") or []
-        ends = () if keywords.get("ignore_eos") else template.end_ids
-        return {name: value for name, value in keywords.items() if name not in CHAT} | {
-            "end_tokens": [*keywords.get("end_tokens", ()), *ends],
-            "stop": [*([stop] if isinstance(stop, str) else stop), *template.stops],
-        }

@@ -11,7 +11,7 @@ from jaxir.convert.hf_tokenizer_files import optional
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.convert.sources import ModelSource
 from jaxir.convert.tasks import TRANSCRIBE
-from jaxir.engine.checks import check_number, generator
+from jaxir.engine.checks import as_flag, check_number, generator
 from jaxir.errors import JaxirError
 from jaxir.media.recordings import RATE, AudioSource, Samples, open_recording
 from jaxir.media.sources import open_folder
@@ -107,6 +107,7 @@ class Transcriber:
         code = language.replace("_", "-").partition("-")[0].lower() if isinstance(language, str) else language
         if code is not None and code not in self.languages:
             raise JaxirError(f"the language must be one of {', '.join(self.languages)}, not {language!r}")
+        translate, timestamps = as_flag("translate", translate), as_flag("timestamps", timestamps)
         if translate and not self._markers.languages:
             raise JaxirError(f"this model knows only English; one that translates is {TRANSCRIBE.default}")
         check_text(prompt, "the prompt")
@@ -115,7 +116,7 @@ class Transcriber:
         if len(ids) > room or len(prompt) > MAX_PROMPT_CHARACTERS:
             raise JaxirError(f"the prompt is longer than the {room} tokens that this model has room for")
         check_number("temperature", temperature, 0, 2)
-        return _Task(code, bool(translate), ids, bool(timestamps), temperature, generator(seed))
+        return _Task(code, translate, ids, timestamps, temperature, generator(seed))
 
     def _windows(self, samples: Samples, task: _Task) -> Iterator[Transcript]:
         """Positions are in the spectrogram's frames."""
