@@ -18,12 +18,13 @@ from jaxir.convert.architectures import build_document
 from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor
 from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource, plan_for
 from jaxir.convert.gguf_reader import NUMBER_TYPES
+from jaxir.convert.model_files import model_files
 from jaxir.convert.packing import packed_bytes
 from jaxir.convert.portability import llama_cpp_differences
 from jaxir.convert.sources import ModelSource, open_checkpoint
 from jaxir.convert.widening import loadable
 from jaxir.errors import JaxirError, JaxirWarning
-from jaxir.files import replacing
+from jaxir.files import as_path, check_outputs, replacing
 from jaxir.progress import track
 from jaxir.trace.plan import Plan
 
@@ -62,6 +63,7 @@ def to_gguf(
         raise JaxirError(f"the type {type!r} cannot be written; these can: {', '.join(TYPES)}")
     storage, file_type = TYPES[type.lower()]
     checkpoint = open_checkpoint(source)
+    check_outputs([path := as_path("output", output)], model_files(checkpoint.path, ir))
     plan = plan_for(checkpoint, ir)
     packed_bytes(loadable(checkpoint.tensors), plan)
     metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith(DOCUMENT_KEY)}
@@ -69,9 +71,6 @@ def to_gguf(
     metadata["general.quantization_version"] = np.uint32(gguf.GGML_QUANT_VERSION)
     if embed_ir or DOCUMENT_KEY in checkpoint.metadata or not _builds(checkpoint, plan.document):
         metadata = _with_document(metadata, checkpoint, plan.document)
-    path = Path(output)
-    if path.exists() and path.samefile(checkpoint.path):
-        raise JaxirError(f"{path} is the source; write the result to another file")
     # Models come in MXFP4 as they were trained, so that any other type would only be larger or worse.
     storages = {
         name: target

@@ -19,6 +19,7 @@ from jaxir.convert.packing import pack_model, packed_bytes
 from jaxir.convert.sources import ModelSource, open_model
 from jaxir.errors import JaxirError
 from jaxir.extras import from_extra
+from jaxir.files import as_path
 from jaxir.ops.mode import PLAIN
 from jaxir.ops.packed import Planar
 from jaxir.trace.model import Model
@@ -36,7 +37,7 @@ def to_orbax(
 ) -> Path:
     """Write a new folder, whole or not at all. Matrices keep their storage unless a `type` is given."""
     from_extra("orbax.checkpoint", "orbax")
-    path = Path(output)
+    path = as_path("output", output)
     try:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise JaxirError(f"{path} exists already; name a new or empty folder")

@@ -6,7 +6,7 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TextIO
@@ -36,15 +36,37 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.unlink()
 
 
-def check_output(path: Path, source: Path) -> None:
-    """Refuse, before any work, a place that `replacing` cannot write or that holds what is being read."""
-    try:
-        if path.is_dir():
-            raise JaxirError(f"cannot write {path}: it is a folder")
-        if (target := path.resolve()).exists() and source.exists() and target.samefile(source):
-            raise JaxirError(f"cannot write {path}: it is the input; give -o another name")
-    except (OSError, RuntimeError) as error:  # the second is for a loop of links
-        raise JaxirError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuse, before any work, to write over a folder or over an input, by whatever name or link.
+
+    The input `-` is the file, if any, that standard input comes from.
+    """
+    taken = {}
+    for path in filter(None, outputs):
+        try:
+            if (target := path.resolve()).is_dir():
+                raise JaxirError(f"cannot write {path}: it is a folder")
+            if target.exists():
+                taken[_identity(target)] = path
+        except (OSError, RuntimeError, ValueError) as error:  # the second is for a loop of links
+            raise JaxirError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+    for source in filter(None, inputs) if taken else ():
+        with suppress(OSError, ValueError):
+            if clash := taken.get(_identity(0 if str(source) == "-" else source)):
+                raise JaxirError(
+                    f"cannot write {clash}: it is the input {source}; give the output another name"
+                )
+
+
+def _identity(file: Path | int) -> tuple[int, int]:
+    status = os.stat(file)  # noqa: PTH116
+    return status.st_dev, status.st_ino
+
+
+def as_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise JaxirError(f"{name} must be text or a pathlib.Path, not {type(value).__name__}")
+    return Path(value)
 
 
 class Journal:

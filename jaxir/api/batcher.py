@@ -82,6 +82,8 @@ class Batcher:
 
     def cancel(self, ticket: Ticket) -> None:
         """Stop its work and free its pages. A ticket that is done keeps its result."""
+        if not isinstance(ticket, Ticket):
+            raise JaxirError(f"cancel takes a ticket, not {type(ticket).__name__}")
         with self._scheduler.runner.lock:
             for work in ticket._works:
                 if not work.finished:

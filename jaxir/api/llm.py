@@ -1,8 +1,9 @@
 """The object that `load` returns."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import numpy as np
@@ -45,12 +46,14 @@ class LLM:
         admission: Admission | None = None,
         drafts: Defaults | None = None,
         vision: "Vision | None" = None,
+        sources: Sequence[Path] = (),
     ) -> None:
         self.admission = admission
         """Whether the context that was configured fits in memory, and which does."""
         self._scheduler = Scheduler(runner, drafts or Defaults())
         self._prompts = Prompts(runner, vision)
         self._fingerprint = cache(partial(session_file.fingerprint, runner.model))
+        self._sources = sources
 
     def __repr__(self) -> str:
         return f"<LLM of {self.model.plan.document!r}, ctx {self.ctx}>"
@@ -191,7 +194,9 @@ class LLM:
 
         `evict=False` keeps the finished turns that a model with state tokens would drop.
         """
-        return Session(self._scheduler, self._prompts, self._fingerprint, as_flag("evict", evict))
+        return Session(
+            self._scheduler, self._prompts, self._fingerprint, self._sources, as_flag("evict", evict)
+        )
 
     def _options(self, keywords: Mapping[str, Any]) -> Options:
         return Options.parse(keywords, self.model)

@@ -16,6 +16,7 @@ from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.documents import DocumentSource
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
+from jaxir.convert.model_files import paths_among
 from jaxir.convert.projectors import locate_projector, projector_beside
 from jaxir.convert.sources import ModelSource, locate, named_type, open_model
 from jaxir.engine.checks import check_integer
@@ -97,7 +98,7 @@ def load(
     admission, pages = admit(footprints, ctx, cache_bytes, mode.mesh)
     runner = target.build(admission.effective_ctx, pages, admission.states)
     drafts = small.build(min(runner.ctx, small.plan.ctx), pages, admission.states) if small else drafter
-    return LLM(runner, admission, Defaults(drafts, policy), vision)
+    return LLM(runner, admission, Defaults(drafts, policy), vision, paths_among(source, ir, draft, mmproj))
 
 
 def _vision(

@@ -1,7 +1,7 @@
 """A sequence that keeps its state between calls, and can go back."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self, Unpack
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxir.api.prompts import Ids, Prompt, Prompts
+from jaxir.convert.model_files import model_files
 from jaxir.engine import session_file, snapshot
 from jaxir.engine.checks import check_integer
 from jaxir.engine.context import Context
@@ -18,6 +19,7 @@ from jaxir.engine.results import Completion
 from jaxir.engine.scheduler import Scheduler
 from jaxir.engine.snapshot import Snapshot
 from jaxir.errors import JaxirError
+from jaxir.files import as_path, check_outputs
 from jaxir.trace.state import page_bytes, recurrent_bytes
 
 
@@ -29,12 +31,18 @@ class Session:
     """
 
     def __init__(
-        self, scheduler: Scheduler, prompts: Prompts, fingerprint: Callable[[], str], evict: bool
+        self,
+        scheduler: Scheduler,
+        prompts: Prompts,
+        fingerprint: Callable[[], str],
+        sources: Sequence[Path],
+        evict: bool,
     ) -> None:
         self._scheduler = scheduler
         self._runner = scheduler.runner
         self._prompts = prompts
         self._fingerprint = fingerprint
+        self._sources = sources
         self._context = self._runner.context(evict)
 
     def __len__(self) -> int:
@@ -122,16 +130,17 @@ class Session:
 
     def fork(self) -> "Session":
         """An independent copy."""
-        copy = Session(self._scheduler, self._prompts, self._fingerprint, self._context.evicts)
+        copy = Session(self._scheduler, self._prompts, self._fingerprint, self._sources, self._context.evicts)
         copy.restore(self.snapshot())
         return copy
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        session_file.save(Path(path), self.snapshot(), self._fingerprint())
+        check_outputs([path := as_path("path", path)], model_files(*self._sources))
+        session_file.save(path, self.snapshot(), self._fingerprint())
 
     def load(self, path: str | os.PathLike[str]) -> Self:
         """Become the session that was saved there, which must be of the same weights and graph."""
-        self.restore(session_file.load(Path(path), self._runner, self._fingerprint()))
+        self.restore(session_file.load(as_path("path", path), self._runner, self._fingerprint()))
         return self
 
     def _current(self) -> Context:

@@ -1,13 +1,14 @@
 """`jaxir batch`."""
 
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from jaxir.cli.hosts import Cluster, cluster
-from jaxir.cli.options import Loader, loader, sampling, with_options
+from jaxir.cli.options import Loader, files_of, loader, sampling, with_options
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.admission import Overflow
 from jaxir.evaluate.batch.job import run_job
@@ -23,6 +24,9 @@ def batch(
     rows: Annotated[Path, Argument(help="JSON Lines, a JSON array, an OpenAI batch file or CSV.")],
     output: Annotated[Path, Option("--output", "-o", help="The JSON Lines file to write, or to resume.")],
     schema: Annotated[Path | None, Option(help="A JSON Schema for the rows that have none.")] = None,
+    data: Annotated[
+        list[str] | None, Option(help="A column that is only copied, whatever its name. May be repeated.")
+    ] = None,
     overflow: Annotated[Overflow, Option(help="left cuts the start of a row that is too long.")] = "error",
     retry_errors: Annotated[bool, Option("--retry-errors", help="Run the rows that failed again.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Start again, and discard the output.")] = False,
@@ -40,6 +44,8 @@ def batch(
             rows,
             output,
             defaults,
+            data=data or (),
+            inputs=chain([schema], files_of(load)),
             overflow=overflow,
             retry_errors=retry_errors,
             overwrite=overwrite,

@@ -8,9 +8,10 @@ from typer import Argument, Option
 
 from jaxir.api.media import load_detector
 from jaxir.cli.options import Model, Precision
+from jaxir.convert.model_files import model_files
 from jaxir.convert.tasks import DETECT
 from jaxir.engine.checks import check_number
-from jaxir.files import check_output
+from jaxir.files import check_outputs
 from jaxir.media.detection.drawing import draw_detections, format_for, save_image
 from jaxir.media.detection.results import THRESHOLD, Detection
 from jaxir.media.images import open_image
@@ -30,7 +31,7 @@ def detect(
     upright = open_image(image)
     if output:
         format_for(output)
-        check_output(output := output.expanduser(), image.expanduser())
+        check_outputs([output := output.expanduser()], [image.expanduser(), *model_files(model)])
     found = load_detector(model, precision=precision).detect(upright, threshold=threshold)
     if output:
         save_image(draw_detections(upright, found), output)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +16,7 @@ from jaxir.convert.sources import locate
 from jaxir.errors import JaxirError
 from jaxir.evaluate.perplexity import Method, Perplexity, compare
 from jaxir.evaluate.perplexity import perplexity as measure_perplexity
-from jaxir.files import read_text, replacing
+from jaxir.files import check_outputs, read_text, replacing
 
 
 @with_options(load=loader)
@@ -101,8 +102,8 @@ def evaluate(
 
     if limit is not None and not 0 < limit < 2**31:
         raise JaxirError(f"--limit must be a count, or a share between 0 and 1, not {limit:g}")
-    if output and output.is_dir():
-        raise JaxirError(f"cannot write {output}: it is a folder")
+    if output:
+        _check_replaceable(output)
     answers = output and output.with_name(f"{output.name}.answers")
     with processes_joined as hosts:
         wanted = [name.strip() for each in tasks for name in each.split(",") if name.strip()]
@@ -126,3 +127,16 @@ def evaluate(
         with replacing(output) as temporary:
             temporary.write_text(json.dumps(results, indent=2))
         answers.unlink(missing_ok=True)
+
+
+def _check_replaceable(output: Path) -> None:
+    """A task can read any file, so the only way to spare its inputs is to replace nothing but results."""
+    check_outputs([output], [])
+    if (file := output.resolve()).exists() and not (file.is_file() and _is_empty_or_results(file)):
+        raise JaxirError(f"{output} exists, and does not hold earlier results; give the output another name")
+
+
+def _is_empty_or_results(file: Path) -> bool:
+    with suppress(JaxirError, ValueError, RecursionError, AttributeError):
+        return not (text := read_text(file)) or json.loads(text).keys() >= {"results", "configs"}
+    return False

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +10,7 @@ from typer import Option
 
 from jaxir.api.llm import LLM
 from jaxir.api.load import load
+from jaxir.convert.model_files import model_files
 from jaxir.convert.tasks import GENERATE
 
 Loader = functools.partial[LLM]
@@ -49,6 +50,11 @@ def loader(
         weights=weights,
         mmproj=mmproj,
     )
+
+
+def files_of(load: Loader) -> Iterator[Path]:
+    """Those that it will read."""
+    return model_files(*load.args, *map(load.keywords.get, ("ir", "draft", "mmproj")))
 
 
 def sampling(

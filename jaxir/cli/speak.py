@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 from jaxir.api.media import load_speaker
 from jaxir.cli.options import Model, Precision
+from jaxir.convert.model_files import model_files
 from jaxir.convert.tasks import SPEAK
-from jaxir.files import decode_text
+from jaxir.files import check_outputs, decode_text
 from jaxir.media.speak.request import check_request
 from jaxir.media.speak.speech import Speech, format_of
 from jaxir.progress import track
@@ -26,6 +27,7 @@ def speak(
 ) -> None:
     """Read a text aloud into an audio file."""
     format_of(output)
+    check_outputs([output.expanduser()], [Path(text) if text == "-" else None, *model_files(model)])
     if text == "-":
         text = decode_text(sys.stdin.buffer.read(), "standard input")
     check_request(text, speed, noise, seed)

@@ -1,21 +1,24 @@
 """`jaxir speculate`."""
 
+import inspect
 import pkgutil
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxir.api.llm import LLM
-from jaxir.cli.options import Loader, loader, sampling, with_options
+from jaxir.cli.options import Loader, files_of, loader, sampling, with_options
+from jaxir.convert.model_files import paths_among
 from jaxir.engine.checks import check_integer, check_number
+from jaxir.engine.speculation.drafters import DraftFunction
 from jaxir.engine.speculation.policy import Policy
 from jaxir.errors import JaxirError
 from jaxir.evaluate.speculation import report, runs, traces
 from jaxir.evaluate.speculation.inspection import inspect_drafter
 from jaxir.evaluate.speculation.simulation import simulate
-from jaxir.files import read_text
+from jaxir.files import check_outputs, read_text
 from jaxir.schema import Grammar
 
 _SAMPLE = runs.Case("1", "all", "Count from one to ten, and then from one to ten again.")
@@ -58,6 +61,8 @@ def speculate(
         raise JaxirError("give one of a prompt file, --check, --replay and --simulate")
     if output:
         report.plotter()
+    outputs = [record, *(report.files_in(output) if output else ())]
+    check_outputs(outputs, [prompts, schema, replay, *files_of(load)])
     if replay:
         trace = traces.replay(replay)
     elif simulated:
@@ -69,7 +74,11 @@ def speculate(
         check_integer("--max-tokens", settings["max_tokens"], 1)
         cases = runs.read_cases(prompts, per_category) if prompts else [_SAMPLE]
         settings["schema"] = schema and Grammar.from_schema(read_text(schema))
-        llm = _load(load, function, bool(schema) and not check)
+        if function:
+            load = partial(load, draft=_drafter(load, function, outputs))
+        elif not load.keywords["draft"] and (check or not schema):
+            raise JaxirError("nothing drafts: give --draft, --function or --schema")
+        llm = load()
         if check:
             print(*inspect_drafter(llm, [runs.encode(llm, case, raw) for case in cases[:3]]), sep="\n")
             return
@@ -82,11 +91,7 @@ def speculate(
         report.write(summary, output)
 
 
-def _load(load: Loader, function: str | None, has_schema: bool) -> LLM:
-    if not function:
-        if not load.keywords["draft"] and not has_schema:
-            raise JaxirError("nothing drafts: give --draft, --function or --schema")
-        return load()
+def _drafter(load: Loader, function: str, outputs: list[Path | None]) -> DraftFunction:
     sys.path.insert(0, "")  # as `python -m` has it, so that a module in this folder is found
     try:
         drafter = pkgutil.resolve_name(function)
@@ -94,4 +99,5 @@ def _load(load: Loader, function: str | None, has_schema: bool) -> LLM:
         raise JaxirError(f"--function {function}: {error}") from None
     if not callable(drafter) or load.keywords["draft"]:
         raise JaxirError(f"--function {function} must name a function, and cannot go with --draft")
-    return load(draft=drafter)
+    check_outputs(outputs, paths_among(getattr(inspect.getmodule(drafter), "__file__", None)))
+    return drafter

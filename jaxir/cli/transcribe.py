@@ -8,8 +8,9 @@ from typer import Argument, Option
 
 from jaxir.api.media import load_transcriber
 from jaxir.cli.options import Model, Precision
+from jaxir.convert.model_files import model_files
 from jaxir.convert.tasks import TRANSCRIBE
-from jaxir.files import check_output, replacing
+from jaxir.files import check_outputs, replacing
 from jaxir.media.recordings import RATE, open_recording
 from jaxir.media.whisper.formats import FORMATS
 from jaxir.media.whisper.results import Transcript
@@ -34,7 +35,7 @@ def transcribe(
     """Write down what is said in a recording."""
     samples = open_recording(sys.stdin.buffer.read() if str(audio) == "-" else audio)
     if output:
-        check_output(output := output.expanduser(), audio.expanduser())
+        check_outputs([output := output.expanduser()], [audio.expanduser(), *model_files(model)])
     parts = load_transcriber(model, precision=precision).stream(
         samples,
         RATE,

@@ -78,7 +78,7 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(source, tmp_path, monkey
 
 def test_bad_requests(source, tmp_path):
     for output, type, message in [
-        (source, "q8_0", "is the source"),
+        (source, "q8_0", "is the input"),
         (tmp_path, "f16", "a folder"),
         (tmp_path / "a", "q3", "'q3'"),
     ]:

@@ -83,6 +83,7 @@ def test_each_kind_of_row(job, tiny):
         "prompt_tokens": 5,
         "completion_tokens": 3,
         "completion_bytes": len(alone.text.encode()),
+        "max_tokens": 3.0,
         "input_text": "mine",
         "tags": ["é\u2028"],
     }
@@ -168,6 +169,14 @@ def test_overflow_left_keeps_the_end(job, tiny):
         chat["text"] == tiny.generate(tiny.model.lexicon.template.encode(messages)[-316:], max_tokens=4).text
     )
     assert "a continuation alone fills the context" in hopeless["error"]
+
+
+def test_a_chat_that_is_cut_keeps_its_reasoning_apart(job, tmp_path):
+    template = {"tokenizer.chat_template": f"{{# </think> #}}{models.CHATML}<think>\n"}
+    job.llm = jaxir.load(models.write_llama(tmp_path / "m.gguf", metadata=template))
+    row = {"messages": [{"role": "user", "content": "x" * 400}], "allowed_tokens": [97]}
+    (answer,) = job([row], overflow="left")
+    assert (answer["reasoning"], answer["text"], answer["prompt_tokens"]) == ("aaaa", "", 316)
 
 
 def test_overflow_left_keeps_bos(job, tmp_path):
@@ -263,6 +272,23 @@ def test_it_harms_no_file(job):
     with pytest.raises(JaxirError, match="line 1 is not what the job wrote"):
         job()
     assert job.target.read_bytes() == edited
+
+
+@pytest.mark.parametrize("text", ["precious", "precious\n", '{"id": "a", "prompt": "one"}\n', "a copy"])
+def test_it_harms_no_side_file_that_it_did_not_write(job, text):
+    manifest, retry = (job.target.with_name(f"out.jsonl.{each}") for each in ("manifest", "retry"))
+    manifest.write_text(text)
+    with pytest.raises(JaxirError, match="is not the manifest of a job"):
+        job(MIXED[2::-2], overwrite=True)
+    assert manifest.read_text() == text
+    manifest.rename(retry)
+    job()
+    if text == "a copy":
+        retry.write_text(text := job.target.read_text())
+    with pytest.raises(JaxirError, match="a retry needs the name"):
+        job(retry_errors=True)
+    job(MIXED[:1], overwrite=True)
+    assert retry.read_text() == text
 
 
 def test_a_retry_runs_only_the_failures_and_may_cure_them(job, ran, monkeypatch):

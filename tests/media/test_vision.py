@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 import subprocess
@@ -168,6 +169,17 @@ def job(llm, folder, rows, **defaults):
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     run_job(lambda: llm, folder / "rows.jsonl", folder / "out.jsonl", defaults, overwrite=True)
     return list(map(json.loads, (folder / "out.jsonl").read_text().splitlines()))
+
+
+def test_a_job_does_not_resume_over_a_changed_image(llm, tmp_path):
+    blotches(20, 20).save(page := tmp_path / "page.png")
+    (answer,) = job(llm, tmp_path, [{"image": "page.png"}], max_tokens=1)
+    assert answer["image_sha256"] == [hashlib.sha256(page.read_bytes()).hexdigest()]
+    arguments = lambda: llm, tmp_path / "rows.jsonl", tmp_path / "out.jsonl", {"max_tokens": 1}
+    assert run_job(*arguments).rows == 1
+    blotches(20, 20, seed=1).save(page)
+    with pytest.raises(JaxirError, match="the image of line 1 has changed"):
+        run_job(*arguments)
 
 
 def test_a_job_reads_images(llm, theirs, tiny, tmp_path):

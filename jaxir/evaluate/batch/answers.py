@@ -14,14 +14,29 @@ from jaxir.engine.results import Completion, Score
 from jaxir.engine.seeds import derived_seed, seeds_from
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.admission import Admission, Overflow
-from jaxir.evaluate.batch.images import conversation_with_images, is_data_url
+from jaxir.evaluate.batch.images import conversation_with_images, image_digests, is_data_url
 from jaxir.evaluate.batch.rows import CHAT, SAMPLING, SUBJECTS, Json, Row
+from jaxir.evaluate.batch.settings import implausible, read_settings, with_advice
 from jaxir.evaluate.pipeline import Admitted, run_in_order
 
 Finish = Callable[[list[Any]], Json]
 
-_INTEGERS = ("n", "max_tokens", "top_k", "seed", "repeat_window", "logprobs", "reasoning_budget")
 _OPENAI_FIELDS = ("id", "custom_id", "method", "url", "body")
+_RESULTS = (
+    *(
+        "id",
+        "error",
+        "text",
+        "reasoning",
+        "tool_calls",
+        "finish_reason",
+        "tokens",
+        "logprobs",
+        "top_logprobs",
+    ),
+    *("logprob", "is_greedy", "best", "prompt_tokens", "completion_tokens", "completion_bytes", "cut_tokens"),
+    "image_sha256",
+)
 _SHAPES = [
     {"prompt"},
     {"messages"},
@@ -43,8 +58,8 @@ class Answerer:
     def _admit(self, batcher: Batcher, row: Row) -> Admitted[Json]:
         admission = Admission(self._llm, batcher, self._overflow)
         try:
-            if row.problem:
-                raise JaxirError(row.problem)
+            if problem := row.problem or implausible(row):
+                raise JaxirError(problem)
             finish = self._admit_openai(admission, row) if row.is_openai else self._admit_own(admission, row)
         except Exception as error:  # of any kind, or else this row would stop every attempt to resume
             for ticket in admission.tickets:
@@ -62,8 +77,8 @@ class Answerer:
         return admission.tickets, answer
 
     def _admit_own(self, admission: Admission, row: Row) -> Finish:
-        given = {name: row.fields[name] for name in _used(row) if row.fields.get(name) is not None}
-        given |= {n: int(v) for n in _INTEGERS if isinstance(v := given.get(n), float) and v.is_integer()}
+        given = {name: row.fields[name] for name in SUBJECTS if row.fields.get(name) is not None}
+        given |= read_settings(row)
         if messages := conversation_with_images(self._llm, self._folder, row.fields.get("image"), given):
             given = {name: given[name] for name in given.keys() - {"prompt"}} | {"messages": messages}
         if (subjects := given.keys() & SUBJECTS) not in _SHAPES:
@@ -79,7 +94,9 @@ class Answerer:
             raise JaxirError(f"{name} needs messages, not a prompt")
         for each in self._draws(row, keywords, n):
             admission.generate(given[min(subjects)], "messages" in given, each)
-        return lambda completions: _columns(list(map(_generated, completions)), n > 1)
+        digests = image_digests(self._folder, row.fields.get("image")) if messages else []
+        seen = {"image_sha256": digests} if digests else {}
+        return lambda completions: _columns(list(map(_generated, completions)), n > 1) | seen
 
     def _admit_scoring(self, admission: Admission, given: Json) -> Finish:
         choices = given["choices"] if "choices" in given else [given["continuation"]]
@@ -136,31 +153,28 @@ class Answerer:
         return [self._defaults | keywords | {"seed": each} for each in seeds_from(seed, n)]
 
 
-def _used(row: Row) -> set[str]:
-    """The fields that are read. The others are copied to the answer."""
-    if row.is_openai:
-        return set(_OPENAI_FIELDS)
-    scores = row.fields.get("choices") is not None or row.fields.get("continuation") is not None
+def _copied(row: Row) -> Json:
+    """All of a row but what it asks."""
     bulky = ["image"] if is_data_url(row.fields.get("image")) else []
-    return {"id", *SUBJECTS, *bulky, *(["template"] if scores else SAMPLING | CHAT | {"n"})}
+    asked = _OPENAI_FIELDS if row.is_openai else ("id", *SUBJECTS, *bulky)
+    return {row.heading(name): value for name, value in row.fields.items() if name not in asked} | row.data
 
 
 def _answer(row: Row, found: Json) -> Json:
+    """No field of the input keeps a name that any answer can have, or it could pass for the model's."""
     answer = {"id": row.id, **({"custom_id": row.fields.get("custom_id")} if row.is_openai else {}), **found}
-    used = _used(row)
-    for name, value in row.fields.items():
-        if name not in used:
-            key = name
-            while key in answer or key == "error" or (key != name and key in row.fields):
-                key = f"input_{key}"
-            answer[key] = value
+    for name, value in (copied := _copied(row)).items():
+        key = name
+        while key in answer or key in _RESULTS or (key != name and key in copied):
+            key = f"input_{key}"
+        answer[key] = value
     return answer
 
 
 def _failure(row: Row, error: Exception) -> Json:
     if not isinstance(error, JaxirError):
         error = JaxirError(f"{type(error).__name__}: {error}")
-    message = f"line {row.line}: {error}"
+    message = f"line {row.line}: {with_advice(row, str(error))}"
     if row.is_openai:
         return _answer(
             row, {"response": None, "error": openai_format.error_object(error) | {"message": message}}

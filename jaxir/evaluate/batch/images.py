@@ -1,5 +1,8 @@
 """A row's `image`: a path, a data URL, or a list of those."""
 
+import hashlib
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ def conversation_with_images(llm: LLM, folder: Path, images: Any, given: Json) -
 
     A model that cannot see leaves the field as one like any other, unless it really holds an image.
     """
-    listed = images if isinstance(images, list) else [] if images in (None, "") else [images]
+    listed = _listed(images)
     if not llm.can_see:
         if any(
             isinstance(each, str) and (is_data_url(each) or is_image_file(folder / each)) for each in listed
@@ -42,6 +45,25 @@ def conversation_with_images(llm: LLM, folder: Path, images: Any, given: Json) -
     return messages
 
 
+def image_files(folder: Path, images: Any) -> list[Path]:
+    """Those of a row's images that are files, and are there."""
+    names = [each for each in _listed(images) if isinstance(each, str) and not is_data_url(each)]
+    paths = (_find(folder, name) for name in names if "://" not in name)
+    return list(filter(os.path.isfile, paths))
+
+
+def image_digests(folder: Path, images: Any) -> list[str]:
+    digests = []
+    for path in image_files(folder, images):
+        with suppress(OSError), path.open("rb") as file:  # which reading the image reports
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digests
+
+
+def _listed(images: Any) -> list[Any]:
+    return images if isinstance(images, list) else [] if images in (None, "") else [images]
+
+
 def is_data_url(value: Any) -> bool:
     return any(map(is_data_url, value)) if isinstance(value, list) else str(value)[:5].lower() == "data:"
 
@@ -50,5 +72,8 @@ def _find(folder: Path, name: str) -> Path:
     """Beside the input or, failing that, from the working folder."""
     if "://" in name:
         raise JaxirError(f"{name} is not fetched; download it, and give its path")
-    path = Path(name).expanduser()
-    return path if path.exists() and not (folder / path).exists() else folder / path
+    with suppress(OSError, RuntimeError):  # the field may hold any text, such as a long caption
+        if (path := Path(name).expanduser()).exists() and not (folder / path).exists():
+            return path
+        return folder / path
+    return folder / name

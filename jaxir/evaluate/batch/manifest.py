@@ -38,7 +38,7 @@ class Manifest:
                 return manifest
         except (ValueError, LookupError, TypeError, RecursionError):
             pass
-        raise JaxirError(f"{path} is not the manifest of a job; --overwrite starts the job again")
+        raise JaxirError(f"{path} is not the manifest of a job; move it, or give the output another name")
 
     def write(self, path: Path) -> None:
         with replacing(path) as temporary:
@@ -51,7 +51,9 @@ class Manifest:
         the others: their own fields, and the room that they have.
         """
         mended = answered is not None and (answered, now.rows) == (self.answered, self.rows)
-        changes = ["the input has changed"] if now.input != self.input and not mended else []
+        changes = (
+            ["the input has changed, or what --data names"] if now.input != self.input and not mended else []
+        )
         if now.model != self.model:
             changes.append("the model has changed")
         for name, before in self.settings.items():  # one that a later jaxir added was at its default

@@ -1,5 +1,6 @@
 """A job's output: a JSON line for each row, in order, so that the file itself says how far the job got."""
 
+import filecmp
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from jaxir.evaluate.batch.rows import Json, Row
 from jaxir.files import whole_lines
 
 _LISTED_FAILURES = 5
+_OPENING = b'{"id": '
 _LINE_BREAKS = {ord(each): f"\\u{ord(each):04x}" for each in "\x85\u2028\u2029"}  # as some readers take them
 
 
@@ -55,6 +57,24 @@ def tally(rows: Iterable[Row], path: Path) -> Tally:
             found.failures.append(f"id {json.dumps(answer['id'])}: {message}")
     found.answered = digest.hexdigest()
     return found
+
+
+def is_retry_of(path: Path, retry: Path) -> bool:
+    """Whether a file is the output written again, or the start of that: the same but for the failed rows."""
+    if retry.is_symlink() or not retry.is_file() or filecmp.cmp(path, retry, shallow=False):
+        return False
+    earlier, size = read_answers(path), 0
+    for answer, length in _parsed(retry):
+        kept, size = next(earlier, None), size + length
+        if not (answer == kept if kept and not kept.get("error") else _is_answer(answer)):
+            return False
+    with retry.open("rb") as file:
+        file.seek(size)
+        return _OPENING.startswith(file.read(len(_OPENING)).rstrip(b"\0"))
+
+
+def _is_answer(line: Json) -> bool:
+    return "id" in line and ("error" in line or "prompt_tokens" in line)
 
 
 def _parsed(path: Path) -> Iterator[tuple[Json, int]]:

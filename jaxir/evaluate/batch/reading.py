@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,35 +28,43 @@ class Rows:
 
     path: Path
     name: str
+    data: frozenset[str] = frozenset()
+    """The fields that are only to be copied."""
 
     def __iter__(self) -> Iterator[Row]:
         with open_text(self.path, self.name, "surrogateescape") as file:  # a bad byte spoils one row
-            for number, (line, read) in enumerate(self._entries(file), 1):
+            entries, headings = self._entries(file)
+            for number, (line, read) in enumerate(entries, 1):
                 if isinstance(read, str):
                     yield Row(number, line, problem=read)
                 elif too_deep(read):
                     yield Row(number, line, problem=f"it is nested more than {MAX_DEPTH} deep")
-                elif _UNDECODED.search(json.dumps(read, ensure_ascii=False)):
-                    yield Row(number, line, read, "it is not valid Unicode; save the file as UTF-8")
                 else:
-                    yield Row(number, line, read)
+                    undecoded = _UNDECODED.search(json.dumps(read, ensure_ascii=False))
+                    problem = "it is not valid Unicode; save the file as UTF-8" if undecoded else None
+                    data = {
+                        name: read.pop(name) for name in list(read) if headings.get(name, name) in self.data
+                    }
+                    yield Row(number, line, read, problem, data, headings)
 
-    def _entries(self, file: TextIO) -> Iterator[tuple[int, Json | str]]:
-        """Each row's line, with its fields or with what is wrong with it."""
+    def _entries(self, file: TextIO) -> tuple[Iterator[tuple[int, Json | str]], dict[str, str]]:
+        """Each row's line, with its fields or with what is wrong with it; and a table's headings."""
         head = file.read(_HEAD_CHARACTERS).split("\n")
         file.seek(0)
         filled = [(index, line) for index, line in enumerate(head) if line.strip()][:_HEAD_LINES]
         for index, line in filled:
             if index == filled[0][0] and _SPREAD_OUT.match(line):
-                return json_rows.read_values(file, self.name)
+                return json_rows.read_values(file, self.name), {}
             if _OBJECT.match(line):
-                return json_rows.read_lines(file)
-            if header := tables.read_header(line, self.name):
-                return tables.read_table(file, header, index)
+                return json_rows.read_lines(file), {}
+            if header := tables.read_header(line, self.name, self.data):
+                return tables.read_table(file, header, index), dict(
+                    zip(header.names, header.headings, strict=True)
+                )
         if not filled:
-            return iter(())
+            return iter(()), {}
         if self.path.suffix.lower() == ".jsonl" and "\0" not in head[0]:
-            return json_rows.read_lines(file)
+            return json_rows.read_lines(file), {}
         raise JaxirError(
             f"{self.name} is not JSON Lines, a JSON array of objects, or CSV whose header has one of "
             f"the columns {', '.join(SUBJECTS)}"
@@ -64,13 +72,13 @@ class Rows:
 
 
 @contextmanager
-def open_rows(path: Path) -> Iterator[Rows]:
+def open_rows(path: Path, data: Iterable[str] = ()) -> Iterator[Rows]:
     """A pipe, or `-` for standard input, can be read only once, and so is copied to a file first."""
     if str(path) != "-" and not path.is_fifo():
-        yield Rows(path, str(path))
+        yield Rows(path, str(path), frozenset(data))
         return
     with tempfile.NamedTemporaryFile() as copy:
         with path.open("rb") if path.is_fifo() else nullcontext(sys.stdin.buffer) as source:
             shutil.copyfileobj(source, copy)
         copy.flush()
-        yield Rows(Path(copy.name), "the input")
+        yield Rows(Path(copy.name), "the input", frozenset(data))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,10 @@ class Row:
     fields: Json = field(default_factory=dict)
     problem: str | None = None
     """Why it could not be read."""
+    data: Json = field(default_factory=dict)
+    """The fields that the user marked as data. They are only copied, whatever their names."""
+    headings: Mapping[str, str] = field(default_factory=dict)
+    """In a table, the heading of each field's column, as it is written."""
 
     @property
     def is_openai(self) -> bool:
@@ -38,9 +43,19 @@ class Row:
         names = ("custom_id", "id") if self.is_openai else ("id",)
         return next((self.fields[name] for name in names if self.fields.get(name) is not None), self.number)
 
+    def heading(self, name: str) -> str:
+        return self.headings.get(name, name)
+
+    @property
+    def settings(self) -> list[str]:
+        """The fields that say how it is run."""
+        scores = self.fields.get("choices") is not None or self.fields.get("continuation") is not None
+        read = () if self.is_openai else ("template",) if scores else SETTINGS
+        return [name for name, value in self.fields.items() if name in read and value is not None]
+
     def canonical(self) -> bytes:
         """The same however the file was saved."""
-        return json.dumps([self.number, self.fields, self.problem is None]).encode()
+        return json.dumps([self.number, self.fields, self.problem is None, *self.data.items()]).encode()
 
 
 def _finite_or_text(literal: str) -> float | str:

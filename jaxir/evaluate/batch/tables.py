@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
@@ -22,20 +22,27 @@ _NO_DELIMITER = "\x1f"  # in a lone column, a comma is only a comma
 
 class Header(NamedTuple):
     names: list[str]
+    """Those of the fields."""
+    headings: list[str]
     delimiter: str
     spaced: bool
     """Whether a space follows each delimiter, and so is no part of the cell."""
+    data: Collection[str]
+    """The headings of the columns that stay text, whatever they are called."""
 
 
-def read_header(line: str, file_name: str) -> Header | None:
+def read_header(line: str, file_name: str, data: Collection[str]) -> Header | None:
     """The line as a header, if it names a column that a row needs. Titles above a header do not."""
     headers = []
     for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
         with suppress(csv.Error):
-            names = list(map(_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
-            if not set(names).isdisjoint(SUBJECTS):
+            headings = list(
+                map(_heading, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            )
+            names = [each if each in data else _name(each) for each in headings]
+            if not set(map(_name, headings)).isdisjoint(SUBJECTS):
                 spaced = line.count(f"{delimiter} ") == len(names) - 1 > 0
-                headers.append(Header(names, delimiter, spaced))
+                headers.append(Header(names, headings, delimiter, spaced, data))
     if not (header := max(headers, key=lambda each: len(each.names), default=None)):
         return None
     if repeated := next((name for name in header.names if name and header.names.count(name) > 1), None):
@@ -48,7 +55,7 @@ def read_table(file: TextIO, header: Header, lines_above: int) -> Iterator[tuple
         if isinstance(cells, str):
             yield line, cells
         elif "".join(cells).strip() and not _repeats(header, cells):
-            yield line, _fields(header.names, cells)
+            yield line, _fields(header, cells)
 
 
 def _records(lines: Iterator[str], header: Header, line: int) -> Iterator[tuple[int, list[str] | str]]:
@@ -78,20 +85,25 @@ def _records(lines: Iterator[str], header: Header, line: int) -> Iterator[tuple[
 
 def _repeats(header: Header, cells: list[str]) -> bool:
     """Joined files have a header each."""
-    return len(cells) == len(header.names) > 1 and list(map(_name, cells)) == header.names
+    return len(cells) == len(header.names) > 1 and [*map(_name, cells)] == [*map(_name, header.headings)]
+
+
+def _heading(cell: str) -> str:
+    return cell.lstrip("\ufeff").strip()
 
 
 def _name(cell: str) -> str:
-    name = cell.lstrip("\ufeff").strip()
-    return known if (known := re.sub(r"[ -]", "_", name.lower())) in _KNOWN else name
+    heading = _heading(cell)
+    return known if (known := re.sub(r"[ -]", "_", heading.lower())) in _KNOWN else heading
 
 
-def _fields(names: list[str], cells: list[str]) -> Json | str:
+def _fields(header: Header, cells: list[str]) -> Json | str:
+    names = header.names
     if "".join(cells[len(names) :]).strip():
         return f"it has {len(cells)} cells under {len(names)} columns; quote a cell that holds the delimiter"
     fields: Json = {}
     for index, (name, cell) in enumerate(zip(names, cells + [""] * len(names), strict=False), 1):
-        if name not in _KNOWN:
+        if name not in _KNOWN or name in header.data:
             if name or cell:
                 fields[name or f"column_{index}"] = cell
         elif cell if name in _TEXT or name in _TEXT_OR_JSON else cell.strip():

@@ -75,7 +75,7 @@ class Answers:
                 stored = dict(map(json.loads, lines[1:]))
             except (ValueError, TypeError):
                 raise JaxirError(
-                    f"{self._path} is damaged, or is not from this version of jaxir; delete it"
+                    f"{self._path} holds no answers that this jaxir can read; move it, or rename the output"
                 ) from None
             journal.truncate(sum(map(len, lines)))
             if not lines:

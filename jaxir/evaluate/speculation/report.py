@@ -124,7 +124,12 @@ def plotter() -> Any:
     return from_extra("matplotlib.figure", "plot").Figure
 
 
+def files_in(folder: Path) -> list[Path]:
+    return [folder / name for name in ("policies.png", "report.json", "report.md")]
+
+
 def write(summary: Json, folder: Path) -> None:
+    plot, data, page = files_in(folder)
     figure = plotter()(figsize=(10, 3.6), layout="constrained")
     speed, depth = figure.subplots(1, 2)
     for place, each in enumerate(summary["policies"]):
@@ -138,11 +143,11 @@ def write(summary: Json, folder: Path) -> None:
     speed.set_xlabel(f"Speed beside plain decoding, {summary['clock']}")
     depth.set(xlabel="Depth", ylabel="Acceptance", ylim=(0, 1.02))
     depth.xaxis.get_major_locator().set_params(integer=True)
-    with replacing(folder / "policies.png") as path:
+    with replacing(plot) as path:
         figure.savefig(path, format="png", dpi=130)
-    with replacing(folder / "report.json") as path:
+    with replacing(data) as path:
         path.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-    with replacing(folder / "report.md") as path:
+    with replacing(page) as path:
         path.write_text(
             markdown(summary) + "\n![Speed and acceptance by policy](policies.png)\n", encoding="utf-8"
         )

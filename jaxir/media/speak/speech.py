@@ -12,7 +12,7 @@ from jaxtyping import Float32
 
 from jaxir.errors import JaxirError
 from jaxir.extras import from_extra
-from jaxir.files import replacing
+from jaxir.files import as_path, replacing
 
 _SAMPLES_AT_ONCE = 2**16
 
@@ -78,7 +78,7 @@ class Speech:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """In the format that the suffix names. The file is written whole or not at all."""
-        data = self.encode(format_of(path := Path(path).expanduser()))
+        data = self.encode(format_of(path := as_path("path", path).expanduser()))
         with replacing(path) as temporary:
             temporary.write_bytes(data)
 
