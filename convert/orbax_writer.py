@@ -37,6 +37,7 @@ def to_orbax(
 ) -> Path:
     """Write a new folder, whole or not at all. Matrices keep their storage unless a `type` is given."""
     from_extra("orbax.checkpoint", "orbax")
+    host.check_not_forked()
     path = as_path("output", output)
     try:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):

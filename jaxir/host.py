@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -49,6 +50,20 @@ def cache_folder() -> Path:
     if folder := os.environ.get("JAXIR_CACHE"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxir"
+
+
+def check_not_forked() -> None:
+    """Call it before computing. A fork copies none of JAX's threads, so a child would wait for ever."""
+    if _first_to_compute() != os.getpid():
+        raise JaxirError(
+            "this process was forked after a model was loaded, and JAX cannot run in it. Load after the fork, "
+            'or start workers with multiprocessing.get_context("spawn")'
+        )
+
+
+@cache
+def _first_to_compute() -> int:
+    return os.getpid()
 
 
 def describe_bytes(count: int) -> str:

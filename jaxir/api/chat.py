@@ -12,6 +12,7 @@ from jaxir.engine.checks import as_flag, check_integer, shown
 from jaxir.engine.options import Keywords, Options
 from jaxir.engine.request import Reply, Request
 from jaxir.errors import JaxirError, SchemaError
+from jaxir.host import check_not_forked
 from jaxir.schema import Grammar
 from jaxir.text import TextStream
 from jaxir.text.reasoning import THINK_TAGS, Reasoning
@@ -49,6 +50,7 @@ def chat_requests(
     template: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> list[Request]:
+    check_not_forked()
     options = Options.parse(keywords, prompts.model)
     chat, tokenizer = prompts.model.lexicon.template, prompts.model.lexicon.tokenizer
     if reasoning_budget is not None:

@@ -26,6 +26,7 @@ from jaxir.engine.runner import MAX_LANES, Runner
 from jaxir.engine.scheduler import Scheduler
 from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError
+from jaxir.host import check_not_forked
 from jaxir.media.images import ImageSource
 from jaxir.media.vision.pictures import EncodedImage
 from jaxir.text import Tokenizer
@@ -162,6 +163,7 @@ class LLM:
 
     def encode_image(self, image: ImageSource) -> EncodedImage:
         """The image encoder alone."""
+        check_not_forked()
         return self._prompts.seeing().encode(image)
 
     def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Score]:
@@ -194,6 +196,7 @@ class LLM:
 
         `evict=False` keeps the finished turns that a model with state tokens would drop.
         """
+        check_not_forked()
         return Session(
             self._scheduler, self._prompts, self._fingerprint, self._sources, as_flag("evict", evict)
         )

@@ -25,6 +25,7 @@ from jaxir.engine.speculation.drafters import DraftFunction, check_vocabulary, r
 from jaxir.engine.speculation.policy import Policy
 from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError
+from jaxir.host import check_not_forked
 from jaxir.media.vision.tiling import TILE_MARKER
 from jaxir.ops import native
 from jaxir.ops.cache import CACHE_FORMATS
@@ -132,6 +133,7 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
 
 
 def choose_mode(precision: str, mesh: Mesh | None = None) -> Mode:
+    check_not_forked()
     if precision not in ("fast", "exact"):
         raise JaxirError(f'precision must be "fast" or "exact", not {precision!r}')
     if (mesh.devices.flat[0].platform if mesh else jax.default_backend()) != "cpu":

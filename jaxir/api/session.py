@@ -20,6 +20,7 @@ from jaxir.engine.scheduler import Scheduler
 from jaxir.engine.snapshot import Snapshot
 from jaxir.errors import JaxirError
 from jaxir.files import as_path, check_outputs
+from jaxir.host import check_not_forked
 from jaxir.trace.state import page_bytes, recurrent_bytes
 
 
@@ -140,6 +141,7 @@ class Session:
 
     def load(self, path: str | os.PathLike[str]) -> Self:
         """Become the session that was saved there, which must be of the same weights and graph."""
+        check_not_forked()
         self.restore(session_file.load(as_path("path", path), self._runner, self._fingerprint()))
         return self
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from jaxir.engine.context import Context, Private
 from jaxir.engine.inserts import Embeddings, Insert, chunk_end, embedded
 from jaxir.engine.pages import Pages
 from jaxir.errors import ContextError
+from jaxir.host import check_not_forked
 from jaxir.ops.grammar import STATE_SIZE
 from jaxir.ops.sampling import Logprobs
 from jaxir.trace.model import Model
@@ -51,12 +52,17 @@ class Runner:
         self.ctx = ctx
         self.lanes = max(min(states // STATES_PER_LANE, MAX_LANES), 1)
         self.pages = Pages(pages, self.lanes, self._copy_page)
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self._pools: programs.Pools | None = pools
         self._pool_shapes = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding if a.committed else None),
             pools,
         )
+
+    @property
+    def lock(self) -> AbstractContextManager[bool]:
+        check_not_forked()
+        return self._lock
 
     @cached_property
     def _blank(self) -> Private:

@@ -20,6 +20,7 @@ from jaxir.ops.mode import Mode
 from tests.support import detectors
 from tests.support.compilations import compilations
 from tests.support.data import reference
+from tests.support.forks import assert_refused_in_a_fork
 from tests.support.vision import blotches
 from tests.test_docs import run_page
 
@@ -168,3 +169,7 @@ def test_the_manual(photos, tmp_path):
     Image.fromarray(photos.chelsea()).save(tmp_path / "photo.jpg")
     assert run_page("docs/detection.md", tmp_path).startswith("cat ")
     assert (tmp_path / "boxes.png").exists()
+
+
+def test_a_forked_child_is_refused(detector):
+    assert_refused_in_a_fork(lambda: detector.detect(np.zeros((9, 9, 3), np.uint8)), detector.warm)

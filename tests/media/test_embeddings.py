@@ -28,6 +28,7 @@ from tests.support.embedders import (
     save_modules,
     write_json,
 )
+from tests.support.forks import assert_refused_in_a_fork
 from tests.support.transformers_models import tiny_model
 
 SHORT = ["the cat", "Sitting [SEP]", "é"]  # which share one compiled program
@@ -297,3 +298,7 @@ def test_the_command(folder, embedder, tmp_path):
     for arguments, message in (([], "in one way"), (["a", "-"], "in one way"), (["-"], "is empty")):
         with pytest.raises(JaxirError, match=message):
             run(*arguments, "-m", tmp_path / "absent")
+
+
+def test_a_forked_child_is_refused(embedder):
+    assert_refused_in_a_fork(lambda: embedder.embed("a"), embedder.warm)

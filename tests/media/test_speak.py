@@ -23,6 +23,7 @@ from jaxir.ops.mode import Mode
 from tests.support import voices
 from tests.support.compilations import compilations
 from tests.support.data import reference
+from tests.support.forks import assert_refused_in_a_fork
 from tests.test_docs import run_page
 
 pytestmark = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
@@ -276,3 +277,7 @@ def test_the_manual(tmp_path):
     whole, *sentences = run_page("docs/speech.md", tmp_path).splitlines()
     assert (" 22050 " in whole, len(sentences)) == (True, 2)
     assert (tmp_path / "hello.flac").read_bytes().startswith(b"fLaC")
+
+
+def test_a_forked_child_is_refused(speaker):
+    assert_refused_in_a_fork(lambda: speaker.speak("Hello."), speaker.warm)

@@ -18,6 +18,7 @@ from jaxir.ops.mode import Mode
 from tests.support import listeners
 from tests.support.compilations import compilations
 from tests.support.data import reference
+from tests.support.forks import assert_refused_in_a_fork
 from tests.support.listeners import WINDOW, babble, encoded
 
 
@@ -221,3 +222,7 @@ def test_the_command(ours, folder, tmp_path):
     with pytest.raises(JaxirError, match="it is the input"):
         run(path, "-o", path)
     assert path.read_bytes() == data
+
+
+def test_a_forked_child_is_refused(ours):
+    assert_refused_in_a_fork(lambda: ours.transcribe(listeners.babble(1), 16000), ours.warm)

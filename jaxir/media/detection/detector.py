@@ -12,6 +12,7 @@ from jaxir.convert.tasks import DETECT
 from jaxir.engine.checks import check_number
 from jaxir.errors import JaxirError
 from jaxir.extras import from_extra
+from jaxir.host import check_not_forked
 from jaxir.media.detection.detr import Detr
 from jaxir.media.detection.preparation import read_preparation
 from jaxir.media.detection.results import THRESHOLD, Box, Detection
@@ -56,6 +57,7 @@ class Detector:
         self._run(np.zeros((1, 1, 3), np.uint8))
 
     def _run(self, pixels: UInt8[np.ndarray, "height width 3"]) -> tuple[np.ndarray, np.ndarray]:
+        check_not_forked()
         height, width, _ = pixels.shape
         largest = self._room(self._preparation.shortest_edge, self._preparation.longest_edge)
         padded = np.zeros((max(largest, self._room(height, width)), 3), np.uint8)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxir.convert.checkpoint import Metadata
 from jaxir.errors import JaxirError
+from jaxir.host import check_not_forked
 from jaxir.media.embedding.batches import all_shapes, plan_batches
 from jaxir.media.embedding.recipe import POOLINGS, Pooling, Recipe
 from jaxir.media.embedding.results import Embeddings
@@ -81,6 +82,7 @@ class Embedder:
 
     def warm(self) -> None:
         """Compile for every length now, so that no call has to."""
+        check_not_forked()
         for shape in all_shapes(self.max_tokens):
             self._network.compile(*_padded([], shape))
 
@@ -89,6 +91,7 @@ class Embedder:
 
     def _pooled(self, sequences: list[list[int]]) -> Float[np.ndarray, "texts dimensions"]:
         """Pooling is done here, since XLA would order its sums by the shape of the batch."""
+        check_not_forked()
         vectors = np.empty((len(sequences), self.dimensions), np.float32)
         batches = list(plan_batches(list(map(len, sequences))))
         for shape, members in track(batches, "Embedding") if len(batches) > _QUIET_BATCHES else batches:

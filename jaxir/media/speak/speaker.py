@@ -8,6 +8,7 @@ import numpy as np
 from jaxir.convert.sources import ModelSource
 from jaxir.engine.checks import generator
 from jaxir.errors import JaxirError
+from jaxir.host import check_not_forked
 from jaxir.media.speak.graph import read_graph
 from jaxir.media.speak.phonemes import find_espeak, pronounce, sentences
 from jaxir.media.speak.request import check_request
@@ -53,6 +54,7 @@ class Speaker:
 
     def warm(self) -> None:
         """Compile all that `speak` can need."""
+        check_not_forked()
         self._model.warm()
 
     def _say(
@@ -61,6 +63,7 @@ class Speaker:
         voice, pause = self._voice, 0
         scales = voice.stretch / speed, voice.frame_noise * noise, voice.duration_noise * noise
         for phonemes in sentences:
+            check_not_forked()
             samples = self._model(voice.ids(phonemes), *scales, random)
             yield Speech(np.pad(samples, (pause, 0)), self.sample_rate)
             pause = round(PAUSE / speed * self.sample_rate)

@@ -13,6 +13,7 @@ from jaxir.convert.sources import ModelSource
 from jaxir.convert.tasks import TRANSCRIBE
 from jaxir.engine.checks import as_flag, check_number, generator
 from jaxir.errors import JaxirError
+from jaxir.host import check_not_forked
 from jaxir.media.recordings import RATE, AudioSource, Samples, open_recording
 from jaxir.media.sources import open_folder
 from jaxir.media.whisper.markers import read_markers
@@ -163,6 +164,7 @@ class Transcriber:
         return segments, ticks * STRIDE
 
     def _levels(self, samples: Samples, first: int) -> Float[Array, "frames bands"]:
+        check_not_forked()
         listener = self._model.listener
         return spectrogram(excerpt(samples, first, listener.frames), listener.bands)
 
