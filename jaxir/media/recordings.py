@@ -158,10 +158,21 @@ def _frames(packets: Iterable[Any], name: str) -> Iterator[Any]:
             yield from packet.decode()
         except from_extra("av", "media").InvalidDataError:
             damaged += 1
+            yield from _silence_for(packet)
     if damaged > _MOST_DAMAGED * count:
         raise JaxirError(f"{name} is corrupt in {damaged:,} of {count:,} packets; save or download it again")
     if damaged:
-        warnings.warn(f"{name} has {damaged:,} damaged packets, which were left out", JaxirWarning, 1)
+        warnings.warn(f"{name} has {damaged:,} damaged packets, which count as silence", JaxirWarning, 1)
+
+
+def _silence_for(packet: Any) -> Iterator[Any]:
+    """So that what follows keeps its times."""
+    seconds, rate = min((packet.duration or 0) * (packet.time_base or 0), 1), packet.stream.sample_rate
+    if count := round(seconds * rate):
+        samples = np.zeros((1, count), np.float32)
+        frame = from_extra("av", "media").AudioFrame.from_ndarray(samples, "flt", "mono")
+        frame.sample_rate = rate
+        yield frame
 
 
 def _check_length(name: str, seconds: float, most: float) -> None:

@@ -91,12 +91,12 @@ def test_joined_files_may_change_their_rate():
     assert 5.9 < len(open_recording(b"".join(parts))) / 16000 < 6.2
 
 
-def test_a_little_damage_is_passed_over_with_a_warning():
+def test_a_little_damage_keeps_the_times_of_what_follows():
     data = bytearray(encoded(SOUND, 16000, "adts", "aac"))
-    middle = data.index(data[:3], len(data) // 2)
+    whole, middle = open_recording(bytes(data)), data.index(data[:3], len(data) // 2)
     data[middle + 7 : middle + 40] = b"\xaa" * 33
     with pytest.warns(JaxirWarning, match="has 1 damaged packets"):
-        assert len(open_recording(bytes(data))) > 0.95 * len(SOUND)
+        assert len(open_recording(bytes(data))) == len(whole)
 
 
 def test_tags_need_not_be_utf8():
