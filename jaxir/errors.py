@@ -9,6 +9,10 @@ class ContextError(JaxirError):
     """A sequence is longer than the context."""
 
 
+class NonFiniteError(JaxirError):
+    """A model computed NaN or infinity."""
+
+
 class SchemaError(JaxirError):
     """A schema that cannot be enforced. The message names the keyword and where it is."""
 

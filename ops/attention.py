@@ -170,7 +170,7 @@ def _attend(
     skip_unseen: bool,
 ) -> Float[Array, "groups span kv_heads sharing value_dim"]:
     """A running softmax over blocks of cells, so that memory does not grow with the length."""
-    groups, _, kv_heads, sharing, key_dim = q.shape
+    groups, span, kv_heads, sharing, key_dim = q.shape
     block = _BLOCK_PAGES * PAGE
     sequence, live = cells.sequence[:, :1], (cells.own >= 0) & (cells.first <= cells.own)
     own, first, prefix = (a[..., None] for a in (cells.own, cells.first, cells.prefix))
@@ -206,12 +206,16 @@ def _attend(
             scores = scoring.softcap * jnp.tanh(scores / scoring.softcap)
         if extras and extras.bias is not None:
             scores += by_distance(extras.bias)
+        # A cell that a row does not see may hold anything, and zero times NaN is not zero.
+        values, usable = values[..., :value_dim], visible.any(1)[..., None]
+        if span > 1:  # so where rows differ, a NaN moves to the scores, which each row masks for itself
+            usable = ~jnp.isnan(values).any(3)
+            scores = jnp.where(usable[:, None, :, :, None], scores, jnp.nan)
+        values = jnp.where(usable[..., None], values, 0)
         scores = jnp.where(visible[..., None, None], scores, -jnp.inf)
 
         top = jax.lax.stop_gradient(jnp.maximum(peak, scores.max(2)))
         weights, shrink = jnp.exp(scores - top[:, :, None]), jnp.exp(peak - top)
-        # A cell that no row sees may hold anything, and zero times NaN is not zero.
-        values = jnp.where(visible.any(1)[..., None, None], values[..., :value_dim], 0)
         out = out * shrink[..., None] + mode.einsum("gtchs,gchd->gthsd", weights, values)
         if extras and extras.relative_values is not None:
             out += mode.einsum("gtchs,gtchsd->gthsd", weights, by_distance(extras.relative_values))

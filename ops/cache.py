@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, DTypeLike, Float, Int, Shaped
 
 from jaxir.ops.formats import RUN, unpack_plane, widen
 from jaxir.ops.packed import Index
@@ -12,7 +12,6 @@ from jaxir.ops.packed import Index
 PAGE = 32
 CACHE_FORMATS = {"f32": "float32", "f16": "float16", "bf16": "uint16", "q8": "uint8", "q4": "uint8"}
 _CODE_BITS = {"q8": 8, "q4": 4}
-_LARGEST_HALF = 65504.0
 
 
 @jax.tree_util.register_dataclass
@@ -101,20 +100,16 @@ class Pool:
 def _encode(
     x: Float[Array, "rows heads dim"], format: str
 ) -> tuple[Shaped[Array, "rows heads _"], Float[Array, "rows heads _"]]:
+    """What a format cannot hold becomes NaN: the number itself, or the scale of its run."""
     x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % RUN)))
     if format not in _CODE_BITS:
-        stored = (
-            x
-            if format == "f32"
-            else _to_half(x)
-            if format == "f16"
-            else x.astype(jnp.bfloat16).view(jnp.uint16)
-        )
-        return stored, _to_half(x[..., :0])
+        stored = _narrow(x, jnp.bfloat16 if format == "bf16" else CACHE_FORMATS[format])
+        return stored.view(CACHE_FORMATS[format]), x[..., :0].astype(jnp.float16)
     # Each run's value of largest magnitude becomes the code 0, which stands for -zero.
     zero = 2 ** (_CODE_BITS[format] - 1)
     runs = x.reshape(*x.shape[:2], -1, RUN)
-    scales = _to_half(jnp.take_along_axis(runs, jnp.abs(runs).argmax(-1, keepdims=True), -1) / -zero)
+    peaks = jnp.take_along_axis(runs, jnp.abs(runs).argmax(-1, keepdims=True), -1)  # NaN, if there is one
+    scales = _narrow(peaks / -zero, jnp.float16)
     levels = jnp.where(scales == 0, 0, jnp.rint(runs / widen(scales)))
     codes = jnp.clip(levels + zero, 0, 2 * zero - 1).astype(jnp.uint8)
     if format == "q4":
@@ -132,5 +127,6 @@ def _decode(
     return (levels.reshape(*scales.shape, RUN) * widen(scales)[..., None]).reshape(levels.shape)
 
 
-def _to_half(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    return jnp.clip(x, -_LARGEST_HALF, _LARGEST_HALF).astype(jnp.float16)
+def _narrow(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+    """NaN and not infinity, since an infinite key could score as one that is merely ignored."""
+    return jnp.where(jnp.abs(x) <= float(jnp.finfo(dtype).max), x, jnp.nan).astype(dtype)

@@ -1,7 +1,8 @@
 """Decides how much of a draft tree to keep. Node 0 is the root: a token that is certain, and has been run.
 
 Every way of verifying is one descent: draw a token at a node, and go on from the child that holds it.
-They differ in the draw, and each draw has exactly the target's distribution.
+They differ in the draw, and each draw has exactly the target's distribution. Logits that are not finite
+give no token, and so end it.
 """
 
 from collections.abc import Callable
@@ -49,7 +50,11 @@ def descend(
 
 
 def verify_greedy(tree: Tree, logits: TreeLogits) -> Verdict:
-    return descend(tree, lambda _, node: (best(pick(logits, node)), node >= 0, None), None)[0]
+    def draw(_: None, node: Lanes) -> tuple[Lanes, Bool[Array, " batch"], None]:
+        row = pick(logits, node)
+        return _if_finite(row, best(row)), node >= 0, None
+
+    return descend(tree, draw, None)[0]
 
 
 def verify_sampled(
@@ -64,8 +69,9 @@ def verify_sampled(
     def draw(key: PRNGKeyArray, node: Lanes) -> tuple[Lanes, Bool[Array, " batch"], PRNGKeyArray]:
         key, own = jax.random.split(key)
         draft = None if draft_logits is None else jax.nn.softmax(pick(draft_logits, node))
-        odds = given_siblings(jax.nn.softmax(pick(logits, node)), draft, siblings(tree, node))
-        return jax.random.categorical(own, jnp.log(odds)), node >= 0, key
+        row = pick(logits, node)
+        odds = given_siblings(jax.nn.softmax(row), draft, siblings(tree, node))
+        return _if_finite(row, jax.random.categorical(own, jnp.log(odds))), node >= 0, key
 
     return descend(tree, draw, key)[0]
 
@@ -105,6 +111,11 @@ def given_siblings(
     start = (target, target if draft is None else draft, jnp.ones_like(target[:, :1]), jnp.zeros_like(target))
     p, _, unsettled, settled = jax.lax.fori_loop(0, (tokens >= 0).sum(1).max(), try_sibling, start)
     return settled + unsettled * p
+
+
+def _if_finite(logits: Float[Array, "batch vocab"], tokens: Lanes) -> Lanes:
+    """A caller may have masked some logits with minus infinity."""
+    return jnp.where((logits < jnp.inf).all(1) & (logits > -jnp.inf).any(1), tokens, -1)
 
 
 def _children(tree: Tree, node: Lanes) -> Bool[Array, "batch nodes"]:

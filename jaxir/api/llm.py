@@ -25,7 +25,7 @@ from jaxir.engine.results import Chunk, Completion, Score
 from jaxir.engine.runner import MAX_LANES, Runner
 from jaxir.engine.scheduler import Scheduler
 from jaxir.engine.speculation.speculator import Defaults
-from jaxir.errors import JaxirError
+from jaxir.errors import JaxirError, NonFiniteError
 from jaxir.host import check_not_forked
 from jaxir.media.images import ImageSource
 from jaxir.media.vision.pictures import EncodedImage
@@ -103,7 +103,11 @@ class LLM:
         for index, (prompt, schema) in enumerate(zip(prompts, schemas, strict=True)):
             with naming(f"prompts[{index}]"):
                 requests.append(self._request(prompt, replace(options, schema=grammar_of(schema))))
-        return self._scheduler.complete(requests)
+        try:
+            return self._scheduler.complete(requests)
+        except NonFiniteError as error:
+            with naming(f"prompts[{[each.error for each in requests].index(error)}]"):
+                raise
 
     def stream(self, prompt: Mixed, **keywords: Unpack[Keywords]) -> Iterator[Chunk]:
         """As `generate`, a token at a time. Dropping the iterator cancels the rest."""
@@ -171,7 +175,11 @@ class LLM:
         if isinstance(pairs, str) or not isinstance(pairs, Iterable):
             raise JaxirError(f"pairs must be a list of (context, continuation), not {type(pairs).__name__}")
         encoded = Pairs(self._prompts, pairs, "pairs")
-        self._scheduler.finish(encoded.works)
+        try:
+            self._scheduler.finish(encoded.works)
+        except NonFiniteError as error:
+            with naming(f"pairs[{encoded.cause_of(error)}]"):
+                raise
         return encoded.scores()
 
     def batcher(self) -> Batcher:

@@ -31,6 +31,10 @@ class Pairs:
         }
         self.works = list(self._indices)
 
+    def cause_of(self, error: Exception) -> int:
+        """The index of the pair for which a work failed."""
+        return next(indices[work.culprit] for work, indices in self._indices.items() if work.error is error)
+
     def scores(self) -> list[Score]:
         found = {
             i: each for work in self.works for i, each in zip(self._indices[work], work.scores, strict=True)

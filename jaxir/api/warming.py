@@ -1,5 +1,6 @@
 """Compiles each of the engine's programs by running a little work of each shape."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from jaxir.api.prompts import Prompts
@@ -7,6 +8,7 @@ from jaxir.engine.options import Options, grammar_of
 from jaxir.engine.runner import BATCH_BUCKETS, bucket
 from jaxir.engine.scheduler import Scheduler
 from jaxir.engine.speculation.policy import TREE_SIZES
+from jaxir.errors import NonFiniteError
 from jaxir.progress import track
 
 
@@ -25,4 +27,5 @@ def warm(scheduler: Scheduler, prompts: Prompts, options: Options, max_batch: in
     widest = bucket(max_batch, BATCH_BUCKETS)
     batches = [(lanes, each) for lanes in BATCH_BUCKETS if lanes <= widest for each in variants]
     for lanes, each in track(batches, "Compiling", len(batches)):
-        scheduler.finish([prompts.request([0], each) for _ in range(lanes // 2 + 1)])
+        with suppress(NonFiniteError):  # which says nothing about other prompts
+            scheduler.finish([prompts.request([0], each) for _ in range(lanes // 2 + 1)])

@@ -11,11 +11,11 @@ from jaxtyping import Array, ArrayLike, Int
 
 from jaxir.engine.checks import check_integer
 from jaxir.engine.options import Options, grammar_of
-from jaxir.engine.steering import NO_LEGAL_TOKEN, NO_TOKEN, Steering, Tokens
+from jaxir.engine.steering import NO_LEGAL_TOKEN, NO_TOKEN, NON_FINITE_LOGITS, Steering, Tokens
 from jaxir.errors import JaxirError
 from jaxir.ops.grammar import Tables
 from jaxir.ops.sampling import Sampler
-from jaxir.trace.forward import DEAD_END, admit
+from jaxir.trace.forward import DEAD_END, NON_FINITE, admit
 from jaxir.trace.model import Model
 from jaxir.trace.state import State
 from jaxir.trace.step import run_head, run_trunk
@@ -109,7 +109,8 @@ def _scan(
         hidden, state = run_trunk(model, state, rows)
         position = jnp.where(rows.positions[:, 0] >= 0, state.length, -1)
         drawn, state = Steering(sampler, tables).draw(run_head(model, hidden), state, position, model.mode)
-        state = replace(state, error=state.error | jnp.where(drawn == NO_LEGAL_TOKEN, DEAD_END, 0))
+        error = jnp.select([drawn == NO_LEGAL_TOKEN, drawn == NON_FINITE_LOGITS], [DEAD_END, NON_FINITE])
+        state = replace(state, error=state.error | error)
         drawn = jnp.maximum(drawn, NO_TOKEN)
         return (
             drawn if tables is None else jnp.where(tables.tokens.is_end[drawn], NO_TOKEN, drawn),

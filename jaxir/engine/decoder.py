@@ -15,7 +15,7 @@ from jaxir.engine.results import TokenLogprob
 from jaxir.engine.runner import BATCH_BUCKETS, Runner, Side, bucket, run_burst
 from jaxir.engine.speculation.pace import Round
 from jaxir.engine.speculation.speculator import Setup, Speculator
-from jaxir.engine.steering import NO_TOKEN, Steering
+from jaxir.engine.steering import NO_TOKEN, NON_FINITE_LOGITS, Steering
 from jaxir.engine.work import Work
 from jaxir.ops.grammar import STATE_SIZE
 from jaxir.ops.sampling import Logprobs
@@ -87,6 +87,8 @@ class Decoder:
                 request.accept(
                     rounds, TokenLogprob.many(tokens, Logprobs(*(a[lane] for a in scores)), alternatives)
                 )
+            if NON_FINITE_LOGITS in tokens and not request.finished:  # else a stop came before them
+                request.fail(self.runner.non_finite(request.length - 1))
             context.truncate(request.length)
             most_passes = max(most_passes, len(rounds))
         self._pass_seconds = seconds / most_passes

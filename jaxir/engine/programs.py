@@ -115,7 +115,10 @@ def head(model: Model, hidden: Hidden) -> Float[Array, "rows vocab"]:
 
 @jax.jit
 def score(model: Model, hidden: Hidden, targets: Int[Array, " rows"]) -> Logprobs:
-    return logprobs(run_head(model, hidden), targets)
+    """`chosen` is NaN where any of the row's logits is not finite."""
+    logits = run_head(model, hidden)
+    scores = logprobs(logits, targets)
+    return scores._replace(chosen=jnp.where(jnp.isfinite(logits).all(1), scores.chosen, jnp.nan))
 
 
 @partial(jax.jit, static_argnames="ctx", keep_unused=True)  # which puts the result on the model's mesh

@@ -13,7 +13,7 @@ from jaxir.engine.context import Context
 from jaxir.engine.options import Options
 from jaxir.engine.results import Chunk, FinishReason, TokenLogprob, Usage
 from jaxir.engine.speculation.pace import Round
-from jaxir.engine.steering import NO_LEGAL_TOKEN
+from jaxir.engine.steering import NO_LEGAL_TOKEN, NON_FINITE_LOGITS
 from jaxir.engine.work import Work
 from jaxir.ops.grammar import STATE_SIZE
 from jaxir.text import TextStream
@@ -107,6 +107,8 @@ class Request(Work):
             if self.rounds is not None:
                 self.rounds.append(each)
             for index, token in enumerate(each.emitted, 1):
+                if token == NON_FINITE_LOGITS:
+                    return
                 self._accepted += index > 1 and token != NO_LEGAL_TOKEN
                 self._take(
                     token, list(islice(remaining_scores, 1)), index == len(each.emitted) and not self.may_pass

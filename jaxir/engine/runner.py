@@ -16,7 +16,7 @@ from jaxir.engine.burst import Drawn
 from jaxir.engine.context import Context, Private
 from jaxir.engine.inserts import Embeddings, Insert, chunk_end, embedded
 from jaxir.engine.pages import Pages
-from jaxir.errors import ContextError
+from jaxir.errors import ContextError, NonFiniteError
 from jaxir.host import check_not_forked
 from jaxir.ops.grammar import STATE_SIZE
 from jaxir.ops.sampling import Logprobs
@@ -92,6 +92,14 @@ class Runner:
             message += f". The model allows {self.model.plan.ctx:,}: load it with a larger ctx or cache_bytes"
         raise ContextError(message)
 
+    def non_finite(self, position: int) -> NonFiniteError:
+        """For the logits that follow the token at this position."""
+        message = f"the model gave non-finite logits (NaN or infinity) at position {position:,}: "
+        message += "its weights may be damaged"
+        if self.model.plan.pools and (format := self.model.kv_format) not in ("f32", "bf16"):
+            message += f", or its keys or values too large for the {format} cache; try kv_format bf16"
+        return NonFiniteError(message)
+
     def prefill(self, context: Context, stop: int) -> Hidden:
         """Run the next chunk of a sequence's ids, ending at `stop` or before."""
         start, stop = context.held, min(stop, context.held + ROW_BUCKETS[-1])
@@ -121,8 +129,10 @@ class Runner:
         while (start := context.held) < context.length:
             hidden = self.prefill(context, context.length)
             if wanted := range(max(start, first), context.held):
-                rows = np.array(wanted) - start
-                logits[wanted.start - first : wanted.stop - first] = self._head(hidden, rows)
+                part = self._head(hidden, np.array(wanted) - start)
+                if not (finite := np.isfinite(part).all(1)).all():
+                    raise self.non_finite(wanted[finite.argmin()])
+                logits[wanted.start - first : wanted.stop - first] = part
         return logits
 
     def _head(self, hidden: Hidden, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n vocab"]:

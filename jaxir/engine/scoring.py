@@ -28,6 +28,8 @@ class Scoring(Work):
         self._alternatives = alternatives
         self.token_logprobs: list[list[TokenLogprob]] = [[] for _ in continuations]
         """Filled if `alternatives` is given."""
+        self.culprit = 0
+        """Which continuation `error` is about."""
         self._next_row = self._start - 1
         self.longest = self._start + max(map(len, self._runs))
         """The most ids that its sequence will have."""
@@ -56,6 +58,10 @@ class Scoring(Work):
             scored = runner.score(hidden, np.tile(rows, len(numbers)) - start, targets.ravel())
             for index, number in enumerate(numbers):
                 own = Logprobs(*(each[index * len(rows) : (index + 1) * len(rows)] for each in scored))
+                if not (finite := np.isfinite(own.chosen)).all():
+                    self.culprit = number
+                    self.fail(runner.non_finite(rows[finite.argmin()]))
+                    return
                 self._logprobs[number][places] = own.chosen
                 self._greedy[number][places] = own.top_ids[:, 0] == targets[index]
                 if self._alternatives is not None:

@@ -13,7 +13,7 @@ from jaxir.ops.mode import Mode
 from jaxir.ops.sampling import Logits, Sampler, sample
 from jaxir.trace.state import State
 
-NO_TOKEN, NO_LEGAL_TOKEN = -1, -2
+NO_TOKEN, NO_LEGAL_TOKEN, NON_FINITE_LOGITS = -1, -2, -3
 
 Tokens = Int[Array, " batch"]
 
@@ -46,6 +46,7 @@ class Steering(NamedTuple):
         legal = jnp.take_along_axis(sampler.bias, tokens[:, None], 1)[:, 0] > -jnp.inf
         tokens = jnp.where(legal, tokens, NO_LEGAL_TOKEN)
         tokens = tokens if forced is None else jnp.where(forced >= 0, forced, tokens)
+        tokens = jnp.where(jnp.isfinite(logits).all(1), tokens, NON_FINITE_LOGITS)
         tokens = jnp.where(position >= 0, tokens, NO_TOKEN)
         if self.tables is None:
             return tokens, state

@@ -1,6 +1,7 @@
 """Perplexity over a text, in windows that do not overlap, and how far one model strays from another."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -127,7 +128,9 @@ def _losses(logprobs: Float[np.ndarray, "rows vocab"], targets: list[int]) -> Fl
 
 
 def _of_losses(losses: Float[np.ndarray, " tokens"]) -> Perplexity:
-    value = math.exp(losses.mean())
+    if (mean := losses.mean()) > math.log(sys.float_info.max) / 2:  # which leaves room for the error
+        raise JaxirError(f"the perplexity is too large to state: the mean loss is {mean:.4g} nats a token")
+    value = math.exp(mean)
     return Perplexity(value, value * _standard_error(losses), len(losses))
 
 

@@ -18,7 +18,7 @@ from jaxir.trace.state import Embedded, Rows, State, empty_pools, next_rows, tab
 from jaxir.trace.step import run_head, run_trunk
 from jaxir.trace.tree import close_tree, open_tree, run_tree
 
-BAD_ID, CONTEXT_FULL, ROPE_SWITCH, DEAD_END, BAD_TREE = 1, 2, 4, 8, 16
+BAD_ID, CONTEXT_FULL, ROPE_SWITCH, DEAD_END, BAD_TREE, NON_FINITE = 1, 2, 4, 8, 16, 32
 
 
 def init_state(model: Model, batch: int = 1, ctx: int | None = None) -> State:

@@ -39,7 +39,7 @@ class State:
     length: Int[Array, " batch"]
     error: Int[Array, " batch"]
     """0, or a sum: 1 for a bad id, 2 for a full context, 4 for a LongRoPE switch, 8 for no legal token,
-    16 for a malformed tree."""
+    16 for a malformed tree, 32 for non-finite logits."""
     tokens: Int[Array, "batch ctx"]
     depths: Int[Array, "batch ctx"] | None
     """Each token's recursion depth, under `depth_route`."""

@@ -40,8 +40,9 @@ void store_quantized(const float* x, int64_t size, const Plane& plane, Cell cell
   for (int64_t run = 0; run < runs; ++run) {
     float values[kRun] = {};
     std::copy_n(x + run * kRun, std::min<int64_t>(kRun, size - run * kRun), values);
-    const float peak =
-        *std::max_element(values, values + kRun, [](float a, float b) { return std::abs(a) < std::abs(b); });
+    const float peak = *std::max_element(values, values + kRun, [](float a, float b) {
+      return std::abs(a) < std::abs(b) || std::isnan(b);
+    });
     const float scale = from_half(plane.scales[cell.index(run, runs)] = to_half(peak / -kZero));
     uint8_t bytes[kBytes] = {};
     for (int i = 0; i < kRun; ++i) {
@@ -52,10 +53,11 @@ void store_quantized(const float* x, int64_t size, const Plane& plane, Cell cell
   }
 }
 
+// What a format cannot hold is stored as NaN. An infinite key could score as one that is merely ignored.
 void store(CacheFormat format, const float* x, int64_t size, const Plane& plane, Cell cell) {
   switch (format) {
     case CacheFormat::F32:
-      return store_floats<float>(x, size, plane, cell, [](float v) { return v; });
+      return store_floats<float>(x, size, plane, cell, [](float v) { return std::isinf(v) ? NAN : v; });
     case CacheFormat::F16:
       return store_floats<uint16_t>(x, size, plane, cell, [](float v) { return to_half(v); });
     case CacheFormat::BF16:
@@ -91,6 +93,12 @@ void store_row(const Attention& op, int64_t row, int64_t head) {
 struct Span {
   int64_t start, count;
 };
+
+bool gave_nan(const Attention& op, const QueryGroup::Query& query) {
+  int found = 0;
+  for (int64_t i = 0; i < op.value_dim; ++i) found |= std::isnan(query.out[i]);
+  return found;
+}
 
 }  // namespace
 
@@ -134,7 +142,14 @@ void run(const Attention& op) {
                           op.chunks ? op.chunks + row * op.chunk_count : nullptr};
     }
     thread_local Scratch scratch;
-    attend(op, group, scratch.take<float>(span.count * (op.keys.width + op.value_dim + kRun)));
+    float* room = scratch.take<float>(span.count * (op.keys.width + op.value_dim + kRun));
+    attend(op, group, room);
+    // Queries weigh by zero the values that only others in their group see, and zero times NaN is not zero.
+    group.count = 1;
+    for (int64_t i = 0; i < span.count; ++i) {
+      group.queries[0] = group.queries[i];
+      if (gave_nan(op, group.queries[0])) attend(op, group, room);
+    }
   });
 }
 

@@ -7,7 +7,7 @@
 namespace jaxir {
 namespace {
 
-constexpr float kLargestHalf = 65504.f;
+constexpr float kLargestHalf = 65504.f, kLargestBfloat = 0x1.fep127f;
 
 template <class To, class From>
 inline To bit_cast(From from) {
@@ -24,7 +24,7 @@ inline float from_half(uint16_t half) {
   return bit_cast<float>(bits | uint32_t(half & 0x8000) << 16);
 }
 
-// Rounds to even, and saturates instead of overflowing. It has no branch, so that loops vectorise.
+// Rounds to even, and gives NaN for what is out of range. It has no branch, so that loops vectorise.
 inline uint16_t to_half(float value) {
   const auto pick = [](bool first, uint32_t a, uint32_t b) { return b ^ ((a ^ b) & -uint32_t(first)); };
   const int32_t bits = bit_cast<uint32_t>(value) & 0x7fffffff;
@@ -32,13 +32,13 @@ inline uint16_t to_half(float value) {
   const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(bits) + 0.5f) & 0x7ff;
   const uint32_t normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   const uint32_t finite = pick(bits < bit_cast<int32_t>(0x1p-14f), subnormal, normal);
-  const uint32_t beyond = pick(bits > 0x7f800000, 0x7e00, 0x7bff);
-  return (bit_cast<uint32_t>(value) >> 16 & 0x8000) | pick(bits < bit_cast<int32_t>(kLargestHalf), finite, beyond);
+  return (bit_cast<uint32_t>(value) >> 16 & 0x8000) | pick(bits <= bit_cast<int32_t>(kLargestHalf), finite, 0x7e00);
 }
 
+// Likewise.
 inline uint16_t to_bfloat(float value) {
   const uint32_t bits = bit_cast<uint32_t>(value);
-  return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+  return __builtin_fabsf(value) <= kLargestBfloat ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -110,6 +111,22 @@ def test_kernel_gives_the_same_bits_in_any_chunking(kernels, name):
 @pytest.mark.parametrize("mode", [NATIVE, PLAIN], ids=["native", "plain"])
 def test_what_an_earlier_sequence_left_in_a_page_is_never_read(mode):
     assert_close(run("odd", "f32", mode, CHUNKS, stale=np.nan)[0], textbook("odd"))
+
+
+@pytest.mark.parametrize("format", CACHE_FORMATS)
+@pytest.mark.parametrize("mode", [NATIVE, PLAIN], ids=["native", "plain"])
+def test_what_the_cache_cannot_hold_is_nan_for_the_rows_that_see_it_and_no_others(mode, format):
+    largest = {"f32": np.inf, "bf16": 3.4e38, "f16": 65505, "q8": 65505 * 128, "q4": 65505 * 8}[format]
+    own, pool = jnp.arange(6)[None], Pool.empty(1, 1, 8, 8, 1, format)
+    cells = Cells(0 * own, own, jnp.maximum(own - 1, 0), 0 * own, 0 * own - 1)  # a window of two
+    attend = jax.jit(lambda *x: attention(*x, pool, 0, jnp.array([[0]]), cells, 1.0, 5.0, None, mode)[0])
+    clean = np.random.default_rng(0).normal(size=(3, 6, 1, 8)).astype(np.float32)
+    for part, number in itertools.product((1, 2), (np.nan, largest, -largest)):
+        spoilt = clean.copy()
+        spoilt[part, 2, 0, 5] = number
+        out = np.asarray(attend(*spoilt))
+        assert np.isnan(out[2:4]).any((1, 2)).all()
+        np.testing.assert_array_equal(out[[0, 1, 4, 5]], np.asarray(attend(*clean))[[0, 1, 4, 5]])
 
 
 def test_kernel_skips_indices_that_are_out_of_range(kernels):

@@ -16,6 +16,7 @@ from tests.reference import weights as reference_weights
 
 END, START, TURN_END, PADDING = 256, 257, 258, 259
 VOCAB, CTX = 262, 320
+POISON = ord("~")
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -105,9 +106,18 @@ def write_llama(path, storage=Storage.Q8_0, metadata=None, **sizes):
     return write(path, keys | (metadata or {}), tensors, storages)
 
 
-def write_document(path, document, seed=0, metadata=None):
-    """A file with this document embedded and random weights, which it also returns."""
-    weights = reference_weights.random_weights(document, seed)
+def write_poisoned(path, token=POISON):
+    """The llama of `write_llama`, but for a NaN in one token's embedding."""
+    keys, tensors = llama()
+    storages = {name: Storage.Q8_0 for name, array in tensors.items() if array.ndim == 2}
+    embedding = gguf.quantize(tensors["token_embd.weight"], Storage.Q8_0)
+    embedding[token, :2] = np.float16([np.nan]).view(np.uint8)  # the first block's scale
+    return write(path, keys, tensors | {"token_embd.weight": embedding}, storages)
+
+
+def write_document(path, document, seed=0, metadata=None, weights=None):
+    """A file with this document embedded and, by default, random weights, which it also returns."""
+    weights = weights or reference_weights.random_weights(document, seed)
     keys = {"paperkiln.ir": json.dumps(document), "paperkiln.ir_version": np.uint32(document["ir_version"])}
     write(path, reference_weights.metadata(document) | (metadata or {}) | keys, weights)
     return weights

@@ -1,6 +1,5 @@
 """Turns each row into requests, and their results into the row's answer."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -117,7 +116,6 @@ class Answerer:
     def _scored(self, choices: list[Any], many: bool, results: list[list[Score]]) -> Json:
         scores = [score for result in results for score in result]
         logprobs = [score.logprob for score in scores]
-        _check_finite(logprobs)
         texts = [each if isinstance(each, str) else self._llm.tokenizer.decode(each) for each in choices]
         parts = [
             {
@@ -208,9 +206,3 @@ def _columns(parts: list[Json], many: bool) -> Json:
 def _check(completion: Completion) -> None:
     if completion.finish_reason == "error":
         raise JaxirError("the schema and the token sets together left no legal token")
-    _check_finite(each.logprob for each in completion.logprobs or ())
-
-
-def _check_finite(logprobs: Iterable[float]) -> None:
-    if not all(map(math.isfinite, logprobs)):
-        raise JaxirError("the model gave a log-probability that is not a finite number")

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from jaxir.api.llm import LLM
-from jaxir.errors import JaxirError
+from jaxir.errors import JaxirError, NonFiniteError
 from jaxir.evaluate.speculation.runs import run
 from jaxir.trace.forward import check_parents
 
@@ -19,9 +17,10 @@ def inspect_drafter(llm: LLM, prompts: Sequence[list[int]]) -> Iterator[str]:
         yield "vocabulary: the same tokens as the target"
         draft = LLM(runner)
         for ids in prompts:
-            logits = draft.logits([min(token, runner.model.plan.vocab - 1) for token in ids[: draft.ctx]])
-            if (bad := np.flatnonzero(~np.isfinite(logits).all(1))).size:
-                raise JaxirError(f"the draft model's logits are not finite, first at position {bad[0]}")
+            try:
+                logits = draft.logits([min(token, runner.model.plan.vocab - 1) for token in ids[: draft.ctx]])
+            except NonFiniteError as error:
+                raise JaxirError(f"the draft's logits are not finite: {error}") from None
         yield f"shapes: {logits.shape[1]:,} logits for the target's {llm.model.plan.vocab:,}"
         yield f"context: {draft.ctx:,} tokens of the target's {llm.ctx:,}"
         yield "logits: finite"
