@@ -20,7 +20,7 @@ from jaxir.convert.sources import ModelSource, open_model
 from jaxir.errors import JaxirError
 from jaxir.extras import from_extra
 from jaxir.files import as_path
-from jaxir.ops.mode import PLAIN
+from jaxir.ops.backend import XLA
 from jaxir.ops.packed import Planar
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
@@ -60,7 +60,7 @@ def _write(folder: Path, checkpoint: Checkpoint, plan: Plan) -> None:
             f"but this machine has {host.describe_bytes(free)} free"
         )
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        tree, entries = _leaves(pack_model(checkpoint, plan, PLAIN, "f32"))
+        tree, entries = _leaves(pack_model(checkpoint, plan, XLA, "f32"))
     tensors = {name: {"shape": checkpoint.tensors[name].shape, **entry} for name, entry in entries.items()}
     manifest = {"format": layout.FORMAT, "version": layout.VERSION, "tensors": tensors}
     metadata = {key: value for key, value in checkpoint.metadata.items() if not key.startswith(DOCUMENT_KEY)}

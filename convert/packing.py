@@ -14,9 +14,10 @@ from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.fields import WHOLE, Share, read_chunks
 from jaxir.convert.noise import Noise, random_part
 from jaxir.errors import JaxirError
+from jaxir.ops.backend import Backend
 from jaxir.ops.formats import FORMATS, Format
 from jaxir.ops.mesh import TENSOR, along, placement
-from jaxir.ops.mode import Mode
+from jaxir.ops.native.backend import CPU
 from jaxir.ops.packed import TILE, Planar, Split, Stack, Tiled, interleave, stack_axes
 from jaxir.progress import track
 from jaxir.text.lexicon import Lexicon
@@ -29,26 +30,30 @@ Shape = tuple[int, int, int]
 _MOST_THREADS = 4  # each has a whole tensor open
 
 
-def pack_model(checkpoint: Checkpoint, plan: Plan, mode: Mode, kv_format: str, widen: bool = False) -> Model:
+def pack_model(
+    checkpoint: Checkpoint, plan: Plan, backend: Backend, kv_format: str, widen: bool = False
+) -> Model:
     """`widen` turns quantised matrices into bf16."""
-    matrices, arrays, mesh = {}, {}, mode.mesh
+    matrices, arrays, mesh = {}, {}, backend.mesh
     splits = _splits(checkpoint.tensors, plan, mesh)
     for name, spec in track(plan.stacks.items(), "Loading weights", len(plan.stacks)):
         tensors = [checkpoint.tensors[each] for each in spec.tensors]
         if spec.matrix:
-            matrices[name] = pack_stack(tensors, spec.matrix, mode.native, widen, mesh, splits.get(name))
+            matrices[name] = pack_stack(tensors, spec.matrix, backend.tiled, widen, mesh, splits.get(name))
         else:
             values = np.stack([tensor.values().ravel() for tensor in tensors])
             arrays[name] = jax.device_put(values, placement(mesh) if mesh else None)
-    return Model(matrices, arrays, plan, mode, kv_format, Lexicon(checkpoint.metadata, plan.vocab))
+    return Model(matrices, arrays, plan, backend, kv_format, Lexicon(checkpoint.metadata, plan.vocab))
 
 
 def packed_bytes(tensors: Mapping[str, Tensor], plan: Plan) -> int:
     """The memory that the weights take once loaded. Refuses a storage type that cannot be."""
-    return sum(stack_bytes(tensors, plan, Mode(native=True)))
+    return sum(stack_bytes(tensors, plan, CPU))
 
 
-def stack_bytes(tensors: Mapping[str, Tensor], plan: Plan, mode: Mode, widen: bool = False) -> Iterator[int]:
+def stack_bytes(
+    tensors: Mapping[str, Tensor], plan: Plan, backend: Backend, widen: bool = False
+) -> Iterator[int]:
     """The memory that each stack takes on one device."""
     for name in (name for spec in plan.stacks.values() for name in spec.tensors):
         if tensors[name].storage.name not in FORMATS:
@@ -61,12 +66,12 @@ def stack_bytes(tensors: Mapping[str, Tensor], plan: Plan, mode: Mode, widen: bo
         if not shape:
             return 4 * math.prod(tensor.shape)
         choices, tiles, blocks, tile_bytes = _tiled_shape(_format(tensor, widen), shape)
-        return choices * (tiles * TILE if mode.native else shape[1]) * blocks * tile_bytes // TILE
+        return choices * (tiles * TILE if backend.tiled else shape[1]) * blocks * tile_bytes // TILE
 
-    splits = _splits(tensors, plan, mode.mesh)
+    splits = _splits(tensors, plan, backend.mesh)
     for name, spec in plan.stacks.items():
         total = sum(size(tensors[each], spec.matrix) for each in spec.tensors)
-        yield total // mode.mesh.shape[TENSOR] if mode.mesh and name in splits else total
+        yield total // backend.mesh.shape[TENSOR] if backend.mesh and name in splits else total
 
 
 def pack_stack(

@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxir.ops import native
-from jaxir.ops.cache import CACHE_FORMATS, PAGE, Pool
-from jaxir.ops.mode import Mode, with_gradient_of
+from jaxir.ops.backend import Backend, with_gradient_of
+from jaxir.ops.cache import PAGE, Pool
 from jaxir.ops.packed import Index
 
 _BLOCK_PAGES = 4  # pages that the plain definition scores at a time
@@ -72,7 +70,7 @@ def attention(
     scale: Number,
     softcap: Number | None,
     extras: Extras | None,
-    mode: Mode,
+    backend: Backend,
     sink_logits: Float[Array, " heads"] | None = None,
     chunk: int = 0,
 ) -> tuple[Outputs, Pool]:
@@ -87,42 +85,17 @@ def attention(
         or not _fits(pool, k.shape[2], v.shape[2])
     ):
         raise ValueError(f"the shapes {q.shape}, {k.shape} and {v.shape} do not fit the rows or the pool")
-    definition, kernel = partial(_definition, chunk=chunk, mode=mode), partial(_kernel, chunk=chunk)
-    fast = kernel if mode.native and extras is None else partial(definition, skip_unseen=True)
+    kernel = backend.kernels.attention if extras is None else None
+    fast = kernel or partial(_definition, skip_unseen=True)
+    compute = with_gradient_of(_definition, fast, chunk=chunk, backend=backend)
     scoring = Scoring(jnp.float32(scale), None if softcap is None else jnp.float32(softcap), sink_logits)
-    return with_gradient_of(definition, fast)(q, k, v, pool, jnp.int32(layer), table, cells, scoring, extras)
+    return compute(q, k, v, pool, jnp.int32(layer), table, cells, scoring, extras)
 
 
 def _fits(pool: Pool, key_dim: int, value_dim: int) -> bool:
     per_code = 2 if pool.format == "q4" else 1
     key_width, value_width = pool.keys.shape[3] * per_code, pool.values.shape[4] * per_code
     return key_dim <= key_width and value_dim <= (value_width or key_width)
-
-
-def _kernel(
-    q: Queries,
-    k: Keys,
-    v: Values,
-    pool: Pool,
-    layer: Index,
-    table: Table,
-    cells: Cells,
-    scoring: Scoring,
-    _: None,
-    chunk: int,
-) -> tuple[Outputs, Pool]:
-    arrays, structure = jax.tree.flatten(pool)
-    numbers = jnp.asarray([scoring.scale, 0 if scoring.softcap is None else scoring.softcap], jnp.float32)
-    sinks = jnp.zeros(0, jnp.float32) if scoring.sink_logits is None else scoring.sink_logits
-    chunks = jnp.zeros(0, jnp.int32) if cells.chunks is None else cells.chunks.astype(jnp.int32)
-    operands = (q, k, v, jnp.stack(cells[:5]).astype(jnp.int32), table, layer, numbers, sinks, chunks)
-    results = [jax.ShapeDtypeStruct((*q.shape[:2], v.shape[2]), jnp.float32)]
-    results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays if len(k)]
-    aliases = {len(operands) + i: 1 + i for i in range(len(results) - 1)}
-    out, *stored = native.call("attention", results, aliases)(
-        *operands, *arrays, format=np.int32(list(CACHE_FORMATS).index(pool.format)), chunk=np.int32(chunk)
-    )
-    return out, jax.tree.unflatten(structure, stored or arrays)
 
 
 def _definition(
@@ -136,7 +109,7 @@ def _definition(
     scoring: Scoring,
     extras: Extras | None,
     chunk: int,
-    mode: Mode,
+    backend: Backend,
     skip_unseen: bool = False,
 ) -> tuple[Outputs, Pool]:
     """`skip_unseen` makes the loop's length depend on the data, which reverse differentiation forbids."""
@@ -145,10 +118,10 @@ def _definition(
         pool = pool.write(layer, pages.ravel(), cell.ravel() % PAGE, k, v)
 
     def attend(q: Float[Array, "groups span kv_heads sharing key_dim"], cells: Cells) -> Array:
-        return _attend(q, v.shape[2], pool, layer, table, cells, scoring, extras, chunk, mode, skip_unseen)
+        return _attend(q, v.shape[2], pool, layer, table, cells, scoring, extras, chunk, backend, skip_unseen)
 
     grouped = q.reshape(*cells.own.shape, k.shape[1], -1, q.shape[2])
-    if mode.native:  # one program for every row, so that its bits do not depend on the batch
+    if backend.batch_invariant:  # one program for every row, so that its bits do not depend on the batch
         rows = jax.tree.map(lambda a: a.reshape(len(q), 1, 1, *a.shape[2:]), (grouped, cells))
         out = jax.lax.map(lambda row: attend(*row), rows)
     else:
@@ -166,7 +139,7 @@ def _attend(
     scoring: Scoring,
     extras: Extras | None,
     chunk: int,
-    mode: Mode,
+    backend: Backend,
     skip_unseen: bool,
 ) -> Float[Array, "groups span kv_heads sharing value_dim"]:
     """A running softmax over blocks of cells, so that memory does not grow with the length."""
@@ -198,9 +171,9 @@ def _attend(
             split = entries.reshape(len(entries), kv_heads, sharing, *entries.shape[2:])
             return split[jnp.clip(distance, 0, len(entries) - 1)]
 
-        scores = mode.einsum("gthsd,gchd->gtchs", q, keys[..., :key_dim])
+        scores = backend.einsum("gthsd,gchd->gtchs", q, keys[..., :key_dim])
         if extras and extras.relative_keys is not None:
-            scores += mode.einsum("gthsd,gtchsd->gtchs", q, by_distance(extras.relative_keys))
+            scores += backend.einsum("gthsd,gtchsd->gtchs", q, by_distance(extras.relative_keys))
         scores *= scoring.scale
         if scoring.softcap is not None:
             scores = scoring.softcap * jnp.tanh(scores / scoring.softcap)
@@ -216,9 +189,9 @@ def _attend(
 
         top = jax.lax.stop_gradient(jnp.maximum(peak, scores.max(2)))
         weights, shrink = jnp.exp(scores - top[:, :, None]), jnp.exp(peak - top)
-        out = out * shrink[..., None] + mode.einsum("gtchs,gchd->gthsd", weights, values)
+        out = out * shrink[..., None] + backend.einsum("gtchs,gchd->gthsd", weights, values)
         if extras and extras.relative_values is not None:
-            out += mode.einsum("gtchs,gtchsd->gthsd", weights, by_distance(extras.relative_values))
+            out += backend.einsum("gtchs,gtchsd->gthsd", weights, by_distance(extras.relative_values))
         return top, total * shrink + weights.sum(2), out
 
     zeros = jnp.zeros(q.shape[:-1], jnp.float32)

@@ -1,6 +1,6 @@
 """Convolution and pooling of an image whose height and width are data, so that one program serves any."""
 
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxir.ops import native
-from jaxir.ops.formats import FORMATS
+from jaxir.ops.backend import Backend, with_gradient_of
 from jaxir.ops.linear import linear
-from jaxir.ops.mode import Mode, with_gradient_of
-from jaxir.ops.packed import Index, Stack, Tiled
+from jaxir.ops.packed import Index, Stack
 
 
 class Grid(NamedTuple):
@@ -47,7 +45,7 @@ def conv2d(
     residual: Float[Array, "room outputs"] | None,
     window: Window,
     relu: bool,
-    mode: Mode,
+    backend: Backend,
 ) -> Grid:
     """A filter is [side, side, channels], flattened, and sees zeros past the edges. The ReLU comes last.
 
@@ -57,10 +55,7 @@ def conv2d(
     fits = filters.shape == (1, len(bias), window.side**2 * x.cells.shape[1]) and len(filters.parts) == 1
     if not fits or (residual is not None and residual.shape != shape):
         raise ValueError(f"cells of shape {x.cells.shape} and {window} do not fit filters of {filters.shape}")
-    definition, kernel = (
-        partial(each, window=window, relu=relu, mode=mode) for each in (_definition, _kernel)
-    )
-    compute = with_gradient_of(definition, kernel) if isinstance(filters.parts[0], Tiled) else definition
+    compute = with_gradient_of(_definition, backend.kernels.conv2d, window=window, relu=relu, backend=backend)
     return Grid(compute(x, filters, member, bias, residual), window.size(x))
 
 
@@ -92,40 +87,14 @@ def _definition(
     residual: Float[Array, "room outputs"] | None,
     window: Window,
     relu: bool,
-    mode: Mode,
+    backend: Backend,
 ) -> Float[Array, "room outputs"]:
     room, patches = window.room(x), x.cells
     if window != Window(1):
         nearest, inside = _taps(x, window)
         patches = jnp.where(inside[:, :, None], x.cells[nearest], 0).reshape(room, -1)
     live = jnp.arange(room, dtype=jnp.int32) < window.size(x).prod()
-    (y,) = linear(patches, (filters,), member, jnp.where(live, 0, -1), mode)
+    (y,) = linear(patches, (filters,), member, jnp.where(live, 0, -1), backend)
     before = jnp.zeros_like(y) if residual is None else residual
     y = y + bias[None] + before
     return jnp.where(live[:, None], jax.nn.relu(y) if relu else y, before)
-
-
-def _kernel(
-    x: Grid,
-    filters: Stack,
-    member: Index,
-    bias: Float[Array, " outputs"],
-    residual: Float[Array, "room outputs"] | None,
-    window: Window,
-    relu: bool,
-    mode: Mode,
-) -> Float[Array, "room outputs"]:
-    (part,) = filters.parts
-    assert isinstance(part, Tiled)
-    result = jax.ShapeDtypeStruct((window.room(x), len(bias)), jnp.float32)
-    operands = (*x, part.tiles, jnp.int32(member), bias)
-    residuals, aliases = ((), None) if residual is None else ((residual,), {len(operands): 0})
-    return native.call("conv2d", result, aliases)(
-        *operands,
-        *residuals,
-        format=np.int32(list(FORMATS).index(part.format.name)),
-        side=np.int32(window.side),
-        stride=np.int32(window.stride),
-        relu=relu,
-        int8=mode.activations == "int8",
-    )

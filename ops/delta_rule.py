@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float, Int
 
+from jaxir.ops.backend import Backend
 from jaxir.ops.fold import Result, States, fold
-from jaxir.ops.mode import Mode
 from jaxir.ops.packed import Index
 
 
@@ -25,14 +25,19 @@ class Terms(NamedTuple):
 
 
 def delta_rule(
-    states: States, layer: Index, sequence: Int[Array, " rows"], terms: Terms, mode: Mode, apart: bool = False
+    states: States,
+    layer: Index,
+    sequence: Int[Array, " rows"],
+    terms: Terms,
+    backend: Backend,
+    apart: bool = False,
 ) -> Result:
     """See `fold`. The heads may take any number of axes, since XLA would copy `states` to reshape it."""
     *heads, keys, values = states.shape[2:]
     shapes = [term.shape for term in terms]
     if shapes != [(len(sequence), math.prod(heads), size) for size in (values, *[keys] * 5)]:
         raise ValueError(f"terms of shapes {shapes} do not fit states of shape {states.shape}")
-    return fold("delta_rule", _update, states, layer, sequence, terms, (), mode, apart)
+    return fold(backend.kernels.delta_rule, _update, states, layer, sequence, terms, (), backend, apart)
 
 
 def _update(state: Array, *row: Array) -> tuple[Array, Array]:

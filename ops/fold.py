@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxir.ops import native
-from jaxir.ops.mode import Mode, with_gradient_of
+from jaxir.ops.backend import Backend, Kernel, with_gradient_of
 from jaxir.ops.packed import Index
 
 States = Float[Array, "batch layers ..."]
@@ -18,26 +17,31 @@ Arrays = tuple[Float[Array, "..."], ...]
 
 
 def fold(
-    handler: str,
+    kernel: Kernel | None,
     update: Callable[..., Any],
     states: States,
     layer: Index,
     sequence: Int[Array, " rows"],
     rows: Arrays,
     weights: Arrays,
-    mode: Mode,
+    backend: Backend,
     apart: bool,
 ) -> Result:
     """Fold each row, in order, into its sequence's state. A sequence of -1 is padding, and gives zeros.
 
-    `update(state, *row, *weights)` defines the handler: it gives the next state and a row of output, which
+    `update(state, *row, *weights)` defines the kernel: it gives the next state and a row of output, which
     has the shape of the first input's.
 
     XLA copies all layers before the kernel runs if the old state is needed too. So `apart` is for a caller
     that drops one of the two results: each then comes from a call of its own.
     """
-    definition = partial(_definition, update)
-    compute = with_gradient_of(definition, partial(_kernel, handler, apart)) if mode.native else definition
+
+    def fast(*operands: Any) -> Result:
+        assert kernel
+        updated, out = kernel(*operands, store=True, backend=backend)
+        return updated, kernel(*operands, store=False, backend=backend)[1] if apart else out
+
+    compute = with_gradient_of(partial(_definition, update), kernel and fast)
     return compute(states, jnp.int32(layer), sequence.astype(jnp.int32), rows, weights)
 
 
@@ -51,12 +55,3 @@ def _definition(
 
     batch, out = jax.lax.scan(step, states[:, layer], (sequence, rows))
     return states.at[:, layer].set(batch), out
-
-
-def _kernel(
-    handler: str, apart: bool, states: States, layer: Index, sequence: Array, rows: Arrays, weights: Arrays
-) -> Result:
-    results = [jax.ShapeDtypeStruct(each.shape, jnp.float32) for each in (rows[0], states)]
-    operands = states, layer, sequence, *rows, *weights
-    out, updated = native.call(handler, results, {0: 1})(*operands)
-    return updated, native.call(handler, results[:1])(*operands)[0] if apart else out

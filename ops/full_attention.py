@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.ops.attention import Cells, attention
+from jaxir.ops.backend import Backend
 from jaxir.ops.cache import PAGE, Pool
-from jaxir.ops.mode import Mode
 from jaxir.ops.packed import Index
 
 
@@ -36,7 +36,7 @@ def full_attention(
     live: Bool[Array, "batch rows"],
     memory: Memory,
     layer: Index,
-    mode: Mode,
+    backend: Backend,
 ) -> Float[Array, "batch rows heads dim"]:
     """Scores are scaled by `dim ** -0.5`. A row that is not live gives zeros."""
     batch, _, heads, dim = q.shape
@@ -46,6 +46,6 @@ def full_attention(
     cells = Cells(sequence, jnp.where(live, memory.lengths[:, None] - 1, -1), zeros, zeros, zeros - 1)
     flat = q.reshape(-1, heads, dim)
     out, _ = attention(
-        flat, flat[:0], flat[:0], memory.pool, layer, table, cells, dim**-0.5, None, None, mode
+        flat, flat[:0], flat[:0], memory.pool, layer, table, cells, dim**-0.5, None, None, backend
     )
     return out.reshape(q.shape)

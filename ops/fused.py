@@ -1,13 +1,12 @@
-"""A native product that also does the light work on either side of it, and so saves calls and passes."""
+"""A product that also does the light work on either side of it, and so saves calls and passes."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 from jaxtyping import Array, Float, Int
 
-from jaxir.ops.linear import call_kernel, check_rows, linear
-from jaxir.ops.mode import Mode, with_gradient_of
+from jaxir.ops.backend import Backend, with_gradient_of
+from jaxir.ops.linear import check_rows, linear
 from jaxir.ops.norm import norm
 from jaxir.ops.packed import Index, Stack
 
@@ -21,7 +20,9 @@ class Normed:
     """The RMS norm of whole rows, not yet computed."""
 
     x: Rows
-    gain: Float[Array, " columns"]
+    gains: Float[Array, "members columns"]
+    member: Index
+    """Which of the gains applies. A kernel picks it, which saves a GPU a launch."""
     eps: Float[Array, ""]
 
 
@@ -39,48 +40,42 @@ def fused_linear(
     stacks: tuple[Stack, ...],
     member: Index,
     choice: Int[Array, " rows"],
-    mode: Mode,
+    backend: Backend,
     residual: Float[Array, "rows _"] | None = None,
 ) -> Products:
     """`linear` of the rows once they are computed, with `residual` added to the first product."""
     x = rows.x if isinstance(rows, Normed | Gated) else rows
     check_rows(x, stacks)
     if (
-        (isinstance(rows, Normed) and rows.gain.shape != x.shape[1:])
+        (isinstance(rows, Normed) and rows.gains.shape[1:] != x.shape[1:])
         or (isinstance(rows, Gated) and rows.up.shape != x.shape)
         or (residual is not None and residual.shape != (len(x), stacks[0].shape[1]))
     ):
         raise ValueError(f"a gain, gate or residual does not fit rows of shape {x.shape}")
-    definition = partial(_definition, mode)
-    compute = with_gradient_of(definition, partial(_kernel, mode)) if mode.native else definition
+    compute = with_gradient_of(
+        _definition, backend.kernels.linear if fuses(backend) else None, backend=backend
+    )
     return compute(rows, stacks, member, choice, residual)
 
 
+def fuses(backend: Backend) -> bool:
+    """On a mesh, a norm or a residual would have to span devices."""
+    return backend.kernels.linear is not None and backend.mesh is None
+
+
+def computed(rows: Rows | Normed | Gated, backend: Backend) -> Rows:
+    if isinstance(rows, Normed):
+        return norm(rows.x, rows.gains[rows.member], None, rows.eps, backend)
+    return jax.nn.silu(rows.x) * rows.up if isinstance(rows, Gated) else rows
+
+
 def _definition(
-    mode: Mode,
     rows: Rows | Normed | Gated,
     stacks: tuple[Stack, ...],
     member: Index,
     choice: Int[Array, " rows"],
     residual: Float[Array, "rows _"] | None,
+    backend: Backend,
 ) -> Products:
-    if isinstance(rows, Normed):
-        rows = norm(rows.x, rows.gain, None, rows.eps, mode)
-    elif isinstance(rows, Gated):
-        rows = jax.nn.silu(rows.x) * rows.up
-    first, *others = linear(rows, stacks, member, choice, mode)
+    first, *others = linear(computed(rows, backend), stacks, member, choice, backend)
     return (first if residual is None else residual + first, *others)
-
-
-def _kernel(
-    mode: Mode,
-    rows: Rows | Normed | Gated,
-    stacks: tuple[Stack, ...],
-    member: Index,
-    choice: Int[Array, " rows"],
-    residual: Float[Array, "rows _"] | None,
-) -> Products:
-    if isinstance(rows, Normed):
-        return call_kernel(rows.x, stacks, member, choice, mode, (rows.gain, rows.eps, None, residual))
-    x, up = (rows.x, rows.up) if isinstance(rows, Gated) else (rows, None)
-    return call_kernel(x, stacks, member, choice, mode, (None, None, up, residual))

@@ -1,19 +1,15 @@
 """Rows times packed matrices."""
 
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxir.ops import native
-from jaxir.ops.formats import FORMATS
+from jaxir.ops.backend import Backend, with_gradient_of
 from jaxir.ops.mesh import DATA, TENSOR, along
-from jaxir.ops.mode import Mode, with_gradient_of
-from jaxir.ops.packed import Index, Split, Stack, Tiled, stack_axes
+from jaxir.ops.packed import Index, Split, Stack, stack_axes
 
 _MAX_BLOCK_ROWS = 128
 
@@ -23,20 +19,17 @@ def linear(
     stacks: tuple[Stack, ...],
     member: Index,
     choice: Int[Array, " rows"],
-    mode: Mode,
+    backend: Backend,
 ) -> tuple[Float[Array, "rows _"], ...]:
     """`x @ matrix.T` for one member of each stack.
 
     `choice` picks each row's matrix among the member's: an expert, or 0 where there is only one. A row
-    whose choice is negative is padding, which gives zeros and, natively, costs nothing.
+    whose choice is negative is padding, which gives zeros and costs a kernel nothing.
     """
     check_rows(x, stacks)
-    if mode.mesh:
-        return tuple(_on_mesh(x, stack, member, choice, mode) for stack in stacks)
-    definition = partial(_definition, mode=mode)
-    if isinstance(stacks[0].parts[0], Tiled):
-        return with_gradient_of(definition, partial(call_kernel, mode=mode))(x, stacks, member, choice)
-    return definition(x, stacks, member, choice)
+    if backend.mesh:
+        return tuple(_on_mesh(x, stack, member, choice, backend) for stack in stacks)
+    return _local(x, stacks, member, choice, backend)
 
 
 def check_rows(x: Float[Array, "rows columns"], stacks: tuple[Stack, ...]) -> None:
@@ -46,28 +39,42 @@ def check_rows(x: Float[Array, "rows columns"], stacks: tuple[Stack, ...]) -> No
 
 
 def _on_mesh(
-    x: Float[Array, "rows columns"], stack: Stack, member: Index, choice: Int[Array, " rows"], mode: Mode
+    x: Float[Array, "rows columns"],
+    stack: Stack,
+    member: Index,
+    choice: Int[Array, " rows"],
+    backend: Backend,
 ) -> Float[Array, "rows _"]:
     """Each device multiplies its rows by its share of the matrix. Only activations ever move."""
-    assert mode.mesh
-    split, data = stack.split, along(mode.mesh, DATA, len(x))
+    assert backend.mesh
+    split, data = stack.split, along(backend.mesh, DATA, len(x))
     choices, rows, columns = (
-        size // mode.mesh.shape[TENSOR] if axis == split else size for axis, size in enumerate(stack.shape)
+        size // backend.mesh.shape[TENSOR] if axis == split else size for axis, size in enumerate(stack.shape)
     )
 
     def local(x: Array, share: Stack, member: Array, choice: Array) -> Array:
         if split == Split.CHOICES:
             mine = choice // choices == jax.lax.axis_index(TENSOR)
             choice = jnp.where(mine, choice % choices, -1)
-        (y,) = _definition(x, (replace(share, shape=(choices, rows, columns)),), member, choice, mode)
+        (y,) = _local(x, (replace(share, shape=(choices, rows, columns)),), member, choice, backend)
         return jax.lax.psum(y, TENSOR) if split in (Split.CHOICES, Split.COLUMNS) else y
 
     reads, writes = (
         PartitionSpec(data, TENSOR if split == each else None) for each in (Split.COLUMNS, Split.ROWS)
     )
     specs = (reads, PartitionSpec(*stack_axes(split)), PartitionSpec(), PartitionSpec(data))
-    run = jax.shard_map(local, mesh=mode.mesh, in_specs=specs, out_specs=writes, check_vma=False)
+    run = jax.shard_map(local, mesh=backend.mesh, in_specs=specs, out_specs=writes, check_vma=False)
     return run(x, stack, jnp.int32(member), choice)
+
+
+def _local(
+    x: Float[Array, "rows columns"],
+    stacks: tuple[Stack, ...],
+    member: Index,
+    choice: Int[Array, " rows"],
+    backend: Backend,
+) -> tuple[Float[Array, "rows _"], ...]:
+    return with_gradient_of(_definition, backend.kernels.linear, backend=backend)(x, stacks, member, choice)
 
 
 def _definition(
@@ -75,11 +82,11 @@ def _definition(
     stacks: tuple[Stack, ...],
     member: Index,
     choice: Int[Array, " rows"],
-    mode: Mode,
+    backend: Backend,
 ) -> tuple[Float[Array, "rows _"], ...]:
     def multiply(rows: Float[Array, "n columns"], chosen: Index) -> tuple[Float[Array, "n _"], ...]:
-        matrix = Stack.bf16_matrix if mode.activations == "bf16" else Stack.matrix
-        return tuple(mode.einsum("ri,oi->ro", rows, matrix(stack, member, chosen)) for stack in stacks)
+        matrix = Stack.bf16_matrix if backend.activations == "bf16" else Stack.matrix
+        return tuple(backend.einsum("ri,oi->ro", rows, matrix(stack, member, chosen)) for stack in stacks)
 
     def nothing(rows: Float[Array, "n columns"], _: Index) -> tuple[Float[Array, "n _"], ...]:
         return tuple(jnp.zeros((len(rows), stack.shape[1]), jnp.float32) for stack in stacks)
@@ -110,33 +117,3 @@ def _place_in_blocks(
     rank = ((jnp.cumsum(chooses, 0) - 1) * chooses).sum(1)
     place = jnp.where(choice >= 0, (ends - lengths)[choice] * size + rank, count * size)
     return place, (jnp.arange(count)[:, None] >= ends[None]).sum(1)
-
-
-def call_kernel(
-    x: Float[Array, "rows columns"],
-    stacks: tuple[Stack, ...],
-    member: Index,
-    choice: Int[Array, " rows"],
-    mode: Mode,
-    fused: tuple[Array | None, ...] = (),
-) -> tuple[Float[Array, "rows _"], ...]:
-    """`fused` is a gain, its epsilon, a gate's other factor and a residual, each None if absent."""
-    parts: list[Tiled] = []
-    places = []
-    for stack in stacks:
-        places += [(len(parts) + part, index) for part, index in stack.places]
-        parts += [part for part in stack.parts if isinstance(part, Tiled)]
-    results = [jax.ShapeDtypeStruct((len(x), stack.shape[1]), jnp.float32) for stack in stacks]
-    return tuple(
-        native.call("linear", results)(
-            x,
-            choice.astype(jnp.int32),
-            jnp.int32(member),
-            *(part.tiles for part in parts),
-            *(operand for operand in fused if operand is not None),
-            formats=np.array([list(FORMATS).index(part.format.name) for part in parts], np.int32),
-            places=np.array(places, np.int32).ravel(),
-            int8=mode.activations == "int8",
-            fused=np.int32(sum(1 << bit for bit, operand in enumerate(fused) if operand is not None)),
-        )
-    )

@@ -1,11 +1,9 @@
 """RMS norm and layer norm."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxir.ops import native
-from jaxir.ops.mode import Mode, with_gradient_of
+from jaxir.ops.backend import Backend, with_gradient_of
 
 
 def norm(
@@ -13,12 +11,12 @@ def norm(
     gain: Float[Array, " group"],
     bias: Float[Array, " group"] | None,
     eps: Float[Array, ""] | float,
-    mode: Mode,
+    backend: Backend,
 ) -> Float[Array, "rows width"]:
     """Normalise each group of columns: layer norm if there is a `bias`, RMS norm if not."""
     if x.shape[1] % len(gain) or (bias is not None and bias.shape != gain.shape):
         raise ValueError(f"rows of shape {x.shape} do not fit a gain of {len(gain)}")
-    compute = with_gradient_of(_definition, _kernel) if mode.native else _definition
+    compute = with_gradient_of(_definition, backend.kernels.norm)
     return compute(x, gain, bias, jnp.float32(eps))
 
 
@@ -33,13 +31,3 @@ def _definition(
         groups -= groups.mean(1, keepdims=True)
     y = groups / jnp.sqrt(jnp.square(groups).mean(1, keepdims=True) + eps) * gain[None]
     return (y if bias is None else y + bias[None]).reshape(x.shape)
-
-
-def _kernel(
-    x: Float[Array, "rows width"],
-    gain: Float[Array, " group"],
-    bias: Float[Array, " group"] | None,
-    eps: Float[Array, ""],
-) -> Float[Array, "rows width"]:
-    biases = () if bias is None else (bias,)
-    return native.call("norm", jax.ShapeDtypeStruct(x.shape, jnp.float32))(x, eps, gain, *biases)

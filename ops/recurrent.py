@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 
 Tensors = dict[str, Float[Array, "..."]]
 Row = Float[Array, " _"]
@@ -20,7 +20,7 @@ def recur(
     inputs: tuple[Float[Array, "groups span _"], ...],
     sequence: Int[Array, " groups"],
     live: Bool[Array, "groups span"],
-    mode: Mode,
+    backend: Backend,
 ) -> tuple[Tensors, Float[Array, "groups span width"]]:
     """Fold each sequence's rows, in order, into its entry of `states`. Padding changes nothing.
 
@@ -39,7 +39,7 @@ def recur(
         state, out = fold(jax.tree.map(lambda a: a[index], states), tuple(rows))
         return jax.tree.map(lambda a, new: a.at[index].set(new), states, state), out
 
-    if mode.native or live.shape[1] > 1:
+    if backend.batch_invariant or live.shape[1] > 1:
         return jax.lax.scan(advance, states, (sequence, live, *inputs))
     updated, out = jax.vmap(fold)(jax.tree.map(lambda a: a[sequence], states), (live, *inputs))
     return jax.tree.map(lambda a, new: a.at[sequence].set(new), states, updated), out

@@ -1,13 +1,9 @@
 """Rotary position embedding."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxir.ops import native
-from jaxir.ops.mode import Mode, with_gradient_of
+from jaxir.ops.backend import Backend, with_gradient_of
 
 Queries = Float[Array, "rows heads head_dim"]
 Keys = Float[Array, "rows kv_heads head_dim"]
@@ -21,7 +17,7 @@ def rope(
     frequencies: Frequencies,
     magnitude: Float[Array, ""] | float,
     interleaved: bool,
-    mode: Mode,
+    backend: Backend,
 ) -> tuple[Queries, Keys]:
     """Turn pair j of each head by `position * frequencies[j]`, and stretch it by `magnitude`.
 
@@ -29,18 +25,17 @@ def rope(
     """
     if 2 * frequencies.shape[1] > q.shape[2] or q.shape[::2] != k.shape[::2]:
         raise ValueError(f"{frequencies.shape[1]} pairs do not fit heads of shapes {q.shape} and {k.shape}")
-    definition = partial(_definition, interleaved)
-    compute = with_gradient_of(definition, partial(_kernel, interleaved)) if mode.native else definition
+    compute = with_gradient_of(_definition, backend.kernels.rope, interleaved=interleaved)
     return compute(q, k, positions.astype(jnp.int32), frequencies, jnp.float32(magnitude))
 
 
 def _definition(
-    interleaved: bool,
     q: Queries,
     k: Keys,
     positions: Int[Array, " rows"],
     frequencies: Frequencies,
     magnitude: Float[Array, ""],
+    interleaved: bool,
 ) -> tuple[Queries, Keys]:
     angles = (positions[:, None].astype(jnp.float32) * frequencies)[:, None]
     cos, sin = jnp.cos(angles) * magnitude, jnp.sin(angles) * magnitude
@@ -53,16 +48,3 @@ def _definition(
         return jnp.concatenate([turned.reshape(turning.shape), rest], -1)
 
     return turn(q), turn(k)
-
-
-def _kernel(
-    interleaved: bool,
-    q: Queries,
-    k: Keys,
-    positions: Int[Array, " rows"],
-    frequencies: Frequencies,
-    magnitude: Float[Array, ""],
-) -> tuple[Queries, Keys]:
-    results = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (q, k)]
-    q, k = native.call("rope", results)(q, k, positions, frequencies, magnitude, interleaved=interleaved)
-    return q, k

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 
 
-def rowwise(function: Callable[..., Any], live: Bool[Array, " rows"], mode: Mode, *rows: Any) -> Any:
+def rowwise(function: Callable[..., Any], live: Bool[Array, " rows"], backend: Backend, *rows: Any) -> Any:
     """`vmap(function)(*rows)`, where what padding gives is unspecified.
 
-    XLA orders a reduction by the shape of the whole array. So the native mode compiles the function
-    once, for one row, and loops; the condition skips padding and keeps neighbours from fusing into it.
+    XLA orders a reduction by the shape of the whole array. So a batch-invariant back end compiles the
+    function once, for one row, and loops; the condition skips padding and keeps neighbours from fusing in.
     """
-    if not mode.native:
+    if not backend.batch_invariant:
         return jax.vmap(function)(*rows)
     shapes = jax.eval_shape(function, *jax.tree.map(lambda a: a[0], rows))
 

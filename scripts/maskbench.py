@@ -22,7 +22,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 import jaxir
-from jaxir.api.load import choose_mode
+from jaxir.api.backends import choose_backend
 from jaxir.errors import SchemaError
 from jaxir.ops.grammar import Tables, advance, initial_state, mask
 from jaxir.schema import Grammar, Vocabulary
@@ -87,12 +87,12 @@ def samples(cases: list[dict[str, Any]], tokenizer: Tokenizer, count: int) -> It
 def replay(tables: Tables, ids: Int[Array, "batch steps"], steps: int) -> Bool[Array, "batch vocab"]:
     """Mask and advance for each token in one loop, as decoding does. Short rows start again."""
 
-    mode = choose_mode("fast")
+    backend = choose_backend("fast")
 
     def body(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         state, tokens = carry[0], ids[:, index]
-        return jnp.where(tokens[:, None] < 0, 0, advance(tables, state, tokens, mode)), mask(
-            tables, state, mode
+        return jnp.where(tokens[:, None] < 0, 0, advance(tables, state, tokens, backend)), mask(
+            tables, state, backend
         )
 
     blank = jnp.zeros((len(ids), len(tables.tokens.length)), bool)

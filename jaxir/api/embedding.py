@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxir import host
+from jaxir.api.backends import choose_backend, default_kv_format
 from jaxir.api.blueprint import Blueprint
-from jaxir.api.load import choose_mode, default_kv_format
 from jaxir.convert.architectures import ARCHITECTURES
 from jaxir.convert.checkpoint import Checkpoint, Metadata
 from jaxir.convert.documents import DOCUMENT_KEY
@@ -25,26 +25,26 @@ from jaxir.media.embedding.bert_files import read_bert_folder, read_bert_gguf
 from jaxir.media.embedding.causal import CausalNetwork, without_output_matrix
 from jaxir.media.embedding.embedder import Embedder, Network
 from jaxir.media.embedding.recipe import POOLINGS, Pooling, Recipe, folder_recipe, gguf_recipe
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 
 Opened = tuple[Network, Metadata, Recipe]
 
 
 def open_embedder(source: ModelSource, precision: str, pooling: Pooling | None) -> Embedder:
-    mode = choose_mode(precision)
+    backend = choose_backend(precision)
     if pooling not in (None, *POOLINGS):
         raise JaxirError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
     if (task := task_of(path := locate(source))) and task is not EMBED:
         raise task.refusal(source, EMBED)
     opener = _open_folder if path.is_dir() and not is_orbax(path) else _open_file
-    network, metadata, recipe = opener(source, path, mode, default_kv_format(mode, precision))
+    network, metadata, recipe = opener(source, path, backend, default_kv_format(backend, precision))
     return Embedder(network, metadata, replace(recipe, pooling=pooling or recipe.pooling))
 
 
-def _open_folder(source: ModelSource, path: Path, mode: Mode, kv_format: str) -> Opened:
+def _open_folder(source: ModelSource, path: Path, backend: Backend, kv_format: str) -> Opened:
     recipe, folder = folder_recipe(path)
     if task_of(folder) is EMBED:
-        bert, metadata = read_bert_folder(folder, mode, named_type(source))
+        bert, metadata = read_bert_folder(folder, backend, named_type(source))
         return BertNetwork(bert), metadata, recipe
     config = read_config(folder)
     if (kind := config.text("model_type")) not in [
@@ -53,27 +53,27 @@ def _open_folder(source: ModelSource, path: Path, mode: Mode, kv_format: str) ->
         raise _unsupported(source, kind)
     config.require("is_causal", True)
     with _read_with_or_without_head(folder) as checkpoint:
-        return _causal(checkpoint, mode, kv_format), checkpoint.metadata, recipe
+        return _causal(checkpoint, backend, kv_format), checkpoint.metadata, recipe
 
 
-def _open_file(source: ModelSource, path: Path, mode: Mode, kv_format: str) -> Opened:
+def _open_file(source: ModelSource, path: Path, backend: Backend, kv_format: str) -> Opened:
     checkpoint = open_checkpoint(path)
     metadata, recipe = checkpoint.metadata, gguf_recipe(checkpoint)
     kind = str(metadata.get("general.architecture"))
     if kind == "bert" and DOCUMENT_KEY not in metadata:
-        return BertNetwork(read_bert_gguf(checkpoint, mode)), metadata, recipe
+        return BertNetwork(read_bert_gguf(checkpoint, backend)), metadata, recipe
     if "bert" in kind and DOCUMENT_KEY not in metadata:
         raise _unsupported(source, kind)
     if (name := hub_name(source)) and path.is_relative_to(host.cache_folder() / "models"):
         recipe, _ = folder_recipe(locate(name["repository"], weights=False))  # which converting left behind
-    return _causal(checkpoint, mode, kv_format), metadata, recipe
+    return _causal(checkpoint, backend, kv_format), metadata, recipe
 
 
-def _causal(checkpoint: Checkpoint, mode: Mode, kv_format: str) -> CausalNetwork:
+def _causal(checkpoint: Checkpoint, backend: Backend, kv_format: str) -> CausalNetwork:
     checkpoint, plan = open_model(checkpoint)
     plan = without_output_matrix(plan)
-    admit([Blueprint(checkpoint, plan, mode, kv_format, widen=False).footprint()], 1, None)
-    return CausalNetwork(pack_model(checkpoint, plan, mode, kv_format))
+    admit([Blueprint(checkpoint, plan, backend, kv_format, widen=False).footprint()], 1, None)
+    return CausalNetwork(pack_model(checkpoint, plan, backend, kv_format))
 
 
 @contextmanager

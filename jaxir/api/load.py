@@ -4,9 +4,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
-import jax
-from jax.sharding import Mesh
-
+from jaxir.api.backends import BackendName, choose_backend, default_kv_format
 from jaxir.api.blueprint import Blueprint
 from jaxir.api.llm import LLM
 from jaxir.api.mesh import MeshSource, make_mesh
@@ -25,11 +23,8 @@ from jaxir.engine.speculation.drafters import DraftFunction, check_vocabulary, r
 from jaxir.engine.speculation.policy import Policy
 from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError
-from jaxir.host import check_not_forked
 from jaxir.media.vision.tiling import TILE_MARKER
-from jaxir.ops import native
 from jaxir.ops.cache import CACHE_FORMATS
-from jaxir.ops.mode import Mode
 from jaxir.text import Tokenizer
 from jaxir.text.lexicon import Lexicon
 from jaxir.text.vocabulary import PREFIX
@@ -51,6 +46,7 @@ def load(
     mesh: MeshSource | None = None,
     weights: Literal["packed", "bf16"] = "packed",
     mmproj: ModelSource | None = None,
+    backend: BackendName | None = None,
 ) -> LLM:
     """Load a GGUF file, a Hugging Face or Orbax folder, or a hub model: "org/name" or "org/name:Q4_K_M".
 
@@ -69,9 +65,10 @@ def load(
         weights: "bf16" widens quantised matrices as they are loaded. "packed" keeps them as stored.
         mmproj: The image encoder: llama.cpp's projector file, or a folder or hub name that has it. A model
             that can see finds its own, in its folder or repository or beside its file.
+        backend: "cpu" and "cuda" are jaxir's kernels, and "xla" is plain XLA. By default, the device's best.
     """
-    mode = choose_mode(precision, None if mesh is None else make_mesh(mesh))
-    cache_format = kv_format or default_kv_format(mode, precision)
+    chosen = choose_backend(precision, None if mesh is None else make_mesh(mesh), backend)
+    cache_format = kv_format or default_kv_format(chosen, precision)
     if cache_format not in tuple(CACHE_FORMATS):
         raise JaxirError(f"kv_format must be one of {', '.join(CACHE_FORMATS)}, not {kv_format!r}")
     for name, value in (("ctx", ctx), ("cache_bytes", cache_bytes)):
@@ -82,11 +79,11 @@ def load(
 
     policy = Policy.parse(draft_policy)
 
-    target = Blueprint(*open_model(source, ir), mode, cache_format, widen=weights == "bf16")
+    target = Blueprint(*open_model(source, ir), chosen, cache_format, widen=weights == "bf16")
     footprints, small, drafter = [target.footprint()], None, None
     if isinstance(draft, str | os.PathLike) and draft != "ngram":
         with naming("the draft model"):
-            small = Blueprint(*open_model(draft, None), mode, cache_format, target.widen)
+            small = Blueprint(*open_model(draft, None), chosen, cache_format, target.widen)
         check_vocabulary(*(Lexicon(each.checkpoint.metadata, each.plan.vocab) for each in (target, small)))
         # Its cache comes on top of the target's, so that it does not shorten the context.
         footprints.append(
@@ -96,7 +93,7 @@ def load(
         drafter = request_draft(draft)
 
     vision = _vision(source, mmproj, target)  # which takes its memory before the cache is sized
-    admission, pages = admit(footprints, ctx, cache_bytes, mode.mesh)
+    admission, pages = admit(footprints, ctx, cache_bytes, chosen.mesh)
     runner = target.build(admission.effective_ctx, pages, admission.states)
     drafts = small.build(min(runner.ctx, small.plan.ctx), pages, admission.states) if small else drafter
     return LLM(runner, admission, Defaults(drafts, policy), vision, paths_among(source, ir, draft, mmproj))
@@ -113,7 +110,7 @@ def _vision(
         return None
     from jaxir.media.vision.reading import read_vision
 
-    vision = read_vision(locate_projector(mmproj), replace(target.mode, mesh=None), named_type(mmproj))
+    vision = read_vision(locate_projector(mmproj), replace(target.backend, mesh=None), named_type(mmproj))
     if not takes_images:
         raise JaxirError(f"{mmproj} is for a model with the token {TILE_MARKER}, which this one lacks")
     if vision.tower.outputs != (width := target.plan.embedding_width):
@@ -130,18 +127,3 @@ def load_tokenizer(source: ModelSource) -> Tokenizer:
     if orbax_reader.is_orbax(path):
         path /= orbax_reader.METADATA
     return Tokenizer(vocabulary_metadata(path, None) if path.is_dir() else read_gguf(path).metadata)
-
-
-def choose_mode(precision: str, mesh: Mesh | None = None) -> Mode:
-    check_not_forked()
-    if precision not in ("fast", "exact"):
-        raise JaxirError(f'precision must be "fast" or "exact", not {precision!r}')
-    if (mesh.devices.flat[0].platform if mesh else jax.default_backend()) != "cpu":
-        return Mode(activations="bf16" if precision == "fast" else "f32", mesh=mesh)
-    if mesh is None and native.available():
-        return Mode(native=True, activations="int8" if precision == "fast" else "f32")
-    return Mode(mesh=mesh)
-
-
-def default_kv_format(mode: Mode, precision: str) -> str:
-    return "f32" if precision == "exact" else "bf16" if mode.activations == "bf16" else "f16"

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from jaxir.api.load import choose_mode, default_kv_format
+from jaxir.api.backends import choose_backend, default_kv_format
 from jaxir.convert.sources import ModelSource
 from jaxir.convert.tasks import DETECT, EMBED, SPEAK, TRANSCRIBE
 from jaxir.media.embedding.embedder import Embedder
@@ -20,8 +20,8 @@ def load_transcriber(
     """Load a Whisper model: a folder, "org/name", or "org/name:Q8_0" to quantise its matrices."""
     from jaxir.media.whisper.transcriber import Transcriber
 
-    mode = choose_mode(precision)
-    return Transcriber(source, mode, default_kv_format(mode, precision))
+    backend = choose_backend(precision)
+    return Transcriber(source, backend, default_kv_format(backend, precision))
 
 
 def load_detector(
@@ -30,7 +30,7 @@ def load_detector(
     """Load a DETR model with a ResNet backbone: a folder, or "org/name"."""
     from jaxir.media.detection.detector import Detector
 
-    return Detector(source, choose_mode(precision))
+    return Detector(source, choose_backend(precision))
 
 
 def load_speaker(
@@ -39,7 +39,7 @@ def load_speaker(
     """Load a Piper voice: "rhasspy/piper-voices:NAME", an .onnx or .onnx.json file, or a folder with one."""
     from jaxir.media.speak.speaker import Speaker
 
-    return Speaker(source, choose_mode(precision))
+    return Speaker(source, choose_backend(precision))
 
 
 def load_embedder(

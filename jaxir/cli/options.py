@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from jaxir.api.backends import BackendName
 from jaxir.api.llm import LLM
 from jaxir.api.load import load
 from jaxir.convert.model_files import model_files
@@ -34,6 +35,9 @@ def loader(
         Literal["packed", "bf16"], Option(help="bf16 widens quantised matrices as they are loaded.")
     ] = "packed",
     mmproj: Annotated[str | None, Option(help="The image encoder, where the model has not its own.")] = None,
+    backend: Annotated[
+        BackendName | None, Option(help="jaxir's kernels, or plain XLA. [default: the device's best]")
+    ] = None,
 ) -> Loader:
     """Loading is put off, so that a command can check its other input first."""
     return functools.partial(
@@ -49,6 +53,7 @@ def loader(
         mesh=mesh,
         weights=weights,
         mmproj=mmproj,
+        backend=backend,
     )
 
 

@@ -158,7 +158,7 @@ class Burst(NamedTuple):
         """Draw and record a token for each position that is not negative."""
         limits, live, sequence = self.limits, position >= 0, jnp.arange(len(position))
         token, state = self.steering.draw(
-            logits, now.state, position, self.model.mode, pick(limits.forced, now.counts), amend
+            logits, now.state, position, self.model.backend, pick(limits.forced, now.counts), amend
         )
         unscored = jax.tree.map(lambda a: a[:, 0], now.scores)
         scores = jax.lax.cond(limits.wants_logprobs, logprobs, lambda *_: unscored, logits, token)

@@ -108,7 +108,7 @@ def _scan(
         rows, state = admit(model, state, tokens[:, None], (tokens != NO_TOKEN).astype(jnp.int32))
         hidden, state = run_trunk(model, state, rows)
         position = jnp.where(rows.positions[:, 0] >= 0, state.length, -1)
-        drawn, state = Steering(sampler, tables).draw(run_head(model, hidden), state, position, model.mode)
+        drawn, state = Steering(sampler, tables).draw(run_head(model, hidden), state, position, model.backend)
         error = jnp.select([drawn == NO_LEGAL_TOKEN, drawn == NON_FINITE_LOGITS], [DEAD_END, NON_FINITE])
         state = replace(state, error=state.error | error)
         drawn = jnp.maximum(drawn, NO_TOKEN)

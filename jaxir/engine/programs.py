@@ -52,7 +52,7 @@ class Batch(NamedTuple):
 
 def _placed(model: Model, private: Private) -> Private:
     """Left to itself, XLA would lay it out on a mesh differently for each program, and so compile again."""
-    return constrain(private, model.mode.mesh) if model.mode.mesh else private
+    return constrain(private, model.backend.mesh) if model.backend.mesh else private
 
 
 def _privates(model: Model, state: State) -> list[Private]:
@@ -105,7 +105,7 @@ _plain_burst = jax.jit(_burst, donate_argnames="pools")
 
 
 def burst(models: Sequence[Model], *operands: Any) -> Any:
-    return (_native_burst if models[0].mode.native else _plain_burst)(models, *operands)
+    return (_native_burst if models[0].backend.name == "cpu" else _plain_burst)(models, *operands)
 
 
 @jax.jit

@@ -108,7 +108,7 @@ def _read_cache(arrays: Arrays, runner: Runner) -> Cache:
 
 
 def _cache_kind(model: Model) -> str:
-    return json.dumps([_CACHE_LAYOUT, PAGE, model.kv_format, model.mode.activations])
+    return json.dumps([_CACHE_LAYOUT, PAGE, model.kv_format, model.backend.activations])
 
 
 def _checksum(arrays: Arrays) -> str:

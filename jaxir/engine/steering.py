@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxir.ops import grammar as grammars
+from jaxir.ops.backend import Backend
 from jaxir.ops.grammar import Tables
-from jaxir.ops.mode import Mode
 from jaxir.ops.sampling import Logits, Sampler, sample
 from jaxir.trace.state import State
 
@@ -24,11 +24,11 @@ class Steering(NamedTuple):
     sampler: Sampler
     tables: Tables | None
 
-    def masked(self, grammar: Int[Array, "batch grammar_state"], mode: Mode) -> Sampler:
+    def masked(self, grammar: Int[Array, "batch grammar_state"], backend: Backend) -> Sampler:
         if self.tables is None:
             return self.sampler
         return self.sampler._replace(
-            bias=jnp.where(grammars.mask(self.tables, grammar, mode), self.sampler.bias, -jnp.inf)
+            bias=jnp.where(grammars.mask(self.tables, grammar, backend), self.sampler.bias, -jnp.inf)
         )
 
     def draw(
@@ -36,12 +36,12 @@ class Steering(NamedTuple):
         logits: Logits,
         state: State,
         position: Int[Array, " batch"],
-        mode: Mode,
+        backend: Backend,
         forced: Tokens | None = None,
         amend: Callable[[Logits], Logits] | None = None,
     ) -> tuple[Tokens, State]:
         """The token for each position that is not negative, which the grammar then moves past."""
-        sampler = self.masked(state.grammar, mode)
+        sampler = self.masked(state.grammar, backend)
         tokens = sample(logits, sampler, state.tokens, position, amend)
         legal = jnp.take_along_axis(sampler.bias, tokens[:, None], 1)[:, 0] > -jnp.inf
         tokens = jnp.where(legal, tokens, NO_LEGAL_TOKEN)
@@ -50,4 +50,4 @@ class Steering(NamedTuple):
         tokens = jnp.where(position >= 0, tokens, NO_TOKEN)
         if self.tables is None:
             return tokens, state
-        return tokens, replace(state, grammar=grammars.advance(self.tables, state.grammar, tokens, mode))
+        return tokens, replace(state, grammar=grammars.advance(self.tables, state.grammar, tokens, backend))

@@ -13,4 +13,4 @@ def model_digest(llm: LLM) -> str:
 
 
 def arithmetic(llm: LLM) -> dict[str, Any]:
-    return {"ctx": llm.ctx, "activations": llm.model.mode.activations, "kv_format": llm.model.kv_format}
+    return {"ctx": llm.ctx, "activations": llm.model.backend.activations, "kv_format": llm.model.kv_format}

@@ -49,7 +49,7 @@ def bytes_per_step(model: Model) -> int:
 def memory_bandwidth(model: Model) -> float:
     """The most bytes a second that the model's devices are seen to read."""
     devices = jax.tree.leaves(model)[0].devices()
-    device, size = min(devices, key=str), min(PROBE_BYTES, free_memory(model.mode.mesh)[0] // 2)
+    device, size = min(devices, key=str), min(PROBE_BYTES, free_memory(model.backend.mesh)[0] // 2)
     if device.platform == "cpu":
         return host_bandwidth(host.thread_count(), size)
     return len(devices) * device_bandwidth(device, size)

@@ -70,7 +70,7 @@ class Attention(nnx.Module):
     """`marks` are positions that are added to what queries and keys are made from, but not values."""
 
     def __init__(self, weights: Weights, names: AttentionNames, blocks: Blocks) -> None:
-        self.mode, self.heads = weights.mode, blocks.heads
+        self.backend, self.heads = weights.backend, blocks.heads
         self.query, self.key, self.value, self.output = (
             Linear(weights, name, blocks.width, blocks.width) for name in names[:4]
         )
@@ -86,9 +86,9 @@ class Attention(nnx.Module):
             if memory is None:
                 k, v = self.keys_and_values(x, live, layer, marks)
                 own = memorise(k[None], v[None], live.sum(1, dtype=jnp.int32))
-                seen = full_attention(q, live, own, 0, self.mode)
+                seen = full_attention(q, live, own, 0, self.backend)
             else:
-                seen = full_attention(q, live, memory, layer, self.mode)
+                seen = full_attention(q, live, memory, layer, self.backend)
             return self.output(seen.reshape(x.shape), layer, live)
 
         return self.residual(x, layer, part)

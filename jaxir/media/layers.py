@@ -26,7 +26,7 @@ class Linear(nnx.Module):
     """Reads `NAME.weight`, and `NAME.bias` if there is one."""
 
     def __init__(self, weights: Weights, name: str, inputs: int, outputs: int) -> None:
-        self.mode = weights.mode
+        self.backend = weights.backend
         self.matrix = nnx.Param(weights.matrices(f"{name}.weight", outputs, inputs))
         has_bias = weights.has(f"{name}.bias")
         self.bias = nnx.Param(jnp.asarray(weights.arrays(f"{name}.bias", outputs))) if has_bias else None
@@ -37,17 +37,17 @@ class Linear(nnx.Module):
         """Rows that are not live cost the kernels nothing."""
         rows = x.reshape(-1, x.shape[-1])
         choice = jnp.zeros(len(rows), jnp.int32) if live is None else jnp.where(live.ravel(), 0, -1)
-        (y,) = linear(rows, (self.matrix.get_value(),), layer, choice, self.mode)
+        (y,) = linear(rows, (self.matrix.get_value(),), layer, choice, self.backend)
         y = y if self.bias is None else y + self.bias[...][layer][None]
         return y.reshape(*x.shape[:-1], -1)
 
 
 class LayerNorm(nnx.Module):
     def __init__(self, weights: Weights, name: str, width: int, eps: float) -> None:
-        self.mode, self.eps = weights.mode, eps
+        self.backend, self.eps = weights.backend, eps
         self.gain = nnx.Param(jnp.asarray(weights.arrays(f"{name}.weight", width)))
         self.bias = nnx.Param(jnp.asarray(weights.arrays(f"{name}.bias", width)))
 
     def __call__(self, x: Float[Array, "*rows width"], layer: Index = 0) -> Float[Array, "*rows width"]:
         gain, bias = self.gain[...][layer], self.bias[...][layer]
-        return norm(x.reshape(-1, len(gain)), gain, bias, self.eps, self.mode).reshape(x.shape)
+        return norm(x.reshape(-1, len(gain)), gain, bias, self.eps, self.backend).reshape(x.shape)

@@ -6,11 +6,11 @@ from jaxir.convert.sources import ModelSource, locate, named_type
 from jaxir.convert.tasks import Task, require
 from jaxir.errors import JaxirError
 from jaxir.media.weights import Weights
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 
 
-def open_folder(source: ModelSource, task: Task, mode: Mode) -> tuple[Config, Weights]:
+def open_folder(source: ModelSource, task: Task, backend: Backend) -> tuple[Config, Weights]:
     require(path := locate(source), task, source)
     if not path.is_dir():
         raise JaxirError(f"{path} is a GGUF file, and this kind of model is read only from safetensors")
-    return read_config(path), Weights(path, stored_tensors(path), mode, named_type(source))
+    return read_config(path), Weights(path, stored_tensors(path), backend, named_type(source))

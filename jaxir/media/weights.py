@@ -13,7 +13,7 @@ from jaxir.convert.checkpoint import Tensor
 from jaxir.convert.packing import pack_stack
 from jaxir.convert.widening import loadable
 from jaxir.errors import JaxirError
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 from jaxir.ops.packed import Stack
 
 
@@ -21,7 +21,7 @@ from jaxir.ops.packed import Stack
 class Weights:
     path: Path
     tensors: Mapping[str, Tensor]
-    mode: Mode
+    backend: Backend
     storage: gguf.GGMLQuantizationType | None = None
     """What matrices are converted to as they load, where their rows hold whole blocks of it."""
     prefixes: tuple[str, ...] = ("",)
@@ -54,7 +54,7 @@ class Weights:
     def matrices(self, name: str, rows: int, columns: int) -> Stack:
         """Axes after the first may be apart in the file, as those of a convolution are."""
         tensors = [self._matrix(tensor, rows, columns) for tensor in self._each(name, (rows, columns))]
-        return pack_stack(tensors, (1, rows, columns), tiled=self.mode.native)
+        return pack_stack(tensors, (1, rows, columns), tiled=self.backend.tiled)
 
     def _matrix(self, tensor: Tensor, rows: int, columns: int) -> Tensor:
         storage = self.storage

@@ -58,7 +58,7 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads, chunks: Valu
         frame.number(attributes["scale"]),
         frame.number(attributes.get("softcap")),
         _extras(frame, step, by_turns),
-        frame.model.mode,
+        frame.model.backend,
         sink_logits=frame.optional(step, "sink_logits"),
         chunk=attributes.get("chunk") or 0,
     )

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxir.ir import parse_expr
-from jaxir.ops.fused import Gated, Normed, fused_linear
+from jaxir.ops.fused import Gated, Normed, fused_linear, fuses
 from jaxir.ops.norm import norm
 from jaxir.ops.rope import rope as rotate
 from jaxir.ops.rowwise import rowwise
@@ -35,7 +35,7 @@ class Silu:
 
 
 def _defers(frame: Frame, step: Step) -> bool:
-    return step.deferred and frame.model.mode.native
+    return step.deferred and fuses(frame.model.backend)
 
 
 def embedding(frame: Frame, step: Step, tokens: Int[Array, " rows"]) -> Value:
@@ -56,7 +56,7 @@ def linear(frame: Frame, step: Step, x: Value | Normed | Gated) -> tuple[Value, 
     steps = (step, *step.siblings)
     stacks = tuple(frame.model.matrices[each.places["weight"].name] for each in steps)
     member = frame.number(step.places["weight"].member)
-    multiply = partial(fused_linear, x, stacks, member, frame.choice, frame.model.mode)
+    multiply = partial(fused_linear, x, stacks, member, frame.choice, frame.model.backend)
     if _defers(frame, step):
         return Product(multiply)
     return tuple(_add_bias(frame, each, y) for each, y in zip(steps, multiply(), strict=True))
@@ -93,13 +93,14 @@ def split(frame: Frame, step: Step, x: Value) -> tuple[Value, ...]:
 
 
 def normalise(frame: Frame, step: Step, x: Value) -> Value | Normed:
-    gain = frame.array(step, "weight")
+    name, index = step.places["weight"]
+    gains, member = frame.model.arrays[name], frame.number(index)
     if offset := step.node.attributes.get("weight_offset"):
-        gain += frame.number(offset)
+        gains, member = gains[member][None] + frame.number(offset), 0
     eps = frame.number(step.node["eps"])
-    if _defers(frame, step) and len(gain) == x.shape[1]:
-        return Normed(x, gain, jnp.float32(eps))
-    return norm(x, gain, frame.optional(step, "bias"), eps, frame.model.mode)
+    if _defers(frame, step) and gains.shape[1] == x.shape[1]:
+        return Normed(x, gains, member, jnp.float32(eps))
+    return norm(x, gains[member], frame.optional(step, "bias"), eps, frame.model.backend)
 
 
 def gelu(frame: Frame, step: Step, x: Value) -> Value:
@@ -111,7 +112,7 @@ def affine(frame: Frame, step: Step, x: Value) -> Value:
 
 
 def rms_row(frame: Frame, step: Step, x: Value) -> Value:
-    squares = rowwise(lambda row: jnp.square(row).mean(keepdims=True), frame.live, frame.model.mode, x)
+    squares = rowwise(lambda row: jnp.square(row).mean(keepdims=True), frame.live, frame.model.backend, x)
     return jnp.sqrt(squares + frame.number(step.node["eps"]))
 
 
@@ -130,7 +131,7 @@ def rope(frame: Frame, step: Step, q: Value, k: Value, positions: Int[Array, " r
         _frequencies(frame, step),
         frame.number(node["attn_factor"]),
         node["pairing"] == "interleaved",
-        frame.model.mode,
+        frame.model.backend,
     )
     return tuple(
         jnp.concatenate([new, old[:, new.shape[1] :]], 1).reshape(len(q), -1)

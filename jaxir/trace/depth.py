@@ -44,7 +44,7 @@ def choose_depth(frame: Frame, step: Step, x: Value) -> tuple[Value, Value]:
         best = logits.argmax(keepdims=True)
         return best.astype(jnp.float32) + 1, jax.nn.softmax(logits)[best]
 
-    return rowwise(choose, frame.live, frame.model.mode, frame.multiply(x, step, "weight"))
+    return rowwise(choose, frame.live, frame.model.backend, frame.multiply(x, step, "weight"))
 
 
 def depth_start(frame: Frame, step: Step, x: Value) -> tuple[Value, Value, Value]:

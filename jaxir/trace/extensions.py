@@ -22,11 +22,11 @@ def slice_columns(frame: Frame, step: Step, x: Value) -> Value:
 
 def unit_rms(frame: Frame, step: Step, x: Value) -> Value:
     gain = jnp.ones(step.node["group"], jnp.float32)
-    return norm(x, gain, None, frame.number(step.node["eps"]), frame.model.mode)
+    return norm(x, gain, None, frame.number(step.node["eps"]), frame.model.backend)
 
 
 def experts(frame: Frame, step: Step, x: Value, routed: Value) -> Value:
-    node, mode = step.node, frame.model.mode
+    node, backend = step.node, frame.model.backend
 
     def project(rows: Value, part: str, choice: Int[Array, " rows"]) -> Value:
         y = frame.multiply(rows, step, f"{part}.weight", choice)
@@ -40,7 +40,7 @@ def experts(frame: Frame, step: Step, x: Value, routed: Value) -> Value:
 
     logits = project(routed, "router", frame.choice)
     routing = Routing(node["top_k"], sigmoid=False, renormalise=True)
-    chosen, gates = rowwise(partial(choose_experts, bias=None, routing=routing), frame.live, mode, logits)
+    chosen, gates = rowwise(partial(choose_experts, bias=None, routing=routing), frame.live, backend, logits)
     if "scales" in step.places:
         gates *= frame.array(step, "scales")[chosen]
     return mix_experts(frame, x, chosen, gates, expert)

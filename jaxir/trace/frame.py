@@ -79,7 +79,7 @@ class Frame:
         """`x` times the matrix in that role of the step, or the one that each row chooses."""
         name, index = step.places[role]
         choice = self.choice if choice is None else choice
-        return linear(x, (self.model.matrices[name],), self.number(index), choice, self.model.mode)[0]
+        return linear(x, (self.model.matrices[name],), self.number(index), choice, self.model.backend)[0]
 
 
 Rule = Callable[..., Any]

@@ -1,7 +1,7 @@
 """Finds the steps that a neighbouring product can take over.
 
-They stay in the plan, marked as deferred. On the native path such a step hands its operands to its only
-reader, so a norm or a SiLU gate runs within the next product, and a product within the sum that follows.
+They stay in the plan, marked as deferred. Where the back end fuses, such a step hands its operands to its
+only reader, so a norm or a SiLU gate runs within the next product, and a product within the sum that follows.
 """
 
 from collections.abc import Container, Sequence

@@ -18,7 +18,7 @@ def moe_ffn(frame: Frame, step: Step, x: Value) -> Value:
     groups = (node["groups"]["n"], node["groups"]["top"]) if node["groups"] else ()
     routing = Routing(node["top_k"], node["scoring"] == "sigmoid", node["gate_norm"] == "renorm", *groups)
     choose = partial(choose_experts, bias=frame.optional(step, "selection_bias"), routing=routing)
-    chosen, gates = rowwise(choose, frame.live, frame.model.mode, frame.multiply(x, step, "router"))
+    chosen, gates = rowwise(choose, frame.live, frame.model.backend, frame.multiply(x, step, "router"))
 
     def expert(rows: Value, choice: Int[Array, " rows"]) -> Value:
         gate, up = (frame.multiply(rows, step, f"experts.{role}", choice) for role in ("gate", "up"))
@@ -37,7 +37,7 @@ def mix_experts(
     """Give a copy of each row to each expert that it chose, and sum what they make of it by the gates."""
     choice = jnp.where(frame.live[:, None], chosen, -1).ravel()
     outputs = expert(jnp.repeat(x, chosen.shape[1], 0), choice).reshape(*gates.shape, -1)
-    return rowwise(lambda g, y: (g[:, None] * y).sum(0), frame.live, frame.model.mode, gates, outputs)
+    return rowwise(lambda g, y: (g[:, None] * y).sum(0), frame.live, frame.model.backend, gates, outputs)
 
 
 def empty_bank(rows: int, kind: Kind) -> Bank:
@@ -64,7 +64,7 @@ def depth_attend(frame: Frame, step: Step, bank: Bank, *more: Value) -> Value:
         present = (index < filled) | (index >= len(entries))
         return attend_over_depth(jnp.where(present[:, None], sources, 1), present, query, eps)
 
-    return rowwise(mix, frame.live, frame.model.mode, *bank, *more)
+    return rowwise(mix, frame.live, frame.model.backend, *bank, *more)
 
 
 RULES: dict[str, Rule] = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import jax
 from jaxtyping import Array, Float
 
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 from jaxir.ops.packed import Stack
 from jaxir.text.lexicon import Lexicon
 from jaxir.trace.plan import Plan
@@ -19,9 +19,9 @@ class Model:
     matrices: dict[str, Stack]
     arrays: dict[str, Float[Array, "members size"]]
     plan: Plan = field(metadata={"static": True})
-    mode: Mode = field(metadata={"static": True})
+    backend: Backend = field(metadata={"static": True})
     kv_format: str = field(metadata={"static": True})
     lexicon: Lexicon = field(metadata={"static": True})
 
     def __repr__(self) -> str:
-        return f"<Model of {self.plan.document!r}, {self.mode}, {self.kv_format} cache>"
+        return f"<Model of {self.plan.document!r}, {self.backend}, {self.kv_format} cache>"

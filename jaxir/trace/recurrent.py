@@ -33,10 +33,10 @@ def recur(frame: Frame, step: Step, *inputs: Value) -> Value:
 
 def _method(frame: Frame, step: Step) -> Callable[..., tuple[Tensors, Array]]:
     """A kernel, where one fits."""
-    node, native = step.node, frame.model.mode.native
-    if native and node.op == "conv1d_causal":
+    node, kernels = step.node, frame.model.backend.kernels
+    if kernels.convolution and node.op == "conv1d_causal":
         return _by_convolution
-    if native and node.op == "recurrence" and (rule := as_delta_rule(parse_recurrence(node))):
+    if kernels.delta_rule and node.op == "recurrence" and (rule := as_delta_rule(parse_recurrence(node))):
         return partial(_by_delta_rule, rule)
     return _by_rows
 
@@ -51,7 +51,7 @@ def _by_rows(
         tuple(x.reshape(*shape, -1) for x in inputs),
         frame.rows.sequence,
         frame.live.reshape(shape),
-        frame.model.mode,
+        frame.model.backend,
     )
     return {tensor: array.at[:, layer].set(states[tensor]) for tensor, array in stored.items()}, out
 
@@ -61,7 +61,7 @@ def _by_convolution(
 ) -> tuple[Tensors, Array]:
     weight, bias = frame.array(step, "weight"), frame.optional(step, "bias")
     updated, y = convolve(
-        stored["x"], layer, _sequences(frame), inputs[0], weight, frame.model.mode, _apart(frame)
+        stored["x"], layer, _sequences(frame), inputs[0], weight, frame.model.backend, _apart(frame)
     )
     return {"x": updated}, y if bias is None else y + bias[None]
 
@@ -69,7 +69,7 @@ def _by_convolution(
 def _by_delta_rule(
     rule: DeltaRule, frame: Frame, step: Step, stored: Tensors, layer: Index, inputs: Sequence[Value]
 ) -> tuple[Tensors, Array]:
-    recurrence, weights, mode = parse_recurrence(step.node), _weights(frame, step), frame.model.mode
+    recurrence, weights, backend = parse_recurrence(step.node), _weights(frame, step), frame.model.backend
     [(name, states)] = stored.items()
 
     def prepare(*rows: Row) -> Tensors:
@@ -83,9 +83,9 @@ def _by_delta_rule(
         tensors = prepare(*rows) | {rule.recalled.name: recalled.reshape(rule.recalled.shape)}
         return _assign(rule.after, tensors, recurrence)[recurrence.readout.target.name]
 
-    prepared = rowwise(terms, frame.live, mode, *inputs)
-    updated, out = delta_rule(states, layer, _sequences(frame), prepared, mode, _apart(frame))
-    return {name: updated}, rowwise(finish, frame.live, mode, out, *inputs) if rule.after else out
+    prepared = rowwise(terms, frame.live, backend, *inputs)
+    updated, out = delta_rule(states, layer, _sequences(frame), prepared, backend, _apart(frame))
+    return {name: updated}, rowwise(finish, frame.live, backend, out, *inputs) if rule.after else out
 
 
 def _sequences(frame: Frame) -> Int[Array, " rows"]:

@@ -76,7 +76,7 @@ def keeping_placement(rules: Mapping[str, Rule]) -> dict[str, Rule]:
 
 
 def _run_placed(rule: Rule, frame: Frame, step: Step, *inputs: Any) -> Any:
-    mesh, before = frame.model.mode.mesh, frame.state
+    mesh, before = frame.model.backend.mesh, frame.state
     if mesh is None:
         return rule(frame, step, *inputs)
     if step.node.op == "attention":  # queries go with their rows; every copy of the pool stores all rows

@@ -4,30 +4,30 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxir.ops.backend import XLA, Backend
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.masks import mask
 from jaxir.ops.grammar.walk import Cursor, State, Tables, advance, find_move, read_byte
-from jaxir.ops.mode import PLAIN, Mode
 
 _LONGEST = 128  # bytes
 _Lanes = Int[Array, " batch"]
 
 
 def forced_tokens(
-    tables: Tables, state: State, wanted: Bool[Array, " batch"], count: int, mode: Mode = PLAIN
+    tables: Tables, state: State, wanted: Bool[Array, " batch"], count: int, backend: Backend = XLA
 ) -> Int[Array, "batch count"]:
     """That text as the longest tokens that spell it, then -1. A model is free to spell it otherwise."""
     lengths = tables.tokens.length
 
     def spell(carry: tuple[Array, _Lanes, State, Array]) -> tuple[Array, _Lanes, State, Array]:
         index, left, state, tokens = carry
-        usable = jnp.where(mask(tables, state, mode) & (lengths[None] <= left[:, None]), lengths[None], 0)
+        usable = jnp.where(mask(tables, state, backend) & (lengths[None] <= left[:, None]), lengths[None], 0)
         longest = usable.max(1)
         token = jnp.where(
             (usable == longest[:, None]) & (usable > 0), jnp.arange(len(lengths))[None], -1
         ).max(1)
         left = jnp.where(token >= 0, left - longest, 0)
-        return index + 1, left, advance(tables, state, token, mode), tokens.at[:, index].set(token)
+        return index + 1, left, advance(tables, state, token, backend), tokens.at[:, index].set(token)
 
     start = (
         jnp.int32(0),

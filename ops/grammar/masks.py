@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxir.ops import native
+from jaxir.ops.backend import XLA, Backend
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.layout import Column, Kind
 from jaxir.ops.grammar.walk import Cursor, State, Tables, Tokens, find_move, is_complete, take, walk
-from jaxir.ops.mode import PLAIN, Mode
 
 LANES = 256
 
@@ -33,12 +32,10 @@ class _Rows(NamedTuple):
     complete: Bool[Array, " batch"]
 
 
-def mask(tables: Tables, state: State, mode: Mode = PLAIN) -> Mask:
+def mask(tables: Tables, state: State, backend: Backend = XLA) -> Mask:
     """The legal tokens of each row. End tokens are legal exactly where the output is complete."""
-    if not mode.native:
-        return _mask(tables, state)
-    result = jax.ShapeDtypeStruct((len(state), len(tables.tokens.kinds)), jnp.bool_)
-    return native.call("mask", result)(state.reshape(len(state), layout.STATE_SIZE), *jax.tree.leaves(tables))
+    kernel = backend.kernels.mask
+    return kernel(tables, state, backend) if kernel else _mask(tables, state)
 
 
 @jax.jit

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped, UInt8
 
-from jaxir.ops import native
+from jaxir.ops.backend import XLA, Backend
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.layout import Column
-from jaxir.ops.mode import PLAIN, Mode
 
 State = Int[Array, "batch state"]
 Lanes = Int[Array, "..."]
@@ -81,13 +80,10 @@ def initial_state(batch: int) -> State:
     return jnp.zeros((batch, layout.STATE_SIZE), jnp.int32)
 
 
-def advance(tables: Tables, state: State, tokens: Int[Array, " batch"], mode: Mode = PLAIN) -> State:
+def advance(tables: Tables, state: State, tokens: Int[Array, " batch"], backend: Backend = XLA) -> State:
     """The states after these tokens. An end token, a rejected one or one out of range changes nothing."""
-    if not mode.native:
-        return _advance(tables, state, tokens)
-    result = jax.ShapeDtypeStruct((len(tokens), layout.STATE_SIZE), jnp.int32)
-    operands = state.reshape(result.shape), tokens.astype(jnp.int32), *jax.tree.leaves(tables)
-    return native.call("advance", result)(*operands)
+    kernel = backend.kernels.advance
+    return kernel(tables, state, tokens, backend) if kernel else _advance(tables, state, tokens)
 
 
 @jax.jit

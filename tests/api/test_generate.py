@@ -31,9 +31,9 @@ def pages_in_use(llm):
     return pages.capacity - pages.free
 
 
-@pytest.mark.parametrize("backend", ["native", "plain"])
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_greedy_tokens_and_logprobs_are_those_of_the_logits(tiny_file, backend):
-    llm = models.load(tiny_file, backend, precision="exact")
+    llm = jaxir.load(tiny_file, backend=backend, precision="exact")
     out = llm.generate(PROMPTS[4], max_tokens=40, ignore_eos=True, logprobs=20)
     logits = np.float64(llm.logits(PROMPTS[4] + out.tokens)[32:-1])
     expected = logits - np.log(np.exp(logits).sum(1, keepdims=True))

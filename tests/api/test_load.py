@@ -29,7 +29,7 @@ def test_importing_starts_no_back_end():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "False"
 
 
-@pytest.mark.parametrize("backend", ["native", "plain"])
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_formats_that_change_from_layer_to_layer_stay_packed(tmp_path, backend):
     metadata, tensors = models.llama(layers=3, width=256)
     rng, names = np.random.default_rng(0), ["Q4_K", "Q6_K", "Q5_0", "Q5_K", "Q4_1", "Q5_1", "Q8_0", "Q4_0"]
@@ -39,7 +39,7 @@ def test_formats_that_change_from_layer_to_layer_stay_packed(tmp_path, backend):
     }
     widened = {name: gguf.dequantize(data, storages[name]) for name, data in packed.items()}
     path = models.write(tmp_path / "packed.gguf", metadata, tensors | packed, storages)
-    llm = models.load(path, backend, precision="exact")
+    llm = jaxir.load(path, backend=backend, precision="exact")
     expected = jaxir.load(models.write(tmp_path / "f32.gguf", metadata, tensors | widened), precision="exact")
     models.assert_close(llm.logits(IDS), expected.logits(IDS), 1e-3)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(llm.model)) < 1.05 * path.stat().st_size

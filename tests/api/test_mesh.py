@@ -147,7 +147,7 @@ def test_experts_split_by_features_or_else_one_by_one(tmp_path, mesh, split):
     assert llm.model.matrices["blk.{i}.ffn_down_exps.weight"].split == split
     assert (
         max(meshes.bytes_by_device(llm.model))
-        < 1.05 * path.stat().st_size / llm.model.mode.mesh.shape["tensor"]
+        < 1.05 * path.stat().st_size / llm.model.backend.mesh.shape["tensor"]
     )
     assert_close(llm.logits(IDS[0][:16]), jaxir.load(path, precision="exact").logits(IDS[0][:16]))
 
@@ -178,7 +178,7 @@ def test_other_structures_match_the_interpreter_and_stay_compiled(tmp_path, name
 )
 def test_ways_to_give_a_mesh(path, given, shape):
     model = jaxir.load(path, mesh=given()).model
-    assert dict(model.mode.mesh.shape) == shape
+    assert dict(model.backend.mesh.shape) == shape
     (part,) = model.matrices["output.weight"].parts
     (stored,) = (each.data for each in gguf.GGUFReader(path).tensors if each.name == "output.weight")
     np.testing.assert_array_equal(

@@ -77,9 +77,9 @@ def test_a_stream_gives_what_came_before_and_a_stop_before_them_is_no_error(pois
     assert poisoned.generate("a", logit_bias={POISON: 100}, stop="~").finish_reason == "stop"
 
 
-@pytest.mark.parametrize("backend", ["native", "plain"])
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_other_requests_and_the_prefix_cache_are_untouched(tiny_file, poisoned_file, backend):
-    clean, llm = (models.load(file, backend, ctx=128) for file in (tiny_file, poisoned_file))
+    clean, llm = (jaxir.load(file, backend=backend, ctx=128) for file in (tiny_file, poisoned_file))
     batcher = llm.batcher()
     bad, beside = (batcher.admit(TEXT + end, **SHORT) for end in ("~ and more", "!"))
     batcher.flush()
@@ -99,13 +99,13 @@ def test_pages_that_held_nan_serve_again(tiny, poisoned_file):
     assert llm.generate(TEXT, **SHORT) == tiny.generate(TEXT, **SHORT)
 
 
-@pytest.mark.parametrize("backend", models.quick_and_slow(["native", "plain"], 1))
+@pytest.mark.parametrize("backend", models.quick_and_slow(["cpu", "xla"], 1))
 def test_recurrent_checkpoints_are_untouched(tmp_path, backend):
     document, ids = hybrid_document(), [1, 2, 4, 5] * 10
     weights = reference_weights.random_weights(document, 0)
     weights["token_embd.weight"][3, 0] = np.nan
     models.write_document(tmp_path / "model.gguf", document, weights=weights)
-    llm = models.load(tmp_path / "model.gguf", backend, precision="exact")
+    llm = jaxir.load(tmp_path / "model.gguf", backend=backend, precision="exact")
     with failing():
         llm.score([([*ids, 3, 1], [2])])
     expected = jax.nn.log_softmax(llm.logits([*ids, 1, 1]))[-1, 2]
@@ -124,9 +124,9 @@ def test_a_session_stays_as_it_was(tiny, poisoned):
     np.testing.assert_array_equal(session.forward([6]), tiny.logits([1, 2, 3, 6])[-1:])
 
 
-@pytest.mark.parametrize("backend", models.quick_and_slow(["native", "plain"], 1))
+@pytest.mark.parametrize("backend", models.quick_and_slow(["cpu", "xla"], 1))
 def test_a_rejected_node_changes_nothing_and_an_accepted_one_fails(poisoned_file, backend):
-    llm = models.load(poisoned_file, backend, precision="exact" if backend == "plain" else "fast")
+    llm = jaxir.load(poisoned_file, backend=backend, precision="exact" if backend == "xla" else "fast")
     plain = llm.generate(TEXT, **SHORT)
 
     def draft(ids):

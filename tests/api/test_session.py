@@ -173,7 +173,7 @@ def test_a_saved_session_holds_nothing_of_other_sequences(tiny_file, tmp_path):
 
 
 def test_a_saved_session_opens_under_other_settings(tiny_file, saved):
-    llm = models.load(tiny_file, "plain", precision="exact")
+    llm = jaxir.load(tiny_file, backend="xla", precision="exact")
     assert_close(llm.session().load(saved).forward(IDS[40:50]), llm.logits(IDS[:50])[40:])
 
 

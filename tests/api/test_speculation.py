@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import jaxir
 from jaxir.engine import programs
 from jaxir.engine.speculation.costs import Costs
 from jaxir.ops import verify
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import XLA
 from tests.reference import documents, published
 from tests.support import models
 from tests.support.compilations import compilations
@@ -126,8 +127,8 @@ def test_other_targets(tmp_path, kind):
     models.write_document(
         path := tmp_path / "model.gguf", special[kind]() if kind in special else documents.deep(kind, 4)
     )
-    keywords = {"plain": {"backend": "plain"}, "mesh": {"mesh": "data=2,tensor=2"}}
-    llm = models.load(path, precision="exact", **keywords[kind]) if kind in keywords else jaxir.load(path)
+    keywords = {"plain": {"backend": "xla"}, "mesh": {"mesh": "data=2,tensor=2"}}
+    llm = jaxir.load(path, precision="exact", **keywords[kind]) if kind in keywords else jaxir.load(path)
     prompt, settings = [4, 5, 6, 7], {"max_tokens": 50, "ignore_eos": True}
     expected = llm.generate(prompt, **settings)
     out = llm.generate(
@@ -310,7 +311,7 @@ def test_the_whole_loop_lowers_for_accelerators(tiny_file, monkeypatch):
         raise LoweredError(jax.export.export(flat, platforms=["cuda", "tpu"])(*leaves).mlir_module())
 
     monkeypatch.setattr(programs, "burst", export)
-    monkeypatch.setattr("jaxir.api.load.choose_mode", lambda *_: Mode(activations="bf16"))
+    monkeypatch.setattr("jaxir.api.load.choose_backend", lambda *_: replace(XLA, activations="bf16"))
     with pytest.raises(LoweredError, match="xbf16>") as lowered:
         jaxir.load(tiny_file, draft=tiny_file, draft_policy=TREE).generate("a", schema=["yes", "no"])
     assert "callback" not in str(lowered.value)

@@ -14,7 +14,6 @@ from jaxir.convert.sources import open_checkpoint
 from jaxir.errors import JaxirError
 from jaxir.ir import parse_recurrence
 from jaxir.trace.delta_rule import as_delta_rule
-from tests.support import models
 from tests.support.data import hub_folder, reference
 from tests.support.rwkv_models import as_fla, rwkv_logits, save_rwkv, tiny_weights
 from tests.support.transformers_models import (
@@ -191,7 +190,7 @@ def test_plain_xla_gives_the_same_logits(rwkv_folder, tmp_path):
         (rwkv_folder, rwkv_logits(tiny_weights(), IDS)),
         (tmp_path, reference_logits(qwen)),
     ):
-        llm = models.load(folder, "plain", precision="exact", ctx=64)
+        llm = jaxir.load(folder, backend="xla", precision="exact", ctx=64)
         np.testing.assert_allclose(llm.logits(IDS), expected, atol=1e-4, rtol=0)
 
 

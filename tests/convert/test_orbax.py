@@ -56,7 +56,10 @@ def test_a_checkpoint_opens_natively_and_onto_any_mesh(source, saved, keywords):
 def test_orbax_itself_restores_the_pytree(source, saved):
     import orbax.checkpoint as orbax
 
-    tree, model = orbax.PyTreeCheckpointer().restore(saved / "weights"), models.load(source, "plain").model
+    tree, model = (
+        orbax.PyTreeCheckpointer().restore(saved / "weights"),
+        jaxir.load(source, backend="xla").model,
+    )
     matrices = {name: [part.fields for part in stack.parts] for name, stack in model.matrices.items()}
     jax.tree.map(np.testing.assert_array_equal, tree, {"arrays": model.arrays, "matrices": matrices})
 

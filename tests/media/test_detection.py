@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ from jaxir.convert.tasks import DETECT
 from jaxir.media.detection import detector as detecting
 from jaxir.media.detection.detector import Detector
 from jaxir.media.detection.results import Box
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import XLA
 from tests.support import detectors
 from tests.support.compilations import compilations
 from tests.support.data import reference
@@ -54,12 +55,12 @@ def test_every_size_agrees_with_transformers_in_one_program(detector, theirs, si
 @pytest.mark.slow
 def test_basic_blocks_on_plain_xla(tmp_path):
     theirs, image = detectors.save_tiny(tmp_path, "basic"), blotches(70, 50)
-    found = Detector(tmp_path, Mode()).detect(image, threshold=0)
+    found = Detector(tmp_path, XLA).detect(image, threshold=0)
     detectors.assert_found_as_by(*theirs, image, found, 0, pixels=0.05, score=1e-4)
 
 
 def test_it_lowers_for_accelerators(folder, theirs):
-    leaves, structure = jax.tree.flatten(Detector(folder, Mode(activations="bf16"))._model)
+    leaves, structure = jax.tree.flatten(Detector(folder, replace(XLA, activations="bf16"))._model)
     program = jax.jit(lambda leaves, *rest: detecting._predict(jax.tree.unflatten(structure, leaves), *rest))
     operands = np.zeros((256, 3), np.uint8), np.int32([16, 16]), np.ones((2, 3), np.float32)
     text = jax.export.export(program, platforms=["cuda", "tpu"])(leaves, *operands).mlir_module()

@@ -4,6 +4,7 @@ import re
 import shutil
 import wave
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -19,7 +20,7 @@ from jaxir.media.speak.graph import read_graph
 from jaxir.media.speak.phonemes import sentences
 from jaxir.media.speak.speaker import Speaker
 from jaxir.media.speak.voice import find_voice
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import XLA
 from tests.support import voices
 from tests.support.compilations import compilations
 from tests.support.data import reference
@@ -86,7 +87,7 @@ def test_the_waveform_is_that_of_transformers(model, speaker, monkeypatch, sente
 @pytest.mark.slow
 def test_plain_xla_agrees_in_a_larger_bucket(model, path, monkeypatch):
     sentence = f"{SENTENCE[:-1]}; {SENTENCE}"
-    samples = Speaker(path, Mode()).speak(sentence, seed=0).samples
+    samples = Speaker(path, XLA).speak(sentence, seed=0).samples
     np.testing.assert_allclose(samples, by_transformers(model, monkeypatch, sentence), atol=1e-4)
 
 
@@ -97,7 +98,7 @@ def test_it_lowers_for_accelerators(path):
             module(z, z[:, 0] > 0) for module in (model.flow, model.decoder)
         ]
 
-    leaves, structure = jax.tree.flatten(vits.Vits(read_graph(path), Mode(activations="bf16")))
+    leaves, structure = jax.tree.flatten(vits.Vits(read_graph(path), replace(XLA, activations="bf16")))
     operands = leaves, np.ones(16, np.int32), np.ones((16, 2), np.float32), np.ones((64, 12), np.float32)
     assert (
         "convolution" in jax.export.export(jax.jit(whole), platforms=["cuda", "tpu"])(*operands).mlir_module()

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from jaxir.media.whisper.silence import is_steady
 from jaxir.media.whisper.spectrogram import excerpt, levelled
 from jaxir.media.whisper.transcriber import Transcriber
 from jaxir.media.whisper.windows import Span, cut
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import XLA
 from tests.support import listeners
 from tests.support.compilations import compilations
 from tests.support.data import reference
@@ -86,7 +87,7 @@ def test_a_long_recording_has_the_segments_of_transformers(ours, theirs, seed):
 
 @pytest.mark.slow
 def test_an_english_only_model_on_plain_xla(tmp_path):
-    theirs, ours = listeners.save_tiny(tmp_path, multilingual=False), Transcriber(tmp_path, Mode(), "f32")
+    theirs, ours = listeners.save_tiny(tmp_path, multilingual=False), Transcriber(tmp_path, XLA, "f32")
     result = ours.transcribe(babble(1.5), 16000, timestamps=False)
     assert (list(result.segments[0].tokens), result.language) == (theirs.tokens(babble(1.5)), "en")
     with pytest.raises(JaxirError, match="knows only English"):
@@ -94,7 +95,7 @@ def test_an_english_only_model_on_plain_xla(tmp_path):
 
 
 def test_it_lowers_for_accelerators(folder, theirs):
-    transcriber = Transcriber(folder, Mode(activations="bf16"), "bf16")
+    transcriber = Transcriber(folder, replace(XLA, activations="bf16"), "bf16")
     (leaves, structure), markers = jax.tree.flatten(transcriber._model), transcriber._markers
 
     def whole(leaves, samples, tokens, number, key):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from jaxir.ops.attention import Cells, attention
+from jaxir.ops.backend import XLA
 from jaxir.ops.cache import CACHE_FORMATS, PAGE, Pool
-from jaxir.ops.mode import Mode
+from jaxir.ops.native.backend import CPU
 from tests.support.models import assert_close
 
-NATIVE, PLAIN = Mode(native=True), Mode()
 SHAPES = {  # heads, kv_heads, key_dim, value_dim, window, sinks, softcap
     "grouped": (6, 2, 64, 64, 0, 0, None),
     "odd": (3, 3, 13, 13, 0, 0, None),
@@ -34,14 +34,14 @@ def case(name):
     return q, k, (k if name == "latent" else v)[..., :value_dim]
 
 
-def run(name, format, mode, spans, stale=0):
+def run(name, format, backend, spans, stale=0):
     """Feed two sequences, on shuffled pages, by calls that each take these positions of both."""
     _, kv_heads, key_dim, value_dim, window, sinks, softcap = SHAPES[name]
     pool = Pool.empty(2, kv_heads, key_dim, 0 if name == "latent" else value_dim, 2 * WIDTH, format)
     if stale:
         pool = Pool(pool.keys, pool.key_scales, pool.values + stale, pool.value_scales, format)
     table = jnp.asarray(np.random.default_rng(1).permutation(2 * WIDTH).reshape(2, WIDTH), jnp.int32)
-    attend = attention if mode.native else jax.jit(attention, static_argnums=(10, 12))
+    attend = attention if backend.kernels.attention else jax.jit(attention, static_argnums=(10, 12))
     outputs = []
     for span in spans:
         own = np.tile([*span, -1], (2, 1))  # with a row of padding
@@ -51,7 +51,7 @@ def run(name, format, mode, spans, stale=0):
         cells = Cells(*(jnp.asarray(a, jnp.int32) for a in arrays))
         more = (jnp.asarray(SINK_LOGITS), CHUNK) if name == "sparse" else ()
         cells = cells._replace(chunks=jnp.asarray(CHOSEN[:, own[0]]) if more else None)
-        out, pool = attend(q, k, v, pool, 1, table, cells, 0.3, softcap, None, mode, *more)
+        out, pool = attend(q, k, v, pool, 1, table, cells, 0.3, softcap, None, backend, *more)
         out = np.asarray(out).reshape(*own.shape, *out.shape[1:])
         assert not out[:, -1].any()
         outputs.append(out[:, :-1])
@@ -73,7 +73,7 @@ def textbook(name):
 
 
 CHUNKS = (range(75), range(75, LENGTH))
-plain_run = functools.cache(lambda name, format: run(name, format, PLAIN, CHUNKS))
+plain_run = functools.cache(lambda name, format: run(name, format, XLA, CHUNKS))
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -94,7 +94,7 @@ def test_cache_formats_are_really_stored(format, bits, tolerance):
 @pytest.mark.parametrize("format", CACHE_FORMATS)
 @pytest.mark.parametrize("name", SHAPES)
 def test_kernel_stores_and_attends_as_the_definition_does(kernels, name, format):
-    (out, pool), (expected, expected_pool) = run(name, format, NATIVE, CHUNKS), plain_run(name, format)
+    (out, pool), (expected, expected_pool) = run(name, format, CPU, CHUNKS), plain_run(name, format)
     assert_close(out, expected)
     for ours, theirs in zip(jax.tree.leaves(pool), jax.tree.leaves(expected_pool), strict=True):
         np.testing.assert_array_equal(ours, theirs)
@@ -103,14 +103,12 @@ def test_kernel_stores_and_attends_as_the_definition_does(kernels, name, format)
 @pytest.mark.parametrize("name", ["grouped", "window", "sparse"])
 def test_kernel_gives_the_same_bits_in_any_chunking(kernels, name):
     spans = [range(1), range(1, 31), range(31, 33), range(33, 149), range(149, LENGTH)]
-    np.testing.assert_array_equal(
-        run(name, "f16", NATIVE, spans)[0], run(name, "f16", NATIVE, [range(LENGTH)])[0]
-    )
+    np.testing.assert_array_equal(run(name, "f16", CPU, spans)[0], run(name, "f16", CPU, [range(LENGTH)])[0])
 
 
-@pytest.mark.parametrize("mode", [NATIVE, PLAIN], ids=["native", "plain"])
-def test_what_an_earlier_sequence_left_in_a_page_is_never_read(mode):
-    assert_close(run("odd", "f32", mode, CHUNKS, stale=np.nan)[0], textbook("odd"))
+@pytest.mark.parametrize("backend", [CPU, XLA], ids=["cpu", "xla"])
+def test_what_an_earlier_sequence_left_in_a_page_is_never_read(backend):
+    assert_close(run("odd", "f32", backend, CHUNKS, stale=np.nan)[0], textbook("odd"))
 
 
 @pytest.mark.parametrize("format", CACHE_FORMATS)
@@ -133,5 +131,5 @@ def test_kernel_skips_indices_that_are_out_of_range(kernels):
     x, pool = jnp.ones((4, 1, 8)), Pool.empty(1, 1, 8, 8, 1, "f32")
     rows = [[9, 0, 0, 0], [0, 9999, 40, 0], [0, 0, -5, 0], [0, 0, 9999, 0], [-1, -1, 9999, -1]]
     cells, table = Cells(*jnp.array(rows)[:, :, None]), jnp.array([[0, 77]])
-    out, _ = attention(x, x, x, pool, 5, table, cells, 1.0, None, None, NATIVE)
+    out, _ = attention(x, x, x, pool, 5, table, cells, 1.0, None, None, CPU)
     np.testing.assert_array_equal(out[np.array([0, 1, 3]), 0, 0], [0, 0, 1])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gguf
 import jax
 import jax.numpy as jnp
@@ -8,8 +10,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxir.convert.checkpoint import Tensor
 from jaxir.convert.packing import pack_stack
+from jaxir.ops.backend import XLA
 from jaxir.ops.conv2d import Grid, Window, conv2d, max_pool
-from jaxir.ops.mode import Mode
+from jaxir.ops.native.backend import CPU
 
 ROOM, OUTPUTS = 16 * 12, 40
 CASES = [  # a window, the image's size and channels, the filters' type, and whether there is a residual
@@ -35,15 +38,15 @@ def patches(image, window, outside):
     return views.shape[:2], views.transpose(0, 1, 3, 4, 2).reshape(-1, window.side**2, image.shape[2])
 
 
-def check(window, shape, type, has_residual, mode, conv2d=conv2d):
+def check(window, shape, type, has_residual, backend, conv2d=conv2d):
     rng, columns = np.random.default_rng(0), window.side**2 * shape[2]
     image, bias = rng.standard_normal(shape, np.float32), rng.standard_normal(OUTPUTS, np.float32)
     stored = gguf.quantize(rng.standard_normal((2, OUTPUTS, columns), np.float32), Storage[type])
     tensors = [Tensor((OUTPUTS, columns), Storage[type], lambda a=a: a.view(np.uint8)) for a in stored]
-    filters = pack_stack(tensors, (1, OUTPUTS, columns), tiled=mode.native)
+    filters = pack_stack(tensors, (1, OUTPUTS, columns), tiled=backend.tiled)
     before = rng.standard_normal((ROOM // window.stride**2, OUTPUTS), np.float32) * has_residual
     residual = jnp.array(before) if has_residual else None
-    result = conv2d(grid(image), filters, 1, jnp.asarray(bias), residual, window, has_residual, mode)
+    result = conv2d(grid(image), filters, 1, jnp.asarray(bias), residual, window, has_residual, backend)
 
     size, seen = patches(image, window, 0)
     expected = before.copy()
@@ -51,7 +54,7 @@ def check(window, shape, type, has_residual, mode, conv2d=conv2d):
     if has_residual:
         expected[: len(seen)] = expected[: len(seen)].clip(0)
     assert tuple(result.size) == size
-    rounds = type == "Q8_0" and mode.activations == "int8"
+    rounds = type == "Q8_0" and backend.activations == "int8"
     np.testing.assert_allclose(result.cells, expected, atol=0.3 if rounds else 1e-4)
 
 
@@ -59,12 +62,12 @@ def check(window, shape, type, has_residual, mode, conv2d=conv2d):
 @pytest.mark.parametrize("activations", ["f32", "int8"])
 def test_the_kernel_convolves(activations):
     for case in CASES:
-        check(*case, Mode(native=True, activations=activations))
+        check(*case, replace(CPU, activations=activations))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_definition_convolves(case):
-    check(*case, Mode(), jax.jit(conv2d, static_argnums=(5, 6, 7)))
+    check(*case, XLA, jax.jit(conv2d, static_argnums=(5, 6, 7)))
 
 
 @pytest.mark.parametrize("shape", [(16, 12, 3), (7, 5, 3), (1, 1, 3)])

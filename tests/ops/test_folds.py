@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxir.ops.backend import XLA
 from jaxir.ops.convolution import convolve
 from jaxir.ops.delta_rule import Terms, delta_rule
-from jaxir.ops.mode import Mode
+from jaxir.ops.native.backend import CPU
 from tests.support.models import assert_close
 
-NATIVE, PLAIN = Mode(native=True), Mode()
 SEQUENCE = jnp.array([2, 2, -1, 0, 2, -1, 0], jnp.int32)
 
 
@@ -26,8 +26,8 @@ def operands(heads, keys, values):
 @pytest.mark.parametrize("apart", [False, True])
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 23, 83)])
 def test_delta_rule(kernels, sizes, apart):
-    expected = delta_rule(*operands(*sizes), PLAIN)
-    jax.tree.map(assert_close, delta_rule(*operands(*sizes), NATIVE, apart), expected)
+    expected = delta_rule(*operands(*sizes), XLA)
+    jax.tree.map(assert_close, delta_rule(*operands(*sizes), CPU, apart), expected)
 
 
 @pytest.mark.parametrize("apart", [False, True])
@@ -36,12 +36,12 @@ def test_convolution(kernels, past, channels, apart):
     rng, shapes = np.random.default_rng(0), [(3, 2, past, channels), (7, channels), channels * (past + 1)]
     states, x, weight = (jnp.asarray(rng.normal(size=shape), jnp.float32) for shape in shapes)
     given = states, 1, SEQUENCE, x, weight
-    jax.tree.map(assert_close, convolve(*given, NATIVE, apart), convolve(*given, PLAIN))
+    jax.tree.map(assert_close, convolve(*given, CPU, apart), convolve(*given, XLA))
 
 
 def test_output_alone_copies_no_state():
     def recalled(*given):
-        return delta_rule(*given, NATIVE, apart=True)[1]
+        return delta_rule(*given, CPU, apart=True)[1]
 
     given = operands(5, 23, 83)
     assert jax.jit(recalled).lower(*given).compile().memory_analysis().temp_size_in_bytes < given[0].nbytes

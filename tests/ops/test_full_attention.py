@@ -2,13 +2,14 @@ import jax
 import numpy as np
 import pytest
 
+from jaxir.ops.backend import XLA
 from jaxir.ops.full_attention import full_attention, memorise
-from jaxir.ops.mode import Mode
+from jaxir.ops.native.backend import CPU
 
 FORMATS = pytest.mark.parametrize(("format", "tolerance"), [("f32", 1e-5), ("f16", 5e-3), ("q8", 5e-2)])
 
 
-def check(attend, mode, format, tolerance):
+def check(attend, backend, format, tolerance):
     """Each query sees all of its own sequence."""
     rng = np.random.default_rng(0)
     q = rng.standard_normal((2, 5, 3, 24), np.float32)
@@ -21,15 +22,17 @@ def check(attend, mode, format, tolerance):
         odds = np.exp(np.einsum("rhd,chd->rhc", q[n], k[1, n, :length]) / 24**0.5)
         expected[n] = np.einsum("rhc,chd->rhd", odds / odds.sum(2, keepdims=True), v[1, n, :length])
     expected[~live] = 0
-    np.testing.assert_allclose(attend(*jax.device_put((q, live)), memory, 1, mode), expected, atol=tolerance)
+    np.testing.assert_allclose(
+        attend(*jax.device_put((q, live)), memory, 1, backend), expected, atol=tolerance
+    )
 
 
 @FORMATS
 @pytest.mark.usefixtures("kernels")
 def test_the_kernel(format, tolerance):
-    check(full_attention, Mode(native=True), format, tolerance)
+    check(full_attention, CPU.in_f32(), format, tolerance)
 
 
 @FORMATS
 def test_the_definition(format, tolerance):
-    check(jax.jit(full_attention, static_argnums=4), Mode(), format, tolerance)
+    check(jax.jit(full_attention, static_argnums=4), XLA, format, tolerance)

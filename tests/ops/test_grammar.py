@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 
 import jaxir
 from jaxir.errors import SchemaError
+from jaxir.ops.backend import XLA
 from jaxir.ops.grammar import advance, initial_state, is_complete, layout, mask
-from jaxir.ops.mode import PLAIN, Mode
+from jaxir.ops.native.backend import CPU
 from jaxir.schema import Grammar, Vocabulary, choice, json_value, matcher, regex, sequence, until
 from tests.schema.strategies import compact, schemas
 from tests.schema.test_corpora import maskbench
 from tests.support.data import shared
 
-NATIVE = Mode(native=True)
 PIECES = [
     '{"',
     '":',
@@ -131,10 +131,10 @@ def test_the_kernels_mask_and_advance_as_the_definitions_do(kernels):
     tables, state, rng = SMALL.stack(grammars), initial_state(3), np.random.default_rng(0)
     for step in range(24):
         allowed = np.asarray(mask(tables, state))
-        np.testing.assert_array_equal(mask(tables, state, NATIVE), allowed)
+        np.testing.assert_array_equal(mask(tables, state, CPU), allowed)
         tokens = [rng.choice(np.flatnonzero(row)) for row in allowed]
         tokens = jnp.array({3: [-1, 10**6, CALL], 7: [token("x")] * 3}.get(step, tokens))
-        state, ours = advance(tables, state, tokens), advance(tables, state, tokens, NATIVE)
+        state, ours = advance(tables, state, tokens), advance(tables, state, tokens, CPU)
         np.testing.assert_array_equal(ours, state)
 
 
@@ -148,19 +148,19 @@ def test_vmap_gives_a_state_to_each_node_of_a_tree():
     children = jnp.array([token("ab"), token('"}'), token('","')])
     mapped = jax.vmap(lambda child: mask(tables, advance(tables, state, child[None]))[0])(children)
     np.testing.assert_array_equal(mapped, mask(tables, advance(tables, state.repeat(3, 0), children)))
-    natively = jax.vmap(lambda child: mask(tables, advance(tables, state, child[None], NATIVE), NATIVE)[0])
+    natively = jax.vmap(lambda child: mask(tables, advance(tables, state, child[None], CPU), CPU)[0])
     np.testing.assert_array_equal(natively(children), mapped)
     assert len(np.unique(mapped, axis=0)) == 3
 
 
 @partial(jax.jit, static_argnums=3)
-def wander(tables, key, liking, mode=PLAIN):
+def wander(tables, key, liking, backend=XLA):
     """Random walks. Returns their tokens, and the masks on the way."""
 
     def step(state, key):
-        allowed = mask(tables, state, mode)
+        allowed = mask(tables, state, backend)
         tokens = jnp.where(allowed, jax.random.gumbel(key, allowed.shape) + liking[None], -jnp.inf).argmax(1)
-        return advance(tables, state, tokens, mode), (tokens, allowed)
+        return advance(tables, state, tokens, backend), (tokens, allowed)
 
     return jax.lax.scan(step, initial_state(len(tables.base)), jax.random.split(key, 150))[1]
 
@@ -180,7 +180,7 @@ def check_walks(schema, seed, favourites='"]},'):
     walks = SMALL.stack([Grammar.from_schema(schema)] * 8), jax.random.key(seed), liking
     tokens, masks = wander(*walks)
     assert masks.any(-1).all()
-    np.testing.assert_array_equal(wander(*walks, NATIVE)[1], masks)
+    np.testing.assert_array_equal(wander(*walks, CPU)[1], masks)
     validator = jsonschema.validators.validator_for(schema)(schema)
     ended = [row[: row.index(END)] for row in np.minimum(tokens.T, END).tolist() if END in row]
     for row in ended:
@@ -260,8 +260,8 @@ def test_masks_equal_the_host_matchers_over_a_real_vocabulary(name):
         )
         while rest:
             allowed = expected(grammar._table, position)
-            for mode in (PLAIN, NATIVE):
-                np.testing.assert_array_equal(mask(tables, state, mode)[0], allowed, repr(rest))
+            for backend in (XLA, CPU):
+                np.testing.assert_array_equal(mask(tables, state, backend)[0], allowed, repr(rest))
             piece = next(rest[:size] for size in range(len(rest), 0, -1) if rest[:size] in ids)
             state = advance(tables, state, jnp.array([ids[piece]]))
             position, rest = matcher.read(grammar._table, position, piece), rest[len(piece) :]

@@ -7,13 +7,14 @@ from gguf import GGMLQuantizationType as Storage
 
 from jaxir.convert.checkpoint import Tensor
 from jaxir.convert.packing import pack_stack
+from jaxir.ops.backend import XLA
 from jaxir.ops.formats import FORMATS
 from jaxir.ops.fused import Gated, Normed, fused_linear
 from jaxir.ops.linear import linear
-from jaxir.ops.mode import Mode
+from jaxir.ops.native.backend import CPU
 from tests.support.models import assert_close, random_blocks
 
-EXACT, INT8 = Mode(native=True), Mode(native=True, activations="int8")
+EXACT, INT8 = CPU.in_f32(), CPU
 QUANTISED = [name for name, format in FORMATS.items() if format.low_bits]
 
 
@@ -71,7 +72,7 @@ def test_mxfp4_is_exact_at_every_exponent():
 def test_plain_product(name):
     packed, values = stack([name], 37, odd_columns(name), tiled=False)
     x = inputs(5, odd_columns(name))
-    (y,) = jax.jit(lambda *operands: linear(*operands, Mode()))(x, (packed,), 0, first(5))
+    (y,) = jax.jit(lambda *operands: linear(*operands, XLA))(x, (packed,), 0, first(5))
     assert_close(y, np.float64(x) @ values[0, 0].T)
 
 
@@ -119,19 +120,21 @@ def test_kernel_takes_each_rows_choice_from_mixed_formats(kernels):
 
 def test_plain_takes_each_rows_choice_from_mixed_formats():
     stacks, values, x, choice = mixed_case(tiled=False)
-    multiply = jax.jit(lambda *operands: linear(*operands, Mode()))
+    multiply = jax.jit(lambda *operands: linear(*operands, XLA))
     for member in range(3):
         assert_chosen_products(multiply(x, stacks, member, choice), values, member, x, choice)
 
 
-@pytest.mark.parametrize(("name", "mode"), [("Q4_K", EXACT), ("Q4_K", INT8), ("Q2_K", INT8), ("Q8_0", INT8)])
-def test_a_row_does_not_depend_on_its_neighbours(kernels, name, mode):
+@pytest.mark.parametrize(
+    ("name", "backend"), [("Q4_K", EXACT), ("Q4_K", INT8), ("Q2_K", INT8), ("Q8_0", INT8)]
+)
+def test_a_row_does_not_depend_on_its_neighbours(kernels, name, backend):
     packed, _ = stack([name], 100, 512, tiled=True)
     x = inputs(141, 512)
-    (together,) = linear(x, (packed,), 0, first(141), mode)
+    (together,) = linear(x, (packed,), 0, first(141), backend)
     for row in (0, 77, 128, 140):
         np.testing.assert_array_equal(
-            linear(x[row : row + 1], (packed,), 0, first(1), mode)[0][0], together[row]
+            linear(x[row : row + 1], (packed,), 0, first(1), backend)[0][0], together[row]
         )
 
 
@@ -143,7 +146,7 @@ def test_kernel_fuses_a_norm_a_gate_and_a_residual(kernels, name):
     wide = np.float64(x)
     for rows, computed in (
         (
-            Normed(x, gain, jnp.float32(0.5)),
+            Normed(x, gain[None], 0, jnp.float32(0.5)),
             wide / np.sqrt((wide**2).mean(1, keepdims=True) + 0.5) * gain[None],
         ),
         (Gated(x, up), wide / (1 + np.exp(-wide)) * up),

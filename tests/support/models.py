@@ -10,7 +10,6 @@ import pytest
 from gguf import GGMLQuantizationType as Storage
 from tokenizers.pre_tokenizers import ByteLevel
 
-import jaxir
 from jaxir.ops import native
 from tests.reference import weights as reference_weights
 
@@ -128,14 +127,6 @@ def plain_xla():
     """What is loaded meanwhile runs as on an accelerator, or on a machine without a compiler."""
     with mock.patch.object(native, "available", return_value=False):
         yield
-
-
-def load(path, backend="native", **keywords):
-    if backend == "native":
-        assert native.available()
-        return jaxir.load(path, **keywords)
-    with plain_xla():
-        return jaxir.load(path, **keywords)
 
 
 def random_blocks(rng, storage, rows, columns):

@@ -21,8 +21,8 @@ def path(tmp_path_factory):
 
 
 def as_on_an_accelerator(path, **keywords):
-    model = models.load(path, "plain", kv_format="bf16", **keywords).model
-    return replace(model, mode=replace(model.mode, activations="bf16"))
+    model = jaxir.load(path, backend="xla", kv_format="bf16", **keywords).model
+    return replace(model, backend=replace(model.backend, activations="bf16"))
 
 
 def exported(function, *operands):
@@ -69,9 +69,9 @@ def test_attention_takes_memory_in_proportion_to_the_length(tmp_path):
     assert long < 2**28  # one head's scores alone would take 2**30
 
 
-@pytest.mark.parametrize(("backend", "mesh"), [("native", None), ("plain", None), ("plain", "tensor=2")])
+@pytest.mark.parametrize(("backend", "mesh"), [("cpu", None), ("xla", None), ("xla", "tensor=2")])
 def test_weights_are_widened_to_bf16_on_request(path, backend, mesh):
-    llm = models.load(path, backend, mesh=mesh, weights="bf16")
+    llm = jaxir.load(path, backend=backend, mesh=mesh, weights="bf16")
     stored = {each.name: each for each in gguf.GGUFReader(path).tensors}
     assert {part.format.name for stack in llm.model.matrices.values() for part in stack.parts} == {"BF16"}
     name = "blk.{i}.ffn_down.weight"

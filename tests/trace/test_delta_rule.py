@@ -87,7 +87,7 @@ def test_a_tree_gets_the_bits_of_plain_decoding(written):
 @pytest.mark.slow
 def test_gradients_are_those_of_the_bodies(written):
     def gradient(backend):
-        model = models.load(written[0], backend, precision="exact").model
+        model = jaxir.load(written[0], backend=backend, precision="exact").model
 
         def loss(arrays):
             changed = dataclasses.replace(model, arrays=arrays)
@@ -95,4 +95,4 @@ def test_gradients_are_those_of_the_bodies(written):
 
         return jax.jit(jax.grad(loss))(model.arrays)
 
-    jax.tree.map(models.assert_close, gradient("native"), gradient("plain"))
+    jax.tree.map(models.assert_close, gradient("cpu"), gradient("xla"))

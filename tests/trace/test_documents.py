@@ -16,7 +16,7 @@ NEAR_TIE = 1e-5  # a routing decision this close may fall either way
 
 def check(tmp_path, document, backend):
     weights = models.write_document(tmp_path / "model.gguf", document)
-    llm = models.load(tmp_path / "model.gguf", backend, precision="exact")
+    llm = jaxir.load(tmp_path / "model.gguf", backend=backend, precision="exact")
     for seed in itertools.count():
         ids = documents.random_ids(document, np.random.default_rng(seed), min(llm.ctx, 60))
         if (expected := interpreter.run(document, weights, ids)).margin > NEAR_TIE:
@@ -29,7 +29,7 @@ def check(tmp_path, document, backend):
     jax.tree.map(assert_close, session.recurrent, expected.recurrent)
 
 
-@pytest.mark.parametrize("backend", models.quick_and_slow(["native", "plain"], 1))
+@pytest.mark.parametrize("backend", models.quick_and_slow(["cpu", "xla"], 1))
 @pytest.mark.parametrize("name", published.NAMES)
 def test_published_documents(tmp_path, name, backend):
     check(tmp_path, published.published(name), backend)
@@ -37,7 +37,7 @@ def test_published_documents(tmp_path, name, backend):
 
 @pytest.mark.parametrize("seed", models.quick_and_slow(documents.SEEDS, 2))
 def test_random_documents_on_plain_xla(tmp_path, seed):
-    check(tmp_path, documents.random_document(seed), "plain")
+    check(tmp_path, documents.random_document(seed), "xla")
 
 
 @pytest.mark.parametrize("kind", documents.DEEP_KINDS)

@@ -1,5 +1,7 @@
 """The functional core, as a caller uses it: inside their own transformations."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ from jaxir.convert.documents import plan_for
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.packing import pack_model
 from jaxir.nnx import LanguageModel
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import XLA
 from tests.reference import documents, interpreter, published
 from tests.support import models
 from tests.support.models import assert_close
@@ -103,9 +105,9 @@ def test_decode_takes_traced_settings_and_stops_at_the_end_of_the_context(tiny):
     assert state.error.tolist() == [2] * 3
 
 
-@pytest.mark.parametrize("backend", ["native", "plain"])
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_a_step_neither_holds_the_weights_nor_copies_the_cache(tmp_path, backend):
-    model = models.load(models.write_llama(tmp_path / "model.gguf", width=256), backend).model
+    model = jaxir.load(models.write_llama(tmp_path / "model.gguf", width=256), backend=backend).model
     state = jax.eval_shape(lambda: jaxir.init_state(model, 64, 320))
     lowered = step.lower(model, state, np.zeros((64, 1), np.int32))
     weight_bytes, pool_bytes = (
@@ -114,13 +116,16 @@ def test_a_step_neither_holds_the_weights_nor_copies_the_cache(tmp_path, backend
     assert len(lowered.as_text()) < weight_bytes / 8
     memory = lowered.compile().memory_analysis()
     assert memory.alias_size_in_bytes >= pool_bytes
-    assert memory.temp_size_in_bytes < pool_bytes * (0.1 if backend == "native" else 0.9)
+    assert memory.temp_size_in_bytes < pool_bytes * (0.1 if backend == "cpu" else 0.9)
 
 
 def test_gradients_reach_float_weights(tmp_path):
     document = published.published("pk_llama")
     weights = models.write_document(tmp_path / "model.gguf", document)
-    model, ids = models.load(tmp_path / "model.gguf", "plain", precision="exact").model, TOKENS[:1, :9] % 15
+    model, ids = (
+        jaxir.load(tmp_path / "model.gguf", backend="xla", precision="exact").model,
+        TOKENS[:1, :9] % 15,
+    )
     grads = jax.jit(jax.grad(lambda m: jaxir.forward(m, jaxir.init_state(m), ids)[0][0, -1, 3]))(model)
 
     def logit(nudge):
@@ -144,7 +149,7 @@ def test_the_flax_module_carries_its_state(tiny):
 
 def accelerator_model(path):
     checkpoint = read_gguf(path)
-    return pack_model(checkpoint, plan_for(checkpoint), Mode(activations="bf16"), "bf16")
+    return pack_model(checkpoint, plan_for(checkpoint), replace(XLA, activations="bf16"), "bf16")
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -168,12 +173,12 @@ def test_the_accelerators_precision_is_close(tiny_file):
     assert_close(logits[0], jaxir.load(tiny_file, precision="exact").logits(TOKENS[0]), 0.1)
 
 
-@pytest.mark.parametrize("backend", ["native", "plain"])
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
 @pytest.mark.parametrize("seed", models.quick_and_slow(range(6, 12), 1))
 def test_random_documents_in_a_batch_of_unequal_lengths(tmp_path, seed, backend):
     document, rng = documents.random_document(seed), np.random.default_rng(seed)
     weights = models.write_document(tmp_path / "model.gguf", document)
-    model = models.load(tmp_path / "model.gguf", backend, precision="exact").model
+    model = jaxir.load(tmp_path / "model.gguf", backend=backend, precision="exact").model
     ids = np.array([documents.random_ids(document, rng, 60)[:50] for _ in range(3)])
     state, seen = jaxir.init_state(model, 3, 64), np.zeros(3, int)
     for _ in range(4):

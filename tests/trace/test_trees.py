@@ -20,7 +20,7 @@ def test_each_node_gets_the_bits_of_its_own_path(tmp_path, seed):
 def test_on_plain_xla_a_tree_agrees_with_the_interpreter(tmp_path):
     document = documents.deep("alternating windows", 4)
     weights = models.write_document(tmp_path / "model.gguf", document)
-    model = models.load(tmp_path / "model.gguf", "plain", precision="exact").model
+    model = jaxir.load(tmp_path / "model.gguf", backend="xla", precision="exact").model
     tokens = TOKENS[:1] % model.plan.vocab
     _, state = step(model, jaxir.init_state(model, 1, 32), tokens)
     logits, _ = step(model, state, tokens, parents=PARENTS)

@@ -82,7 +82,7 @@ class DraftPass(NamedTuple):
             node, at = frontier[:, index], pick(grammar, pick(tree.parents, frontier[:, index]))
             if (tables := self.steering.tables) is not None:
                 at = grammars.advance(
-                    tables, at, jnp.where(node > 0, pick(tree.tokens, node), -1), self.model.mode
+                    tables, at, jnp.where(node > 0, pick(tree.tokens, node), -1), self.model.backend
                 )
             row = logits[:, index, :vocab]
             row = jnp.pad(row, ((0, 0), (0, vocab - row.shape[1])), constant_values=-jnp.inf)
@@ -108,7 +108,7 @@ class DraftPass(NamedTuple):
         history = target.tokens.at[jnp.arange(len(path))[:, None], places].set(
             pick(tree.tokens, path), mode="drop", wrap_negative_indices=False
         )
-        sampler, position = self.steering.masked(grammar, self.model.mode), places.max(1) + 1
+        sampler, position = self.steering.masked(grammar, self.model.backend), places.max(1) + 1
         # Each pass has noise of its own: what an earlier one drew for this position has had its effects.
         salt = jnp.where(self.sampled, target.length + 1, 0).astype(jnp.uint32)[:, None]
         sampler = sampler._replace(key=sampler.key ^ salt)

@@ -93,7 +93,7 @@ def propose(
     if steering.tables is not None:
         least = jnp.where(shape.priced, shape.node_price[:, 1:].min(1), 0)
         wanted = (drafting.grammar_trust * FORCED_CHANCE > least) & (room > 1)
-        tokens = forced_tokens(steering.tables, state.grammar, wanted, length, model.mode)
+        tokens = forced_tokens(steering.tables, state.grammar, wanted, length, model.backend)
         chances = jnp.where(tokens >= 0, FORCED_CHANCE, 0).astype(jnp.float32)
         forced = from_guess(root, tokens, chances, shape._replace(trust=drafting.grammar_trust))
         # A draft model, which is masked too, gets a lone forced token right and then goes further.

@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxir import __version__
 from jaxir import text as chat
-from jaxir.api.load import choose_mode, load
+from jaxir.api.backends import choose_backend
+from jaxir.api.load import load
 from jaxir.api.session import Session
 from jaxir.convert.checkpoint import Tensor
 from jaxir.convert.documents import plan_for, read_document
@@ -106,7 +107,7 @@ class Adapter:
         return {}
 
     def run_node(self, node: Json, inputs: Json, weights: Json, state: Json | None = None) -> Json:
-        outputs, state = single_node.run(node, inputs, weights, state, choose_mode("exact"))
+        outputs, state = single_node.run(node, inputs, weights, state, choose_backend("exact"))
         return {"outputs": outputs, "state": state}
 
     def run_node_grad(self, node: Json, inputs: Json, weights: Json, out_grad: np.ndarray) -> Json:
@@ -126,7 +127,7 @@ class Adapter:
         tensor = Tensor((1, n), gguf.GGMLQuantizationType[name], lambda: data)
         if len(data) != tensor.nbytes:
             raise JaxirError(f"{n} values of {name} take {tensor.nbytes} bytes, not {len(data)}")
-        stack = pack_stack([tensor], (1, 1, n), tiled=choose_mode("exact").native)
+        stack = pack_stack([tensor], (1, 1, n), tiled=choose_backend("exact").tiled)
         return {"values": jax.jit(lambda stack: stack.matrix(0)[0])(stack)}
 
     def render_chat(

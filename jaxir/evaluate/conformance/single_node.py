@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from jaxir import ir
 from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.packing import pack_model
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import XLA, Backend
 from jaxir.ops.packed import Planar
 from jaxir.trace.forward import init_state
 from jaxir.trace.frame import Bank
@@ -28,9 +28,9 @@ Json = dict[str, Any]
 _OWN = "single node: "  # keeps the names made here apart from the case's
 
 
-def run(node: Json, inputs: Json, weights: Json, state: Json | None, mode: Mode) -> tuple[Json, Json]:
+def run(node: Json, inputs: Json, weights: Json, state: Json | None, backend: Backend) -> tuple[Json, Json]:
     """The node's outputs, and its recurrent slot's tensors after the last row."""
-    model, rows = _wrap(node, inputs, weights, mode)
+    model, rows = _wrap(node, inputs, weights, backend)
     initial = {
         slot: {t: a[None, None] for t, a in given["tensors"].items()} for slot, given in (state or {}).items()
     }
@@ -47,7 +47,7 @@ def run(node: Json, inputs: Json, weights: Json, state: Json | None, mode: Mode)
 
 def gradients(node: Json, inputs: Json, weights: Json, out_grad: Float[np.ndarray, "rows width"]) -> Json:
     """The gradient of `sum(out * out_grad)` for each input and weight, by `jax.grad`."""
-    model, rows = _wrap(node, inputs, weights, Mode())
+    model, rows = _wrap(node, inputs, weights, XLA)
 
     def objective(model: Model) -> Float[Array, ""]:
         values, _ = _run(model, rows, {})
@@ -85,7 +85,7 @@ def _tables(inputs: Json) -> dict[str, np.ndarray]:
     return tables
 
 
-def _wrap(json: Json, inputs: Json, weights: Json, mode: Mode) -> tuple[Model, Rows]:
+def _wrap(json: Json, inputs: Json, weights: Json, backend: Backend) -> tuple[Model, Rows]:
     node, tables = ir.parse_node(json).at(0), _tables(inputs)
     count = len(inputs["tokens"] if "tokens" in inputs else next(iter(tables.values())))
     tokens, positions = (np.array([inputs.get(name, range(count))], np.int32) for name in ("tokens", "pos"))
@@ -121,7 +121,7 @@ def _wrap(json: Json, inputs: Json, weights: Json, mode: Mode) -> tuple[Model, R
     arrays = weights | tables | {_OWN: np.zeros((vocab, vocab))}
     checkpoint = Checkpoint(Path(), {}, {name: Tensor.of(array) for name, array in arrays.items()})
     ir.refuse_extensions(parsed := ir.parse_document(document))
-    model = pack_model(checkpoint, make_plan(parsed, checkpoint.shapes), mode, "f32")
+    model = pack_model(checkpoint, make_plan(parsed, checkpoint.shapes), backend, "f32")
     return model, Rows(
         *map(jnp.asarray, (tokens, positions, np.zeros(1, np.int32), np.full(1, ctx, np.int32)))
     )

@@ -30,7 +30,7 @@ def inspect_drafter(llm: LLM, prompts: Sequence[list[int]]) -> Iterator[str]:
             run(llm, ids, max_tokens=_TOKENS, **extra)[0]
             for extra in ({"draft": False}, {"draft_policy": _POLICY})
         )
-        if llm.model.mode.native and [each.tokens for each in plain.chunks] != [
+        if llm.model.backend.batch_invariant and [each.tokens for each in plain.chunks] != [
             each.tokens for each in drafted.chunks
         ]:
             raise JaxirError("speculation changed the output, which is a fault of jaxir's")

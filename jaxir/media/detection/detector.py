@@ -1,7 +1,5 @@
 """From an image to the objects in it."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,18 +16,18 @@ from jaxir.media.detection.preparation import read_preparation
 from jaxir.media.detection.results import THRESHOLD, Box, Detection
 from jaxir.media.images import ImageSource, open_image
 from jaxir.media.sources import open_folder
+from jaxir.ops.backend import Backend
 from jaxir.ops.conv2d import Grid
-from jaxir.ops.mode import Mode
 
 
 class Detector:
     """What `jaxir.load_detector` returns. Threads may share one."""
 
-    def __init__(self, source: ModelSource, mode: Mode) -> None:
+    def __init__(self, source: ModelSource, backend: Backend) -> None:
         from_extra("PIL.Image", "media")  # before anything is downloaded
-        if mode.activations == "bf16":  # which moves boxes by more than a pixel
-            mode = replace(mode, activations="f32")
-        config, weights = open_folder(source, DETECT, mode)
+        if backend.activations == "bf16":  # which moves boxes by more than a pixel
+            backend = backend.in_f32()
+        config, weights = open_folder(source, DETECT, backend)
         self._path, self._preparation = weights.path, read_preparation(weights.path)
         self._model = Detr(config, weights)
         names = config.section("id2label")

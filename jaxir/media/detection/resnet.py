@@ -90,7 +90,7 @@ class Convolution(nnx.Module):
     """With its batch norm folded in."""
 
     def __init__(self, weights: Weights, unit: Unit, inputs: int, window: Window, relu: bool = True) -> None:
-        self.mode, self.window, self.relu = weights.mode, window, relu
+        self.backend, self.window, self.relu = weights.backend, window, relu
         name = f"{unit.convolution}.weight"
         self.outputs = outputs = (*weights.shape(name), 1)[0]
         gain, bias, mean, variance = (
@@ -110,7 +110,7 @@ class Convolution(nnx.Module):
         self, x: Grid, layer: Index = 0, residual: Float[Array, "room outputs"] | None = None
     ) -> Grid:
         filters, bias = self.filters.get_value(), self.bias[...][layer]
-        return conv2d(x, filters, layer, bias, residual, self.window, self.relu, self.mode)
+        return conv2d(x, filters, layer, bias, residual, self.window, self.relu, self.backend)
 
 
 class Run(nnx.Module):

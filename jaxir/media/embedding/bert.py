@@ -15,7 +15,7 @@ from jaxir.media.embedding.recipe import Pooling
 from jaxir.media.encoder import AttentionNames, Blocks, Encoder, FeedForwardNames
 from jaxir.media.layers import LayerNorm
 from jaxir.media.weights import Weights
-from jaxir.ops.mode import PLAIN
+from jaxir.ops.backend import XLA
 
 
 class Names(NamedTuple):
@@ -36,7 +36,7 @@ class Bert(nnx.Module):
             return count
 
         width = blocks.width
-        untiled = replace(weights, mode=PLAIN)  # its rows are looked up, and never multiplied
+        untiled = replace(weights, backend=XLA)  # its rows are looked up, and never multiplied
         self.tokens = nnx.Param(untiled.matrices(names.tokens, rows(names.tokens), width))
         positions = weights.array(names.positions, rows(names.positions, first_position + 1), width)
         if names.types:  # every token is of the first type

@@ -14,7 +14,7 @@ from jaxir.errors import JaxirError
 from jaxir.media.embedding.bert import Bert, Names
 from jaxir.media.encoder import AttentionNames, Blocks, FeedForwardNames
 from jaxir.media.weights import Weights
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 
 _BERT = Names(
     "embeddings.word_embeddings.weight",
@@ -59,7 +59,7 @@ _GGUF_SETTINGS = (
 _WITHIN_A_TASK = re.compile(r"^(bert|roberta|distilbert)\.")
 
 
-def read_bert_folder(folder: Path, mode: Mode, storage: Storage | None) -> tuple[Bert, Metadata]:
+def read_bert_folder(folder: Path, backend: Backend, storage: Storage | None) -> tuple[Bert, Metadata]:
     config = read_config(folder)
     config.require("position_embedding_type", "absolute")
     config.require("is_decoder", False)
@@ -67,18 +67,18 @@ def read_bert_folder(folder: Path, mode: Mode, storage: Storage | None) -> tuple
     names, settings = (_DISTILBERT, _DISTILBERT_SETTINGS) if kind == "distilbert" else (_BERT, _BERT_SETTINGS)
     first_position = int(config.count("pad_token_id", 1, least=0)) + 1 if kind.endswith("roberta") else 0
     tensors = {_plain_name(name): tensor for name, tensor in stored_tensors(folder).items()}
-    bert = Bert(Weights(folder, tensors, mode, storage), names, _blocks(config, settings), first_position)
+    bert = Bert(Weights(folder, tensors, backend, storage), names, _blocks(config, settings), first_position)
     return bert, vocabulary_metadata(folder, tensors[names.tokens].shape[0])
 
 
-def read_bert_gguf(checkpoint: Checkpoint, mode: Mode) -> Bert:
+def read_bert_gguf(checkpoint: Checkpoint, backend: Backend) -> Bert:
     """The converter gives all of the family one architecture, and drops RoBERTa's unused positions."""
     path, tensors = checkpoint.path, checkpoint.tensors
     if any(name.startswith("cls.") for name in tensors):
         raise JaxirError(f"{path} has a classifier on top, so it is a reranker and not an embedding model")
     keys = {key: v.item() if isinstance(v, np.generic) else v for key, v in checkpoint.metadata.items()}
     names = _GGUF if _GGUF.types in tensors else _GGUF._replace(types=None)
-    return Bert(Weights(path, tensors, mode), names, _blocks(Config(path, keys), _GGUF_SETTINGS), 0)
+    return Bert(Weights(path, tensors, backend), names, _blocks(Config(path, keys), _GGUF_SETTINGS), 0)
 
 
 def _blocks(config: Config, settings: tuple[str, ...]) -> Blocks:

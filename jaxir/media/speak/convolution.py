@@ -44,14 +44,14 @@ class InnerConvolution(nnx.Module):
         self.outputs, self.dilation, self.span = outputs or stored, dilation, dilation * (taps - 1)
         kernel = weights.array(f"{name}.weight", self.outputs, taps, inputs).transpose(1, 2, 0)
         self.kernel = nnx.Param(jax.device_put(kernel[None]))
-        has_bias, self.mode = weights.has(f"{name}.bias"), weights.mode
+        has_bias, self.backend = weights.has(f"{name}.bias"), weights.backend
         self.bias = (
             nnx.Param(jax.device_put(weights.arrays(f"{name}.bias", self.outputs))) if has_bias else None
         )
 
     def __call__(self, x: Rows, live: Live) -> Rows:
         """Only the rows that see nothing beyond `x`, which are fewer by `span`."""
-        exact = self.mode.activations != "bf16"
+        exact = self.backend.activations != "bf16"
         y = jax.lax.conv_general_dilated(
             jnp.where(live[:, None], x, 0)[None, None],
             self.kernel[...],

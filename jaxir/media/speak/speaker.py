@@ -15,7 +15,7 @@ from jaxir.media.speak.request import check_request
 from jaxir.media.speak.speech import Speech
 from jaxir.media.speak.vits import BUCKETS, Vits
 from jaxir.media.speak.voice import Voice, find_voice
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 
 PAUSE = 0.2
 """The seconds between sentences, at the usual speed."""
@@ -24,11 +24,11 @@ PAUSE = 0.2
 class Speaker:
     """A voice. Threads may share it."""
 
-    def __init__(self, source: ModelSource, mode: Mode) -> None:
+    def __init__(self, source: ModelSource, backend: Backend) -> None:
         find_espeak()  # before a download
         self._voice = Voice(path := find_voice(source))
         pronounce([""], self._voice.language)  # which fails if espeak-ng lacks the language
-        self._model = Vits(read_graph(path), mode)
+        self._model = Vits(read_graph(path), backend)
         self._voice.check_ids(self._model.encoder.symbols)
         self.sample_rate = self._voice.sample_rate
 

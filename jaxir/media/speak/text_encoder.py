@@ -22,7 +22,7 @@ class RelativeAttention(nnx.Module):
         _, distances, dim = sizes(weights, "emb_rel_k", 3)
         if width % dim or distances % 2 == 0:
             raise JaxirError(f"emb_rel_k in {weights.path} does not fit attention of width {width}")
-        self.mode, self.heads, self.reach = weights.mode, width // dim, distances // 2
+        self.backend, self.heads, self.reach = weights.backend, width // dim, distances // 2
         self.query, self.key, self.value, self.output = (
             Linear(weights, f"conv_{name}", width, width) for name in "qkvo"
         )
@@ -36,7 +36,7 @@ class RelativeAttention(nnx.Module):
             each(x, layer, live).reshape(len(x), self.heads, -1).swapaxes(0, 1)
             for each in (self.query, self.key, self.value)
         )
-        einsum, q = self.mode.einsum, q * q.shape[2] ** -0.5
+        einsum, q = self.backend.einsum, q * q.shape[2] ** -0.5
         near = einsum("hid,rd->hir", q, self.near_keys[...][layer])
         scores = einsum("hid,hjd->hij", q, k) + self._from_band(near)
         odds = jax.nn.softmax(jnp.where(live[None, None], scores, -jnp.inf))

@@ -16,7 +16,7 @@ from jaxir.media.speak.flow import Flow
 from jaxir.media.speak.graph import Graph
 from jaxir.media.speak.text_encoder import TextEncoder
 from jaxir.media.weights import Weights
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 
 BUCKETS = (256, 512, 1024)
 """Of phoneme ids."""
@@ -27,10 +27,10 @@ MAX_HOP = 2048
 
 
 class Vits(nnx.Module):
-    def __init__(self, graph: Graph, mode: Mode) -> None:
-        weights = Weights(graph.path, graph.tensors, mode)
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        weights = Weights(graph.path, graph.tensors, backend)
         # Durations are rounded, so a small error in one would move everything after it.
-        exact = replace(weights, mode=replace(mode, activations="f32"))
+        exact = replace(weights, backend=backend.in_f32())
         self.path = graph.path
         self.encoder = TextEncoder(exact.within("enc_p."))
         self.durations = DurationPredictor(exact, graph.steps, self.encoder.width)

@@ -15,7 +15,7 @@ from jaxir.media.vision.seeing import Vision
 from jaxir.media.vision.tiling import Tiling
 from jaxir.media.vision.tower import Names, Patching, Tower
 from jaxir.media.weights import Weights
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 
 _MAX_LONGEST = 4_096
 _TOWER = "model.vision_model."
@@ -39,11 +39,11 @@ _IN_GGUF = Names(
 )
 
 
-def read_vision(path: Path, mode: Mode, storage: gguf.GGMLQuantizationType | None) -> Vision:
-    return _from_folder(path, mode, storage) if path.is_dir() else _from_gguf(path, mode)
+def read_vision(path: Path, backend: Backend, storage: gguf.GGMLQuantizationType | None) -> Vision:
+    return _from_folder(path, backend, storage) if path.is_dir() else _from_gguf(path, backend)
 
 
-def _from_folder(folder: Path, mode: Mode, storage: gguf.GGMLQuantizationType | None) -> Vision:
+def _from_folder(folder: Path, backend: Backend, storage: gguf.GGMLQuantizationType | None) -> Vision:
     config = read_config(folder)
     config.require("model_type", "idefics3", "smolvlm")
     tower, processor = config.section("vision_config"), _processor(folder)
@@ -74,7 +74,7 @@ def _from_folder(folder: Path, mode: Mode, storage: gguf.GGMLQuantizationType | 
         int(processor.count("resample", 1, least=0)),
     )
     return Vision(
-        Tower(Weights(folder, stored_tensors(folder), mode, storage), _IN_FOLDER, blocks, patching), tiling
+        Tower(Weights(folder, stored_tensors(folder), backend, storage), _IN_FOLDER, blocks, patching), tiling
     )
 
 
@@ -85,12 +85,12 @@ def _processor(folder: Path) -> Config:
     return Config(path, read_json(path)).within("image_processor")
 
 
-def _from_gguf(path: Path, mode: Mode) -> Vision:
+def _from_gguf(path: Path, backend: Backend) -> Vision:
     file = read_gguf(path)
     if "clip.vision.block_count" not in file.metadata:
         raise JaxirError(f"{path} is not an image projector; llama.cpp's converter writes one with --mmproj")
     plain = {k: v.tolist() if isinstance(v, np.ndarray | np.generic) else v for k, v in file.metadata.items()}
-    keys, weights, names = Config(path, plain), Weights(path, file.tensors, mode), _IN_GGUF
+    keys, weights, names = Config(path, plain), Weights(path, file.tensors, backend), _IN_GGUF
     keys.require("clip.projector_type", "idefics3")
     width = int(keys.count("clip.vision.embedding_length"))
     if weights.shape("v.blk.0.ffn_up.weight")[-1] != width:  # early converters swapped the two names

@@ -115,7 +115,9 @@ class Writer(nnx.Module):
         )
         table = jnp.arange(cache.keys.shape[1], dtype=jnp.int32)[None]
         cells = Cells(zeros, positions[None], zeros, zeros, zeros - 1)
-        seen, cache = attention(q, k, v, cache, layer, table, cells, q.shape[2] ** -0.5, None, None, own.mode)
+        seen, cache = attention(
+            q, k, v, cache, layer, table, cells, q.shape[2] ** -0.5, None, None, own.backend
+        )
         return x + own.output(seen.reshape(x.shape), layer, live), cache
 
 

@@ -23,7 +23,7 @@ from jaxir.media.whisper.results import Segment, Transcript
 from jaxir.media.whisper.silence import is_made_up, is_steady
 from jaxir.media.whisper.spectrogram import HOP, excerpt
 from jaxir.media.whisper.windows import Span, cut
-from jaxir.ops.mode import Mode
+from jaxir.ops.backend import Backend
 from jaxir.text import Tokenizer
 from jaxir.text.vocabulary import check_text
 
@@ -42,8 +42,8 @@ class _Task(NamedTuple):
 class Transcriber:
     """What `jaxir.load_transcriber` returns. Threads may share one."""
 
-    def __init__(self, source: ModelSource, mode: Mode, kv_format: str) -> None:
-        config, weights = open_folder(source, TRANSCRIBE, mode)
+    def __init__(self, source: ModelSource, backend: Backend, kv_format: str) -> None:
+        config, weights = open_folder(source, TRANSCRIBE, backend)
         self._model, self._path = Whisper(config, weights, kv_format), weights.path
         if not (metadata := vocabulary_metadata(weights.path, self._model.writer.vocab)):
             raise JaxirError(f"{weights.path} has no tokenizer; copy in that of the model that it came from")

@@ -1,0 +1,76 @@
+"""A back end: how matrices lie in memory, which ops have a kernel, how exactly they compute, and where."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
+
+from jaxir.ops.packed import Planar, Tiled
+
+Kernel = Callable[..., Any]
+
+
+class Kernels(NamedTuple):
+    """Each takes the operands of its op's plain definition, which runs where there is None."""
+
+    linear: Kernel | None = None
+    """That of `fused_linear`."""
+    conv2d: Kernel | None = None
+    norm: Kernel | None = None
+    rope: Kernel | None = None
+    attention: Kernel | None = None
+    convolution: Kernel | None = None
+    delta_rule: Kernel | None = None
+    mask: Kernel | None = None
+    advance: Kernel | None = None
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: Literal["cpu", "cuda", "xla"]
+    layout: type[Planar] | type[Tiled] = field(default=Planar, repr=False)
+    kernels: Kernels = field(default=Kernels(), repr=False)
+    batch_invariant: bool = field(default=False, repr=False)
+    """A row's result does not depend on what else is in the call."""
+    activations: Literal["f32", "bf16", "int8"] = "f32"
+    """What a matrix multiplies. Only the CPU's kernels take int8."""
+    mesh: Mesh | None = None
+    """The devices that share the work. It has both axes of `ops.mesh`."""
+
+    @property
+    def tiled(self) -> bool:
+        return self.layout is Tiled
+
+    def in_f32(self) -> "Backend":
+        """Without the kernels that only take bf16."""
+        if self.activations == "bf16":
+            kernels = self.kernels._replace(linear=None, attention=None)
+            return replace(self, activations="f32", kernels=kernels)
+        return replace(self, activations="f32")
+
+    def einsum(self, subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
+        if self.activations == "bf16":
+            a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+            return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+        return jnp.einsum(subscripts, a, b, precision="highest")
+
+
+XLA = Backend("xla")
+
+
+def with_gradient_of(definition: Kernel, fast: Kernel | None, **static: Any) -> Kernel:
+    """`fast` if there is one, except under differentiation, where the plain `definition` stands in for it.
+
+    Both are given the `static` keywords.
+    """
+    definition = functools.partial(definition, **static)
+    if fast is None:
+        return definition
+    function = jax.custom_jvp(lambda *operands: fast(*operands, **static))
+    function.defjvp(functools.partial(jax.jvp, definition))
+    return function

@@ -1,0 +1,178 @@
+"""The CPU back end: each op's operands, as its C++ handler takes them."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxir.ops import native
+from jaxir.ops.attention import Cells, Keys, Outputs, Queries, Scoring, Table, Values
+from jaxir.ops.backend import Backend, Kernels
+from jaxir.ops.cache import CACHE_FORMATS, Pool
+from jaxir.ops.conv2d import Grid, Window
+from jaxir.ops.fold import Arrays, Result, States
+from jaxir.ops.formats import FORMATS
+from jaxir.ops.fused import Gated, Normed, Products, Rows
+from jaxir.ops.grammar import STATE_SIZE, Tables
+from jaxir.ops.grammar.masks import Mask
+from jaxir.ops.grammar.walk import State
+from jaxir.ops.packed import Index, Stack, Tiled
+from jaxir.ops.rope import Frequencies
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _linear(
+    rows: Rows | Normed | Gated,
+    stacks: tuple[Stack, ...],
+    member: Index,
+    choice: Int[Array, " rows"],
+    residual: Float[Array, "rows _"] | None = None,
+    *,
+    backend: Backend,
+) -> Products:
+    x = rows.x if isinstance(rows, Normed | Gated) else rows
+    gain, eps = (rows.gains[rows.member], rows.eps) if isinstance(rows, Normed) else (None, None)
+    fused = gain, eps, rows.up if isinstance(rows, Gated) else None, residual
+    parts: list[Tiled] = []
+    places = []
+    for stack in stacks:
+        places += [(len(parts) + part, index) for part, index in stack.places]
+        parts += [part for part in stack.parts if isinstance(part, Tiled)]
+    return tuple(
+        native.call("linear", [_floats(len(x), stack.shape[1]) for stack in stacks])(
+            x,
+            choice.astype(jnp.int32),
+            jnp.int32(member),
+            *(part.tiles for part in parts),
+            *(operand for operand in fused if operand is not None),
+            formats=np.array([list(FORMATS).index(part.format.name) for part in parts], np.int32),
+            places=np.array(places, np.int32).ravel(),
+            int8=backend.activations == "int8",
+            fused=np.int32(sum(1 << bit for bit, operand in enumerate(fused) if operand is not None)),
+        )
+    )
+
+
+def _conv2d(
+    x: Grid,
+    filters: Stack,
+    member: Index,
+    bias: Float[Array, " outputs"],
+    residual: Float[Array, "room outputs"] | None,
+    window: Window,
+    relu: bool,
+    backend: Backend,
+) -> Float[Array, "room outputs"]:
+    (part,) = filters.parts
+    assert isinstance(part, Tiled)
+    operands = (*x, part.tiles, jnp.int32(member), bias)
+    residuals, aliases = ((), None) if residual is None else ((residual,), {len(operands): 0})
+    return native.call("conv2d", _floats(window.room(x), len(bias)), aliases)(
+        *operands,
+        *residuals,
+        format=np.int32(list(FORMATS).index(part.format.name)),
+        side=np.int32(window.side),
+        stride=np.int32(window.stride),
+        relu=relu,
+        int8=backend.activations == "int8",
+    )
+
+
+def _norm(
+    x: Float[Array, "rows width"],
+    gain: Float[Array, " group"],
+    bias: Float[Array, " group"] | None,
+    eps: Float[Array, ""],
+) -> Float[Array, "rows width"]:
+    return native.call("norm", _floats(*x.shape))(x, eps, gain, *(() if bias is None else (bias,)))
+
+
+def _rope(
+    q: Queries,
+    k: Keys,
+    positions: Int[Array, " rows"],
+    frequencies: Frequencies,
+    magnitude: Float[Array, ""],
+    interleaved: bool,
+) -> tuple[Queries, Keys]:
+    call = native.call("rope", (_floats(*q.shape), _floats(*k.shape)))
+    q, k = call(q, k, positions, frequencies, magnitude, interleaved=interleaved)
+    return q, k
+
+
+def _attention(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    pool: Pool,
+    layer: Index,
+    table: Table,
+    cells: Cells,
+    scoring: Scoring,
+    extras: None,
+    chunk: int,
+    backend: Backend,
+) -> tuple[Outputs, Pool]:
+    arrays, structure = jax.tree.flatten(pool)
+    numbers = jnp.asarray([scoring.scale, 0 if scoring.softcap is None else scoring.softcap], jnp.float32)
+    sinks = jnp.zeros(0, jnp.float32) if scoring.sink_logits is None else scoring.sink_logits
+    chunks = jnp.zeros(0, jnp.int32) if cells.chunks is None else cells.chunks.astype(jnp.int32)
+    operands = (q, k, v, jnp.stack(cells[:5]).astype(jnp.int32), table, layer, numbers, sinks, chunks)
+    results = [_floats(*q.shape[:2], v.shape[2])]
+    results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays if len(k)]
+    aliases = {len(operands) + i: 1 + i for i in range(len(results) - 1)}
+    out, *stored = native.call("attention", results, aliases)(
+        *operands, *arrays, format=np.int32(list(CACHE_FORMATS).index(pool.format)), chunk=np.int32(chunk)
+    )
+    return out, jax.tree.unflatten(structure, stored or arrays)
+
+
+def _fold(
+    handler: str,
+    states: States,
+    layer: Index,
+    sequence: Int[Array, " rows"],
+    rows: Arrays,
+    weights: Arrays,
+    store: bool,
+    backend: Backend,
+) -> Result:
+    results = [_floats(*rows[0].shape), _floats(*states.shape)]
+    call = native.call(handler, results, {0: 1}) if store else native.call(handler, results[:1])
+    out, *updated = call(states, layer, sequence, *rows, *weights)
+    return updated[0] if store else states, out
+
+
+def _mask(tables: Tables, state: State, backend: Backend) -> Mask:
+    result = jax.ShapeDtypeStruct((len(state), len(tables.tokens.kinds)), jnp.bool_)
+    return native.call("mask", result)(state.reshape(len(state), STATE_SIZE), *jax.tree.leaves(tables))
+
+
+def _advance(tables: Tables, state: State, tokens: Int[Array, " batch"], backend: Backend) -> State:
+    result = jax.ShapeDtypeStruct((len(tokens), STATE_SIZE), jnp.int32)
+    operands = state.reshape(result.shape), tokens.astype(jnp.int32), *jax.tree.leaves(tables)
+    return native.call("advance", result)(*operands)
+
+
+CPU = Backend(
+    "cpu",
+    Tiled,
+    Kernels(
+        linear=_linear,
+        conv2d=_conv2d,
+        norm=_norm,
+        rope=_rope,
+        attention=_attention,
+        convolution=partial(_fold, "convolution"),
+        delta_rule=partial(_fold, "delta_rule"),
+        mask=_mask,
+        advance=_advance,
+    ),
+    batch_invariant=True,
+    activations="int8",
+)
