@@ -56,7 +56,7 @@ def check_not_forked() -> None:
     """Call it before computing. A fork copies none of JAX's threads, so a child would wait for ever."""
     if _first_to_compute() != os.getpid():
         raise JaxirError(
-            "this process was forked after a model was loaded, and JAX cannot run in it. Load after the fork, "
+            "this process was forked after a model was loaded, so JAX cannot run in it. Load after the fork, "
             'or start workers with multiprocessing.get_context("spawn")'
         )
 

@@ -82,6 +82,9 @@ def evaluate(
     apply_chat_template: Annotated[bool, Option("--apply-chat-template", help="Ask in a chat.")] = False,
     fewshot_as_multiturn: Annotated[bool, Option(help="In a chat, give each example its own turns.")] = True,
     system_instruction: Annotated[str | None, Option(help="A system message.")] = None,
+    model_args: Annotated[
+        str | None, Option(help="As for the hf back end, such as think_end_token=</think>.")
+    ] = None,
     gen_kwargs: Annotated[str | None, Option(help="For generation, such as max_gen_toks=64.")] = None,
     seed: Annotated[int, Option(help="For tasks that sample.")] = 0,
     confirm_run_unsafe_code: Annotated[
@@ -98,18 +101,19 @@ def evaluate(
     """Run tasks of lm-evaluation-harness."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` reports even local files
     from jaxir.evaluate.harness import JaxirLM
-    from jaxir.evaluate.harness.tasks import find_tasks, run_tasks, table
+    from jaxir.evaluate.harness.tasks import find_tasks, read_model_args, run_tasks, table
 
     if limit is not None and not 0 < limit < 2**31:
         raise JaxirError(f"--limit must be a count, or a share between 0 and 1, not {limit:g}")
     if output:
         _check_replaceable(output)
+    arguments = read_model_args(model_args)
     answers = output and output.with_name(f"{output.name}.answers")
     with processes_joined as hosts:
         wanted = [name.strip() for each in tasks for name in each.split(",") if name.strip()]
         found = find_tasks(wanted, include_path or ())
         results = run_tasks(
-            JaxirLM(load(), seed=seed, answers=answers, hosts=hosts),
+            JaxirLM(load(), seed=seed, answers=answers, hosts=hosts, **arguments),
             found,
             num_fewshot=num_fewshot,
             limit=limit,

@@ -1,5 +1,6 @@
 import json
 import os
+import string
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from jaxir.cli import app
 from jaxir.files import Journal
 from tests.support import models, tasks
 from tests.support.data import hub_folder, reference
+from tests.support.embedders import save_byte_tokenizer
+from tests.support.transformers_models import tiny_model
 
 os.environ.update(tasks.OFFLINE)  # which `datasets` reads as it is imported
 
@@ -76,6 +79,71 @@ def test_the_chat_template_can_leave_a_reply_open(tiny):
     opening = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
     assert JaxirLM(tiny).apply_chat_template(messages[:1]) == opening
     assert JaxirLM(tiny).apply_chat_template(messages, add_generation_prompt=False) == opening + "It is"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"peft": "adapter"}, "does not support peft='adapter'"),
+        ({"ctx": 64}, "loaded already; give ctx"),
+        ({"max_length": 321}, "the context holds 320"),
+        ({"dtype": "int8"}, "dtype must be"),
+        ({"add_bos_token": "no"}, "true or false"),
+        ({"think_end_token": 999}, "from 0 to 261"),
+        ({"enable_thinking": True}, "needs think_end_token"),
+        ({"enable_thinking": True, "think_end_token": "</think>"}, "only for tasks that generate"),
+    ],
+)
+def test_a_keyword_that_cannot_be_honoured_is_refused(tiny, keywords, cause):
+    harmless = {"batch_size": "auto", "revision": "main", "trust_remote_code": True}
+    with pytest.raises(JaxirError, match=cause):
+        JaxirLM(tiny, **harmless, **keywords).loglikelihood(asked(("a", "b")))
+
+
+@pytest.mark.parametrize("end", ["<|im_start|>", models.START])
+def test_a_stop_ends_the_answer_and_not_the_thinking(tmp_path, end):
+    template = {"tokenizer.chat_template": "{# </think> #}"}
+    llm = jaxir.load(models.write_llama(tmp_path / "m.gguf", metadata=template))
+    script = dict(zip([*b"h.", models.START, *b"\nyes!n"], range(900, 0, -100), strict=True))
+    settings = {"until": [".", "!"], "max_gen_toks": 9, "logit_bias": script, "presence_penalty": 1e4}
+    assert JaxirLM(llm).generate_until(asked(("Q", settings))) == ["h"]
+    assert JaxirLM(llm, think_end_token=end).generate_until(asked(("Q", settings))) == ["yes"]
+
+
+@pytest.mark.filterwarnings("ignore:some requests are cut")
+@pytest.mark.parametrize("template", models.quick_and_slow([None, "<s> $A"], 1))
+def test_keywords_mean_what_they_do_to_the_hf_back_end(tmp_path, template):
+    reference("accelerate")
+    from lm_eval.models.huggingface import HFLM
+
+    tiny_model("llama", vocab_size=261).save_pretrained(tmp_path)
+    save_byte_tokenizer(
+        tmp_path, template, chat_template="{{ enable_thinking }} {{ mood }} {{ messages[0].content }}"
+    )
+    story = "The cat sat on a mat. " * 2
+    writing = asked(*((each, {"until": ["e"], "max_gen_toks": 12}) for each in (story, "Hi", "<s>Go")))
+    loaded = JaxirLM(tmp_path, dtype="float32")
+    thought = max(loaded.generate_until(writing), key=lambda text: sum(map(str.isalpha, text)))
+    marker = next(each for each in thought[:-1] if each in string.ascii_letters)
+    for keywords in (
+        {"max_length": 16, "add_bos_token": not template},
+        {"prefix_token_id": 40, "think_end_token": marker},
+        {"think_end_token": str(loaded.tok_encode(marker)[-1]), "enable_thinking": False},
+    ):
+        keywords |= {"dtype": "float32", "device": "cpu", "chat_template_args": {"mood": "calm"}}
+        ours, theirs = (
+            leaves(
+                [
+                    model.loglikelihood(asked((story, "Then"), ("", "It"))),
+                    model.loglikelihood_rolling(asked((story,))),
+                    model.generate_until(writing),
+                    model.apply_chat_template([{"role": "user", "content": "Q"}]),
+                ]
+            )
+            for model in (JaxirLM(loaded.llm, **keywords), HFLM(str(tmp_path), **keywords))
+        )
+        assert ours == [pytest.approx(each, rel=1e-4) if isinstance(each, float) else each for each in theirs]
+        assert thought not in ours or "max_length" in keywords
 
 
 @pytest.mark.slow

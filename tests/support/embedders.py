@@ -58,6 +58,7 @@ def save_byte_tokenizer(folder, template=None, **settings):
     )
     tokenizer.add_special_tokens(markers)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
     steps = [processors.ByteLevel()]
     if template:
         steps += [processors.TemplateProcessing(template, special_tokens=list(_numbered(markers).items()))]

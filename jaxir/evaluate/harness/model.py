@@ -2,8 +2,8 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -13,16 +13,18 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from jaxir.api.chat import template_variables
 from jaxir.api.llm import LLM
-from jaxir.api.load import load
 from jaxir.convert.sources import ModelSource
+from jaxir.engine.checks import as_flag, check_integer
 from jaxir.engine.seeds import derived_seed
 from jaxir.errors import JaxirError, JaxirWarning
+from jaxir.evaluate.harness.loading import open_llm
 from jaxir.evaluate.harness.requests import Answers, Generation, Scoring
 from jaxir.evaluate.hosts import ALONE, Hosts
 from jaxir.evaluate.identity import model_digest
+from jaxir.text.reasoning import REASONINGS
 
-_HARNESS_KEYWORDS = ("batch_size", "max_batch_size", "device")  # which jaxir settles for itself
 _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1}
 
 
@@ -31,7 +33,7 @@ class JaxirLM(TemplateLM):
     """`pretrained` is an `LLM`, or what `jaxir.load` takes, with its keywords.
 
     `seed` is for tasks that sample. `answers` is a file that keeps each result as it comes, so that a run
-    that is killed can go on from there.
+    that is killed can go on from there. The other keywords mean what they do to the `hf` back end.
     """
 
     def __init__(
@@ -41,19 +43,35 @@ class JaxirLM(TemplateLM):
         seed: int = 0,
         answers: Any = None,
         hosts: Hosts = ALONE,
+        max_length: int | None = None,
+        dtype: Any = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> None:
         super().__init__()
-        keywords = {name: value for name, value in keywords.items() if name not in _HARNESS_KEYWORDS}
-        self.llm = pretrained if isinstance(pretrained, LLM) else load(pretrained, **keywords)
+        switch = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._variables = template_variables(chat_template_args) | template_variables(switch)
+        if enable_thinking and think_end_token is None:
+            raise JaxirError("enable_thinking needs think_end_token, or the thinking would be graded")
+        if max_length is not None:
+            check_integer("max_length", max_length, 1)
+        self.llm = open_llm(pretrained, max_length, dtype, keywords)
+        self.max_length = max_length or self.llm.ctx
+        if self.max_length > self.llm.ctx:
+            raise JaxirError(f"max_length is {max_length:,}, but the context holds {self.llm.ctx:,} tokens")
         self._seed = seed
         self._answers = Answers(self.llm, hosts, answers)
         self._tokenizer = self.llm.tokenizer
         self._encode = lru_cache(8)(self._tokenizer.encode)  # each choice asks for its context again
-
-    @property
-    def max_length(self) -> int:
-        return self.llm.ctx
+        self._adds_bos = (
+            self._tokenizer.adds_bos if add_bos_token is None else as_flag("add_bos_token", add_bos_token)
+        )
+        self._prefix = None if prefix_token_id is None else self._token("prefix_token_id", prefix_token_id)
+        self._think_end = None if think_end_token is None else self._read_think_end(think_end_token)
 
     @property
     def eot_token_id(self) -> int:
@@ -63,20 +81,21 @@ class JaxirLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
+        token = self._tokenizer.bos_id if self._prefix is None else self._prefix
+        return self.eot_token_id if token is None else token
 
     @cached_property
     def tokenizer_name(self) -> str:
         return f"jaxir-{model_digest(self.llm)[:16]}"
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._encode(string, self._tokenizer.adds_bos and add_special_tokens is not False, True)[:]
+        return self._encode(string, self._adds_bos and add_special_tokens is not False, True)[:]
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """Without a generation prompt, the last message is left open."""
-        encode = self.llm.model.lexicon.template.encode
+        encode = partial(self.llm.model.lexicon.template.encode, **self._variables)
         try:
             ids = encode(chat_history, add_generation_prompt=add_generation_prompt)
         except JaxirError as error:
@@ -96,6 +115,8 @@ class JaxirLM(TemplateLM):
         return text[: at + len(kept)]
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        if self._variables.get("enable_thinking"):
+            raise JaxirError("enable_thinking is only for tasks that generate, and this one scores")
         return super().loglikelihood(requests, disable_tqdm=True)
 
     def _loglikelihood_tokens(
@@ -125,12 +146,34 @@ class JaxirLM(TemplateLM):
             repeats[name := (request.task_name, request.doc_id, request.idx)] += 1
             context, settings = request.args
             work.append(self._generation(context, settings, derived_seed(self._seed, name, repeats[name])))
-        return [
-            postprocess_generated_text(
-                self._tokenizer.decode(tokens, special=False), each.keywords["stop"], None
-            )
-            for each, tokens in zip(work, self._answers.of(work, "Generating"), strict=True)
-        ]
+        stops = [each.keywords["stop"] for each in work]
+        if self._thinks():  # and a blank line in a thought must not end the reply
+            work = [each._replace(keywords=each.keywords | {"stop": []}) for each in work]
+        return list(map(self._answer, self._answers.of(work, "Generating"), stops))
+
+    def _thinks(self) -> bool:
+        if (end := self._think_end) is None:
+            return False
+        closer = end if isinstance(end, str) else self._tokenizer.decode([end])
+        return bool(self.llm.model.lexicon.template.reasoning) or any(r.closer == closer for r in REASONINGS)
+
+    def _token(self, name: str, token: Any) -> int:
+        check_integer(name, token, 0, len(self._tokenizer) - 1)
+        return int(token)
+
+    def _read_think_end(self, end: Any) -> str | int:
+        """A control token is no part of a reply's text, so it is looked for among the ids."""
+        if isinstance(end, str) and not end.isdecimal():
+            return self._tokenizer._vocabulary.controls.ids.get(end, end)
+        return self._token("think_end_token", int(end) if isinstance(end, str) else end)
+
+    def _answer(self, tokens: list[int], stops: list[str]) -> str:
+        """What follows the thinking, up to the first stop."""
+        if not isinstance(end := self._think_end, int):
+            return postprocess_generated_text(self._tokenizer.decode(tokens, special=False), stops, end)
+        start = max((n + 1 for n, token in enumerate(tokens) if token == end), default=0)
+        text = self._tokenizer.decode(tokens[start:], special=False)
+        return postprocess_generated_text(text.lstrip(), stops, None)
 
     def _fitted(self, texts: Any, context: list[int], continuation: list[int]) -> tuple[list[int], list[int]]:
         if texts and not continuation and texts[1]:  # "tab" and "le" are one token, and `hf` gives up

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lm_eval.evaluator import simple_evaluate
 from lm_eval.tasks import TaskManager
-from lm_eval.utils import handle_non_serializable, make_table
+from lm_eval.utils import handle_non_serializable, make_table, simple_parse_args_string
 
 from jaxir.errors import JaxirError
 from jaxir.evaluate.harness.model import JaxirLM
@@ -51,6 +51,13 @@ def find_tasks(wanted: Sequence[str], include: Sequence[Path] = ()) -> Tasks:
     if not names:
         raise JaxirError(f"there are no tasks in {', '.join(wanted) or '--tasks'}")
     return Tasks(list(dict.fromkeys(names)), manager)
+
+
+def read_model_args(text: str | None) -> Json:
+    arguments = simple_parse_args_string(text)
+    for name in arguments.keys() & {"pretrained", "dtype", "seed", "answers", "hosts"}:
+        raise JaxirError(f"--model-args cannot set {name}; use --model, --precision, --seed or --output")
+    return arguments
 
 
 def run_tasks(model: JaxirLM, tasks: Tasks, **options: Any) -> Json:
