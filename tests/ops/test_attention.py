@@ -112,12 +112,12 @@ def test_what_an_earlier_sequence_left_in_a_page_is_never_read(backend):
 
 
 @pytest.mark.parametrize("format", CACHE_FORMATS)
-@pytest.mark.parametrize("mode", [NATIVE, PLAIN], ids=["native", "plain"])
-def test_what_the_cache_cannot_hold_is_nan_for_the_rows_that_see_it_and_no_others(mode, format):
+@pytest.mark.parametrize("backend", [CPU, XLA], ids=["cpu", "xla"])
+def test_what_the_cache_cannot_hold_is_nan_for_the_rows_that_see_it_and_no_others(backend, format):
     largest = {"f32": np.inf, "bf16": 3.4e38, "f16": 65505, "q8": 65505 * 128, "q4": 65505 * 8}[format]
     own, pool = jnp.arange(6)[None], Pool.empty(1, 1, 8, 8, 1, format)
     cells = Cells(0 * own, own, jnp.maximum(own - 1, 0), 0 * own, 0 * own - 1)  # a window of two
-    attend = jax.jit(lambda *x: attention(*x, pool, 0, jnp.array([[0]]), cells, 1.0, 5.0, None, mode)[0])
+    attend = jax.jit(lambda *x: attention(*x, pool, 0, jnp.array([[0]]), cells, 1.0, 5.0, None, backend)[0])
     clean = np.random.default_rng(0).normal(size=(3, 6, 1, 8)).astype(np.float32)
     for part, number in itertools.product((1, 2), (np.nan, largest, -largest)):
         spoilt = clean.copy()
