@@ -35,9 +35,8 @@ def model_files(*sources: Any) -> Iterator[Path]:
         elif is_orbax(path):
             yield from path.rglob("*")
         else:
-            yield from (
-                file for name in _IN_FOLDER for above in ("", "*/") for file in path.glob(above + name)
-            )
+            for name in _IN_FOLDER:
+                yield from (*path.glob(name), *path.glob(f"*/{name}"))
 
 
 def _with_companions(file: Path) -> Iterator[Path]:

@@ -36,7 +36,7 @@ def read_tools(tools: Any) -> list[Json]:
             raise JaxirError(f"two tools have the name {name!r}")
         functions[name] = dict(function)
         if hasattr(parameters := function.get("parameters"), "model_json_schema"):
-            functions[name]["parameters"] = parameters.model_json_schema()  # type: ignore[union-attr]
+            functions[name]["parameters"] = parameters.model_json_schema()
         elif parameters is not None and not isinstance(parameters, Mapping):
             raise JaxirError(f"the parameters of the tool {name!r} must be a JSON Schema or a Pydantic class")
     return [{"type": "function", "function": function} for function in functions.values()]

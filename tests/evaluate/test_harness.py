@@ -160,6 +160,8 @@ def test_the_command_resumes(tiny_file, tmp_path, monkeypatch):
     (tmp_path / "tasks").mkdir()
     tasks.write_task(tmp_path / "tasks", "choice", 5)
     whole = json.loads(invoke("--json").stdout)
+    with pytest.warns(jaxir.JaxirWarning, match="context of 20 tokens"):
+        invoke("--model-args", "max_length=20,add_bos_token=True")
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "append", interrupted)
         assert invoke("-o", tmp_path / "results.json").exit_code

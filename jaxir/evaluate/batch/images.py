@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from jaxir.api.llm import DESCRIBE_PROMPT, LLM
 from jaxir.api.pictures import from_data_url, with_images
 from jaxir.errors import JaxirError
-from jaxir.evaluate.batch.rows import Json
+from jaxir.evaluate.batch.rows import Json, Row
 from jaxir.media.images import is_image_file
 
 
@@ -45,7 +46,11 @@ def conversation_with_images(llm: LLM, folder: Path, images: Any, given: Json) -
     return messages
 
 
-def image_files(folder: Path, images: Any) -> list[Path]:
+def files_of_rows(folder: Path, rows: Iterable[Row]) -> Iterator[Path]:
+    return (file for row in rows for file in _files(folder, row.fields.get("image")))
+
+
+def _files(folder: Path, images: Any) -> list[Path]:
     """Those of a row's images that are files, and are there."""
     names = [each for each in _listed(images) if isinstance(each, str) and not is_data_url(each)]
     paths = (_find(folder, name) for name in names if "://" not in name)
@@ -54,7 +59,7 @@ def image_files(folder: Path, images: Any) -> list[Path]:
 
 def image_digests(folder: Path, images: Any) -> list[str]:
     digests = []
-    for path in image_files(folder, images):
+    for path in _files(folder, images):
         with suppress(OSError), path.open("rb") as file:  # which reading the image reports
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     return digests
@@ -72,7 +77,7 @@ def _find(folder: Path, name: str) -> Path:
     """Beside the input or, failing that, from the working folder."""
     if "://" in name:
         raise JaxirError(f"{name} is not fetched; download it, and give its path")
-    with suppress(OSError, RuntimeError):  # the field may hold any text, such as a long caption
+    with suppress(OSError, RuntimeError, ValueError):  # the field may hold any text, such as a long caption
         if (path := Path(name).expanduser()).exists() and not (folder / path).exists():
             return path
         return folder / path

@@ -13,7 +13,7 @@ from jaxir.errors import JaxirError
 from jaxir.evaluate.batch import survey
 from jaxir.evaluate.batch.admission import Overflow
 from jaxir.evaluate.batch.answers import Answerer
-from jaxir.evaluate.batch.images import image_files
+from jaxir.evaluate.batch.images import files_of_rows
 from jaxir.evaluate.batch.manifest import Manifest
 from jaxir.evaluate.batch.output import Tally
 from jaxir.evaluate.batch.reading import open_rows
@@ -46,10 +46,7 @@ def run_job(
     with open_rows(source, data) as rows, ExitStack() as stack:
         survey.check(rows, found := survey.survey(rows))
         if hosts.leads:
-            pictured = rows if "image" in found.names else ()
-            images = (
-                file for row in pictured for file in image_files(source.parent, row.fields.get("image"))
-            )
+            images = files_of_rows(source.parent, rows if "image" in found.names else ())
             check_outputs(files_of_job(target), chain([source], inputs, images))
             storage = Storage(target, stack, rows, source.parent, overwrite)
             if found.doubt and not storage.resumes:

@@ -52,10 +52,8 @@ class Storage:
             self._output.truncate(0)
         else:
             found = output.tally(self._rows, self._target)
-            if (
-                changes := before.changes(manifest, found.answered if retry_errors else None)
-                or self._new_image()
-            ):
+            changes = before.changes(manifest, found.answered if retry_errors else None) or self._new_image()
+            if changes:
                 raise JaxirError(
                     f"cannot resume {self._target}: {', and '.join(changes)}. "
                     "Write to another file, or start again with --overwrite"

@@ -36,7 +36,8 @@ def open_llm(source: LLM | ModelSource, ctx: int | None, dtype: Any, given: dict
     if not (precision := _PRECISIONS.get(str(dtype or "auto").removeprefix("torch."))):
         raise JaxirError(f"dtype must be one of {', '.join(_PRECISIONS)}, not {shown(dtype)}")
     if not isinstance(source, LLM):
-        return load(source, **{"ctx": ctx, "precision": precision} | keywords)
+        implied: dict[str, Any] = {"ctx": ctx, "precision": precision}
+        return load(source, **implied | keywords)
     if keywords:
         raise JaxirError(f"the model is loaded already; give {' and '.join(keywords)} to jaxir.load")
     if precision == "exact" and any(
