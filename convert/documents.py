@@ -2,13 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxir import ir
-from jaxir.convert.architectures import build_document, spare_tensors
+from jaxir.convert.architectures import build_document, spare_prefixes
 from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.scales import find_scales, named_tensors
 from jaxir.convert.tasks import BY_ARCHITECTURE, GENERATE
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.ir.limits import MAX_SIZE
@@ -28,7 +29,23 @@ def read_document(source: DocumentSource) -> ir.Document:
     return ir.parse_document(_read(Path(source)))
 
 
-def find_document(checkpoint: Checkpoint, given: DocumentSource | None = None) -> ir.Document:
+def plan_for(checkpoint: Checkpoint, given: DocumentSource | None = None) -> Plan:
+    """The plan for a file. A tensor that it leaves out is an error, unless someone chose the document."""
+    document, is_built = _find_document(checkpoint, given)
+    plan = make_plan(document, checkpoint.shapes)
+    if unread := _unread_tensors(checkpoint, document):
+        if is_built:
+            raise unread_error(checkpoint.path, unread)
+        warnings.warn(_never_read(checkpoint.path, unread), JaxirWarning, stacklevel=3)
+    return plan
+
+
+def unread_error(path: Path, names: Sequence[str]) -> JaxirError:
+    return JaxirError(f"{_never_read(path, names)}. Results would be wrong without them, so it is not loaded")
+
+
+def _find_document(checkpoint: Checkpoint, given: DocumentSource | None) -> tuple[ir.Document, bool]:
+    """Also says whether it was built from the metadata."""
     metadata, shapes = checkpoint.metadata, checkpoint.shapes
     _refuse_other_kinds(checkpoint, given)
     embedded = metadata.get(DOCUMENT_KEY)
@@ -45,21 +62,20 @@ def find_document(checkpoint: Checkpoint, given: DocumentSource | None = None) -
     if isinstance(embedded, str) and beside is not None:
         ir.check_sidecar(embedded, beside)
     ir.check_container(document, metadata, shapes)
-    return document
+    return document, given is None and not isinstance(embedded, str) and beside is None
 
 
-def plan_for(checkpoint: Checkpoint, given: DocumentSource | None = None) -> Plan:
-    """The plan for a file. Warns of tensors that the graph leaves out, since results may then be wrong."""
-    document = find_document(checkpoint, given)
-    plan = make_plan(document, checkpoint.shapes)
-    named = {name for node, i in document.unrolled() for name in document.tensor_names(node, i).values()}
-    named |= spare_tensors(checkpoint)
-    if unread := [name for name in checkpoint.tensors if name not in named]:
-        listed = ", ".join(unread[:4]) + (f" and {len(unread) - 4} more" if len(unread) > 4 else "")
-        warnings.warn(
-            f"{checkpoint.path} has tensors that the graph never reads: {listed}", JaxirWarning, stacklevel=3
-        )
-    return plan
+def _unread_tensors(checkpoint: Checkpoint, document: ir.Document) -> list[str]:
+    """An input_scale serves only engines that round activations to 4 or 8 bits with one fixed scale."""
+    read = named_tensors(document).union(find_scales(checkpoint, document).values())
+    unread = [name for name in checkpoint.tensors if name not in read and not name.endswith(".input_scale")]
+    spare = spare_prefixes(checkpoint) if unread else ()
+    return [name for name in unread if not name.startswith(spare)]
+
+
+def _never_read(path: Path, names: Sequence[str]) -> str:
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return f"{path} has tensors that the graph never reads: {', '.join(names[:4])}{more}"
 
 
 def _refuse_other_kinds(checkpoint: Checkpoint, given: DocumentSource | None) -> None:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from jaxir.convert.gguf_reader import NUMBER_TYPES
 from jaxir.convert.model_files import model_files
 from jaxir.convert.packing import packed_bytes
 from jaxir.convert.portability import llama_cpp_differences
+from jaxir.convert.scales import apply_scales, find_scales
 from jaxir.convert.sources import ModelSource, open_checkpoint
 from jaxir.convert.widening import loadable
 from jaxir.errors import JaxirError, JaxirWarning
@@ -66,6 +68,8 @@ def to_gguf(
     check_outputs([path := as_path("output", output)], model_files(checkpoint.path, ir))
     plan = plan_for(checkpoint, ir)
     packed_bytes(loadable(checkpoint.tensors), plan)
+    scales = find_scales(checkpoint, plan.document)
+    checkpoint = replace(checkpoint, tensors=apply_scales(checkpoint.tensors, scales))
     metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith(DOCUMENT_KEY)}
     metadata["general.file_type"] = np.uint32(file_type)
     metadata["general.quantization_version"] = np.uint32(gguf.GGML_QUANT_VERSION)

@@ -18,13 +18,15 @@ from jaxir.convert.architectures.config import Config, Source
 from jaxir.convert.architectures.weights import rearranged, stacked
 from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.gguf_reader import describe_non_model
-from jaxir.convert.hf_vocabulary import vocabulary_metadata
+from jaxir.convert.hf_vocabulary import MAX_TOKENS, vocabulary_metadata
 from jaxir.convert.json_files import read_json
 from jaxir.errors import JaxirError
+from jaxir.text.vocabulary import SUPPRESSED_KEY
 
-_INDEX = "model.safetensors.index.json"
+WEIGHTS, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
 _BUFFERS = re.compile(  # saved, but not weights
-    r".*\.(att(n|ention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids|num_batches_tracked)"
+    r".*\.(att(n|ention)\.(masked_)?bias|rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)"
+    r"|position_ids|token_type_ids|num_batches_tracked|self_attn\.(k|v|kv)_scale)"
 )
 _MEDIA = re.compile(
     r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector"
@@ -36,14 +38,9 @@ _EXPERT = re.compile(r"(?P<layer>.*\.experts)\.(?P<number>[0-9]{1,9})\.(?P<part>
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    config = read_config(folder)
-    architecture, source = _find_source(config.text("model_type"))
-    if config.has("quantization_config") and (
-        config.section("quantization_config").text("quant_method", "") != source.quantization
-    ):
-        raise JaxirError(f"{folder} holds quantised safetensors, which are not supported; use a GGUF file")
+    architecture, source, config = _language_model(folder)
     stored = stored_tensors(folder, _MEDIA)
-    config = config.within("text_config").with_defaults({**source.defaults, **source.implied(stored)})
+    config = config.with_defaults(source.implied(stored) if source.implied else {})
     keys = source.keys(config)
 
     if (layers := int(keys["block_count"])) > len(stored):
@@ -68,16 +65,55 @@ def read_folder(folder: Path) -> Checkpoint:
         "general.architecture": architecture,
         **{f"{architecture}.{key}": value for key, value in keys.items()},
         **vocabulary_metadata(folder, embedding.shape[0] if embedding else None),
+        **_suppressed_keys(folder),
     }
     return Checkpoint(folder, metadata, tensors)
 
 
+def check_settings(folder: Path) -> None:
+    """Refuse what `read_folder` would, as far as that can be told without the weights."""
+    _, source, config = _language_model(folder)
+    if not source.implied:
+        source.keys(config)
+    vocabulary_metadata(folder, None)
+
+
 def read_config(folder: Path) -> Config:
-    if not (folder / "config.json").exists():
-        if (folder / "adapter_config.json").exists():
+    if not (path := folder / "config.json").exists():
+        if (folder / ADAPTER).exists():
             raise JaxirError(f"{folder} is a LoRA adapter, not a model; merge it into its base model first")
         raise JaxirError(f"{folder} has no config.json; give a Hugging Face model folder or a GGUF file")
-    return Config(folder / "config.json", read_json(folder / "config.json"))
+    if (folder / ADAPTER).exists():
+        raise JaxirError(
+            f"{folder} holds a PEFT adapter ({ADAPTER}), which is not applied; merge it into the weights "
+            "first. To run the weights as they are, move that file away"
+        )
+    config = Config(path, read_json(path))
+    config.require("transformers_weights", WEIGHTS, INDEX)
+    return config
+
+
+def _language_model(folder: Path) -> tuple[str, Source, Config]:
+    """Its architecture, how that is read, and its settings."""
+    config = read_config(folder)
+    architecture, source = _find_source(config.text("model_type"))
+    if config.has("quantization_config") and (
+        config.section("quantization_config").text("quant_method", "") != source.quantization
+    ):
+        raise JaxirError(f"{folder} holds quantised safetensors, which are not supported; use a GGUF file")
+    config = config.within("text_config").with_defaults(source.defaults)
+    config.require("is_causal", True)
+    return architecture, source, config
+
+
+def _suppressed_keys(folder: Path) -> dict[str, np.ndarray]:
+    """As in transformers, config.json counts only where there is no generation_config.json."""
+    if not (path := folder / "generation_config.json").exists():
+        path = folder / "config.json"
+    config = Config(path, read_json(path))
+    listed = config.integers("suppress_tokens") if config.has("suppress_tokens") else []
+    ids = [token for token in listed if 0 <= token < MAX_TOKENS]
+    return {SUPPRESSED_KEY: np.array(ids, np.int32)} if ids else {}
 
 
 def _find_source(model_type: str) -> tuple[str, Source]:
@@ -138,21 +174,23 @@ def stored_tensors(folder: Path, unwanted: re.Pattern[str] | None = None) -> dic
     return tensors
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if not (folder / _INDEX).exists():
-        raise JaxirError(
-            f"{folder} has no model.safetensors or {_INDEX}; PyTorch's pickle files are not read"
-        )
-    shards = read_json(folder / _INDEX).get("weight_map")
+def shard_names(folder: Path) -> list[str]:
+    shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(n, str) and Path(n).name == n for n in shards.values()
     ):
-        raise JaxirError(f"{folder / _INDEX}: weight_map must name a file of this folder for each tensor")
-    paths = [folder / name for name in sorted(set(shards.values()))]
+        raise JaxirError(f"{folder / INDEX}: weight_map must name a file of this folder for each tensor")
+    return sorted(set(shards.values()))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).exists():
+        raise JaxirError(f"{folder} has no {WEIGHTS} or {INDEX}; PyTorch's pickle files are not read")
+    paths = [folder / name for name in shard_names(folder)]
     if missing := [path.name for path in paths if not path.exists()]:
-        raise JaxirError(f"{folder} lacks the shard {missing[0]}, which {_INDEX} names")
+        raise JaxirError(f"{folder} lacks the shard {missing[0]}, which {INDEX} names")
     return paths
 
 

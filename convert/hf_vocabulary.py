@@ -66,9 +66,16 @@ def _tokens(description: Json, added: dict[int, Json], size: int | None) -> tupl
         entries = {token: (text, Kind.NORMAL) for text, token in vocab.items()}
     if description["model"].get("byte_fallback"):
         entries |= {token: (text, Kind.BYTE) for token, (text, _) in entries.items() if text in BYTE_TOKENS}
+    marks_spaces = "▁" in vocab  # which a byte-level vocabulary would spell otherwise
     for token, entry in added.items():
-        is_control = _LOOKS_LIKE_CONTROL.fullmatch(entry["content"]) or entry.get("special")
-        entries[token] = (entry["content"], Kind.CONTROL if is_control else Kind.USER_DEFINED)
+        if _LOOKS_LIKE_CONTROL.fullmatch(text := entry["content"]) or entry.get("special"):
+            entries[token] = (text, Kind.CONTROL)
+        elif "▁" not in text or not marks_spaces:
+            entries[token] = (text, Kind.USER_DEFINED)
+        elif entry.get("normalized", True):  # it is looked for once the text's spaces are "▁"
+            entries[token] = (text.replace("▁", " "), Kind.USER_DEFINED)
+        else:  # spaces come to it by merges, if at all
+            entries.setdefault(token, (text, Kind.USER_DEFINED))
 
     if not entries or not all(isinstance(token, int) and 0 <= token < MAX_TOKENS for token in entries):
         raise JaxirError(f"it must have tokens, with ids from 0 to {MAX_TOKENS - 1:,}")

@@ -1,130 +1,157 @@
 """Downloads models from the Hugging Face hub."""
 
-import re
+import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from jaxir import host
 from jaxir.convert.gguf_writer import TYPES, to_gguf
+from jaxir.convert.hf_reader import ADAPTER, INDEX, WEIGHTS, read_config, shard_names
+from jaxir.convert.hub_files import choose_gguf, choose_voice, gguf_models
+from jaxir.convert.hub_names import HubName
 from jaxir.convert.projectors import choose_projector
 from jaxir.convert.tasks import task_of
 from jaxir.errors import JaxirError
 
 _SETTINGS = (
     *("*.json", "*.jinja", "merges.txt", "vocab.txt", "rwkv_vocab*.txt", "tokenizer.model"),
-    "*_Pooling/config.json",
+    *("*_Pooling/config.json", "additional_chat_templates/*.jinja"),
 )
-_WEIGHTS = ("model.safetensors", "model-*.safetensors")
-_DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
-_PART = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 
 
-def download(repository: str, tag: str | None, weights: bool) -> Path:
-    """The repository's safetensors, or with a tag its GGUF of that type, which is made if there is none."""
-    converted = host.cache_folder() / "models" / f"{repository.replace('/', '--')}.{(tag or '').upper()}.gguf"
-    if tag and converted.exists():
+def download(name: HubName, weights: bool, check: Callable[[Path], object] = read_config) -> Path:
+    """The repository's safetensors, or with a tag its GGUF of that type, which is made if there is none.
+
+    `check` sees the folder of settings before any safetensors are fetched.
+    """
+    if (tag := name.tag) and tag.lower() in TYPES and (converted := _converted(name, tag)).exists():
         return converted
-    files = _list_files(repository)
-    if voice := choose_voice(repository, files, tag):
-        return _fetch(repository, [voice, f"{voice}.json"]) / voice
-    has_safetensors = any(_matching(files, _WEIGHTS))
+    files = _list_files(name)
+    if voice := choose_voice(name.repository, files, tag):
+        return _fetch(name, [voice, f"{voice}.json"]) / voice
+    has_safetensors = WEIGHTS in files or INDEX in files
     if (tag or not has_safetensors) and (parts := choose_gguf(files, tag)):
-        return _fetch(repository, parts) / parts[0]
+        sidecar = parts[0].removesuffix(".gguf") + ".ir.json"
+        return _fetch(name, [*parts, sidecar] if sidecar in files else parts) / parts[0]
     if not has_safetensors or (tag and tag.lower() not in TYPES):
-        offered = sorted({_PART.sub("", name) for name in files if name.endswith(".gguf")})
-        offered += [name.upper() for name in TYPES] if has_safetensors else []
-        if not offered:
-            raise JaxirError(f"{repository} has neither safetensors nor GGUF files")
-        raise JaxirError(
-            f"{repository} has no {tag or 'default'} file; after a colon, name one of: {', '.join(offered)}"
-        )
-    folder = _fetch(repository, _matching(files, _SETTINGS + _WEIGHTS if weights else _SETTINGS))
+        raise _nothing_to_load(name, files, has_safetensors)
+    folder = _fetch_settings(name, files)
+    if weights:
+        _fetch_weights(name, files, folder, check)
     if not (tag and weights) or task_of(folder):  # other kinds of model are converted as they load
         return folder
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "llama.cpp will not run")  # this copy is only for jaxir
-        return to_gguf(folder, converted, type=tag)
+        return to_gguf(folder, _converted(name, tag), type=tag)
 
 
-def download_projector(repository: str, tag: str | None) -> Path:
+def download_projector(name: HubName) -> Path:
     """The repository's projector file, or else its safetensors."""
-    files = _list_files(repository)
-    if projectors := [name for name in files if name.endswith(".gguf") and "mmproj" in name]:
-        return _fetch(repository, [name := choose_projector(projectors, tag)]) / name
-    if not _matching(files, _WEIGHTS):
-        raise JaxirError(f"{repository} has neither an mmproj file nor safetensors")
-    return _fetch(repository, _matching(files, _SETTINGS + _WEIGHTS))
+    files = _list_files(name)
+    if projectors := [file for file in files if file.endswith(".gguf") and "mmproj" in file.lower()]:
+        return _fetch(name, [chosen := choose_projector(projectors, name.tag)]) / chosen
+    if WEIGHTS not in files and INDEX not in files:
+        raise JaxirError(f"{name.repository} has neither an mmproj file nor safetensors")
+    _fetch_weights(name, files, folder := _fetch_settings(name, files), read_config)
+    return folder
 
 
-def choose_gguf(files: Sequence[str], tag: str | None) -> list[str]:
-    """The parts of the GGUF model whose name ends with the tag, or else of the default one."""
-    models: dict[str, list[str]] = {}
-    for name in sorted(files, key=lambda name: (len(name), name)):
-        if name.endswith(".gguf") and "mmproj" not in name:
-            models.setdefault(_PART.sub("", name), []).append(name)
-    for wanted in [_PART.sub("", tag.removesuffix(".gguf") + ".gguf")] if tag else _DEFAULT_TAGS:
-        for stem, parts in models.items():
-            if re.search(rf"(^|[-._/]){re.escape(wanted)}$", stem, re.IGNORECASE):
-                return parts
-    return next(iter(models.values())) if not tag and len(models) == 1 else []
+def _converted(name: HubName, tag: str) -> Path:
+    model = name.repository.replace("/", "--")
+    if name.revision or name.folder:
+        model += "@" + hashlib.sha256(ascii((name.revision, name.folder)).encode()).hexdigest()[:16]
+    return host.cache_folder() / "models" / f"{model}.{tag.upper()}.gguf"
 
 
-def choose_voice(repository: str, files: Sequence[str], tag: str | None) -> str | None:
-    """The ONNX file of the Piper voice that the tag names, if the repository is one of voices."""
-    voices = {Path(name[:-5]).stem: name[:-5] for name in files if name.endswith(".onnx.json")}
-    if not voices or (not tag and len(voices) == 1):
-        return next(iter(voices.values()), None)
-    if tag not in voices:
-        raise JaxirError(
-            f"{repository} has no {tag or 'default'} voice; after a colon, name one of: {', '.join(voices)}"
-        )
-    return voices[tag]
+def _nothing_to_load(name: HubName, files: Sequence[str], has_safetensors: bool) -> JaxirError:
+    offered = [*sorted(gguf_models(files)), *(kind.upper() for kind in TYPES if has_safetensors)]
+    if offered:
+        cause = f"has no {name.tag or 'default'} file; after a colon, name one of: {', '.join(offered)}"
+    elif ADAPTER in files:
+        cause = "is a LoRA adapter, not a model; merge it into its base model first"
+    elif any(file.endswith(".safetensors") for file in files):
+        cause = f"has no {WEIGHTS}, and no {INDEX} to say which of its safetensors make the model"
+    else:
+        cause = "has neither safetensors nor GGUF files"
+    return JaxirError(f"{name.repository} {cause}")
 
 
-def _matching(files: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    return [
-        name
-        for name in files
-        if any(fnmatch(name, each) and name.count("/") == each.count("/") for each in patterns)
+def _fetch_settings(name: HubName, files: Sequence[str]) -> Path:
+    if "config.json" not in files:
+        raise JaxirError(f"{name.repository} has safetensors but no config.json")
+    wanted = [
+        file
+        for file in files
+        if any(fnmatch(file, each) and file.count("/") == each.count("/") for each in _SETTINGS)
     ]
+    if not any(file.startswith("adapter_model.") for file in files):  # merging may leave its settings behind
+        wanted = [file for file in wanted if file != ADAPTER]
+    return _fetch(name, wanted)
 
 
-def _list_files(repository: str) -> list[str]:
+def _fetch_weights(
+    name: HubName, files: Sequence[str], folder: Path, check: Callable[[Path], object]
+) -> None:
+    shards = [WEIGHTS] if WEIGHTS in files else shard_names(folder)
+    if missing := [shard for shard in shards if not (folder / shard).exists()]:
+        try:
+            check(folder)
+        except JaxirError as error:
+            error.args = (str(error).replace(str(folder), name.repository),)
+            raise
+        _fetch(name, missing)
+
+
+def _list_files(name: HubName) -> list[str]:
     """What the hub has, or when it cannot say, what has been downloaded before."""
     import huggingface_hub  # slow to import, and not needed for a converted model
 
     try:
-        return [file.rfilename for file in huggingface_hub.model_info(repository).siblings or ()]
+        listed = huggingface_hub.model_info(name.repository, **_revision(name)).siblings
+        files = [file.rfilename for file in listed or ()]
     except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
-        if not (folder := _cached_snapshot(repository)):
-            raise _failure(repository, error) from None
-        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        if not (folder := _cached_snapshot(name)).is_dir():
+            raise _failure(name, error) from None
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    return [file.removeprefix(_prefix(name)) for file in files if file.startswith(_prefix(name))]
 
 
-def _cached_snapshot(repository: str) -> Path | None:
+def _cached_snapshot(name: HubName) -> Path:
     from huggingface_hub import constants
 
-    folder = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
-    revision = folder / "refs" / "main"
-    return folder / "snapshots" / revision.read_text().strip() if revision.is_file() else None
+    folder = Path(constants.HF_HUB_CACHE) / f"models--{name.repository.replace('/', '--')}"
+    reference = folder / "refs" / (revision := name.revision or "main")
+    return folder / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
 
 
-def _fetch(repository: str, files: list[str]) -> Path:
+def _fetch(name: HubName, files: list[str]) -> Path:
     """The folder that holds these files. The hub's library shows its own progress bars."""
     import huggingface_hub
 
     try:
-        paths = [Path(huggingface_hub.hf_hub_download(repository, name)) for name in files]
+        paths = [
+            huggingface_hub.hf_hub_download(name.repository, _prefix(name) + file, **_revision(name))
+            for file in files
+        ]
     except Exception as error:
-        raise _failure(repository, error) from None
-    return paths[0].parents[files[0].count("/")]
+        raise _failure(name, error) from None
+    return Path(paths[0]).parents[files[0].count("/")]
 
 
-def _failure(repository: str, error: Exception) -> JaxirError:
+def _prefix(name: HubName) -> str:
+    return f"{name.folder}/" if name.folder else ""
+
+
+def _revision(name: HubName) -> dict[str, Any]:
+    return {"revision": name.revision} if name.revision else {}
+
+
+def _failure(name: HubName, error: Exception) -> JaxirError:
     cause = str(error).strip().partition("\n")[0] or type(error).__name__
     return JaxirError(
-        f"{repository} is not a file or folder, and the Hugging Face hub did not give it: {cause} "
-        "(a private or gated model needs `hf auth login`)"
+        f"{name.repository}{f'@{name.revision}' if name.revision else ''} is not a file or folder, and the "
+        f"Hugging Face hub did not give it: {cause} (a private or gated model needs `hf auth login`)"
     )

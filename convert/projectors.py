@@ -12,7 +12,7 @@ def locate_projector(source: ModelSource) -> Path:
     if name := hub_name(source):
         from jaxir.convert.hub import download_projector
 
-        return download_projector(name["repository"], name["tag"])
+        return download_projector(name)
     return Path(source).expanduser()
 
 

@@ -1,4 +1,4 @@
-"""Reads the rare storage types, which have no packed format, as F32."""
+"""Reads as F32 what has no packed format: the rare storage types, and matrices with a scale."""
 
 import functools
 import warnings
@@ -9,18 +9,19 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Storage
 
-from jaxir import host
+from jaxir import host, ir
 from jaxir.convert.checkpoint import Checkpoint, Tensor
+from jaxir.convert.scales import apply_scales
 from jaxir.errors import JaxirWarning
 from jaxir.ops.formats import FORMATS
 
 
-def widen_rare_types(checkpoint: Checkpoint) -> Checkpoint:
+def widen_rare_types(checkpoint: Checkpoint, scales: Mapping[str, str] = ir.Frozen()) -> Checkpoint:
     """The checkpoint with F32 in their place, and a warning that gives the cost. Nothing is read yet."""
-    tensors = loadable(checkpoint.tensors)
-    rare = {name: tensor for name, tensor in checkpoint.tensors.items() if tensors[name] is not tensor}
+    stored, tensors = checkpoint.tensors, apply_scales(loadable(checkpoint.tensors), scales)
+    rare = {name: stored[name] for name, tensor in tensors.items() if tensor.storage != stored[name].storage}
     if not rare:
-        return checkpoint
+        return replace(checkpoint, tensors=tensors) if scales else checkpoint
     types = ", ".join(sorted({tensor.storage.name for tensor in rare.values()}))
     before, after = (host.describe_bytes(sum(each[name].nbytes for name in rare)) for each in (rare, tensors))
     warnings.warn(

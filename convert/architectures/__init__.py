@@ -36,7 +36,7 @@ class Architecture(NamedTuple):
     build: Callable[[Keys], Json]
     sources: tuple[Source, ...] = ()
     spare: Callable[[Keys], Iterable[str]] = lambda _: ()
-    """Tensors that files may hold though the model has no use for them."""
+    """How the names start of tensors that files may hold, though the model has no use for them."""
 
 
 ARCHITECTURES = {
@@ -46,8 +46,8 @@ ARCHITECTURES = {
     "qwen3": Architecture(qwen.build, (qwen.QWEN3,)),
     "qwen2moe": Architecture(qwen_moe.build_qwen2, (qwen_moe.QWEN2,)),
     "qwen3moe": Architecture(qwen_moe.build_qwen3, (qwen_moe.QWEN3,)),
-    "qwen35": Architecture(qwen35.build, qwen35_source.SOURCES, qwen35.spare),
-    "qwen35moe": Architecture(qwen35.build_moe, qwen35_source.MOE_SOURCES, qwen35.spare),
+    "qwen35": Architecture(qwen35.build, qwen35_source.SOURCES),
+    "qwen35moe": Architecture(qwen35.build_moe, qwen35_source.MOE_SOURCES),
     "rwkv7": Architecture(rwkv7.build, (rwkv7_source.SOURCE,), rwkv7.spare),
     "rwkvx": Architecture(rwkv_x.build, (rwkv_x.SOURCE,), rwkv7.spare),
     "phi3": Architecture(phi3.build, (phi3.SOURCE,)),
@@ -58,8 +58,10 @@ ARCHITECTURES = {
     "gpt2": Architecture(gpt2.build, (gpt2.SOURCE,)),
     "gptneox": Architecture(gptneox.build, (gptneox.SOURCE,)),
     "mamba": Architecture(mamba.build, (mamba.SOURCE,)),
-    "deepseek2": Architecture(deepseek2.build, deepseek_source.SOURCES),
+    "deepseek2": Architecture(deepseek2.build, deepseek_source.SOURCES, deepseek2.spare),
 }
+# Encoders of images and sound and their projector, a head that drafts tokens, and that of a critic.
+_OTHER_MODELS = ("v.", "a.", "mm.", "mtp.", "model.mtp.", "v_head.")
 
 
 def build_document(checkpoint: Checkpoint, strict: bool = False) -> Json:
@@ -69,6 +71,7 @@ def build_document(checkpoint: Checkpoint, strict: bool = False) -> Json:
         raise JaxirError(f"{checkpoint.path} has neither a document nor the key general.architecture")
     if name not in ARCHITECTURES:
         raise unsupported(name, ARCHITECTURES)
+    refuse_rotated_weights(checkpoint)
     keys = Keys(checkpoint, name, strict)
     if not keys.extra.flag("attention.causal", True):
         raise keys.unsupported("bidirectional attention")
@@ -78,10 +81,23 @@ def build_document(checkpoint: Checkpoint, strict: bool = False) -> Json:
     return ARCHITECTURES[name].build(keys)
 
 
-def spare_tensors(checkpoint: Checkpoint) -> set[str]:
-    if (name := str(checkpoint.metadata.get("general.architecture"))) not in ARCHITECTURES:
-        return set()
-    return set(ARCHITECTURES[name].spare(Keys(checkpoint, name, strict=False)))
+def refuse_rotated_weights(checkpoint: Checkpoint) -> None:
+    if keys := [key for key in checkpoint.metadata if key.startswith("prism.hadamard.")]:
+        raise JaxirError(
+            f"{checkpoint.path} has the key {keys[0]}: its weights need a Hadamard transform of their "
+            "inputs, which is not supported; use another quantisation of the model"
+        )
+
+
+def spare_prefixes(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """How the names start of the tensors that have no part in the logits of a text."""
+    name = str(checkpoint.metadata.get("general.architecture"))
+    if name not in ARCHITECTURES or not (keys := Keys(checkpoint, name, strict=False)).declares(
+        "block_count"
+    ):
+        return ()
+    drafting = (f"blk.{layer}." for layer in range(keys.layers, keys.stored_layers))
+    return (*_OTHER_MODELS, *drafting, *ARCHITECTURES[name].spare(keys))
 
 
 def unsupported(name: str, known: Iterable[str]) -> JaxirError:

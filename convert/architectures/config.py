@@ -34,6 +34,9 @@ class Config:
     def numbers(self, name: str) -> np.ndarray:
         return np.array(self._list(name, int | float, "a list of numbers"), np.float32)
 
+    def integers(self, name: str) -> list[int]:
+        return self._list(name, int, "a list of integers")
+
     def texts(self, name: str) -> list[str]:
         return self._list(name, str, "a list of strings")
 
@@ -72,9 +75,16 @@ class Config:
 
     @property
     def rope(self) -> "Config":
-        """The RoPE settings, which transformers has kept in several places over time."""
-        rope = self.within("rope_scaling").within("rope_parameters").within("full_attention")
-        return rope.with_defaults({"rope_type": rope.text("type", "default")})
+        """The RoPE settings, which transformers has kept in several places. The later ones here win."""
+        rope = {**self.values, "rope_type": "default"}
+        for name in ("rope_parameters", "rope_scaling"):
+            if (stated := self.section(name)).has("full_attention"):
+                stated = stated.section("full_attention")
+            kind = stated.text("rope_type", stated.text("type", rope["rope_type"]))
+            rope |= {**stated.values, "rope_type": kind}
+        if self.has(original := "original_max_position_embeddings"):
+            rope[original] = self.values[original]
+        return Config(self.path, rope)
 
     def _list(self, name: str, kind: Any, wanted: str) -> list[Any]:
         if not all(isinstance(each, kind) for each in self._get(name, None, list, wanted)):
@@ -102,7 +112,7 @@ class Source:
     """Tensors that GGUF stores and the folder only implies."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What transformers assumes for this model type where config.json is silent."""
-    implied: Callable[[dict[str, Tensor]], dict[str, Any]] = lambda _: {}
+    implied: Callable[[dict[str, Tensor]], dict[str, Any]] | None = None
     """Further defaults, which follow from the folder's tensors."""
     prepare: Callable[[Config, dict[str, Tensor]], dict[str, Tensor]] = lambda _, tensors: tensors
     """Comes first, and sees all tensors under the folder's names. It may give them GGUF's itself."""

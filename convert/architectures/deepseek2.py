@@ -12,7 +12,7 @@ SOFTMAX, SIGMOID = 1, 2
 def build(keys: Keys) -> Json:
     if not keys.has(BLOCK + "attn_k_b.weight") or not keys.declares("attention.key_length_mla"):
         raise keys.unsupported("the layout from before attn_k_b and attn_v_b")
-    if (gating := keys.integer("expert_gating_func", 0) or SOFTMAX) not in (SOFTMAX, SIGMOID):
+    if (gating := keys.integer("expert_gating_func", 0) or _usual_gating(keys)) not in (SOFTMAX, SIGMOID):
         raise keys.unsupported(f"expert_gating_func {gating}")
     rank, turned = keys.size("attention.kv_lora_rank"), keys.size("rope.dimension_count")
     slot = nodes.kv_slot(keys, shape={"heads": keys.heads, "kv_heads": 1, "head_dim": rank + turned})
@@ -22,6 +22,17 @@ def build(keys: Keys) -> Json:
     if not all(dense):
         branches += only_in([not each for each in dense], _mixture(keys, gating, first=sum(dense)))
     return decoder.document(keys, slot, _attention(keys, rank, turned), branches)
+
+
+def spare(keys: Keys) -> list[str]:
+    """Some converters keep the matrix that attn_k_b and attn_v_b were cut from."""
+    return [f"blk.{layer}.attn_kv_b." for layer in range(keys.layers)]
+
+
+def _usual_gating(keys: Keys) -> int:
+    """The first files of GLM-4.7-Flash do not name theirs. llama.cpp knows them by these sizes."""
+    is_glm = keys.layers in (47, 48) and keys.integer("vocab_size", keys.vocab) == 154880
+    return SIGMOID if is_glm else SOFTMAX
 
 
 def _attention(keys: Keys, rank: int, turned: int) -> list[Json]:
@@ -78,8 +89,7 @@ def _mixture(keys: Keys, gating: int, first: int) -> list[Json]:
     routing: Json = {"scoring": "sigmoid"} if gating == SIGMOID else {}
     if keys.has(BLOCK + "exp_probs_b.bias", first):
         routing["selection_bias"] = BLOCK + "exp_probs_b.bias"
-    if (groups := keys.integer("expert_group_count", 1)) > 1:
-        routing["groups"] = {"n": groups, "top": keys.integer("expert_group_used_count", 1)}
+    routing |= feed_forward.groups(keys)
     mixture = [feed_forward.experts(keys, keys.flag("expert_weights_norm", False), **routing)]
     if (scale := keys.number("expert_weights_scale", 1) or 1) != 1:
         mixture.append(node("affine", "f", "f", scale=scale, shift=0))

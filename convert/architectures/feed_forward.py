@@ -24,6 +24,7 @@ def shared_expert(keys: Keys, *weighting: Json) -> list[Json]:
 
 
 def experts(keys: Keys, renormalise: bool, **routing: Any) -> Json:
+    routing |= groups(keys.extra)
     if _has_fused_experts(keys):
         if routing or not renormalise:
             raise keys.unsupported("the experts' gate and up matrices in one tensor")
@@ -42,8 +43,17 @@ def experts(keys: Keys, renormalise: bool, **routing: Any) -> Json:
     )
 
 
+def groups(keys: Keys) -> Json:
+    """The attribute that keeps a token to the experts of its best groups, if the file has groups."""
+    if (count := keys.integer("expert_group_count", 1)) <= 1:
+        return {}
+    return {"groups": {"n": count, "top": keys.integer("expert_group_used_count", 1)}}
+
+
 def free_experts(keys: Keys, gate: str, reads: str = "h2 h2", out: str = "f") -> Json:
     """Experts that `moe_ffn` cannot describe. `gate` is an `expr`, and the router reads the second value."""
+    if groups(keys):
+        raise keys.unsupported("an expert_group_count above 1")
 
     def part(name: str) -> Json:
         weight, bias = (f"{BLOCK}ffn_{name}.{ending}" for ending in ("weight", "bias"))

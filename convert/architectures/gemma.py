@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxir.convert.architectures import decoder, feed_forward, nodes
+from jaxir.convert.architectures import decoder, feed_forward, nodes, rope
 from jaxir.convert.architectures.config import Config, decoder_keys
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.nodes import BLOCK, Json, node, projection, rms_norm
@@ -26,6 +26,14 @@ DEFAULTS = {
 
 def local_layers(keys: Keys, period: int) -> list[bool]:
     return keys.extra.pattern(PATTERN, period, keys.layers)
+
+
+def one_rotation(keys: Keys, **scaling: Any) -> Json:
+    """For a model whose local and global layers turn alike."""
+    rotation = rope.rotation(keys, "neox", **rope.scaling(keys, **scaling))
+    if keys.extra.number("rope.freq_base_swa", rotation["theta"]) != rotation["theta"]:
+        raise keys.unsupported("a rope.freq_base_swa unlike its rope.freq_base")
+    return rotation
 
 
 def attention(keys: Keys, local: list[bool], window: int, layers_of_27b: int, **more: Any) -> Json:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxir.convert.architectures import gemma, rope
+from jaxir.convert.architectures import gemma
 from jaxir.convert.architectures.config import Config, Source
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.nodes import Json
@@ -18,7 +18,7 @@ def build(keys: Keys) -> Json:
         layers_of_27b=46,
         softcap=keys.number("attn_logit_softcapping", 0) or 50,
     )
-    positions = [rope.rotation(keys, "neox", **rope.scaling(keys))]
+    positions = [gemma.one_rotation(keys)]
     return gemma.document(keys, positions, attend, keys.number("final_logit_softcapping", 0) or 30)
 
 
@@ -28,4 +28,6 @@ def _keys(config: Config) -> dict[str, Any]:
 
 
 _CAPS = {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
-SOURCE = Source("gemma2", _keys, gemma.convert, defaults=gemma.DEFAULTS | _CAPS)
+SOURCE = Source(
+    "gemma2", _keys, gemma.convert, defaults=gemma.DEFAULTS | _CAPS | {"max_position_embeddings": 8192}
+)

@@ -12,8 +12,9 @@ _DEFAULTS = gemma.DEFAULTS | {"max_position_embeddings": 131072, "rope_theta": 1
 
 
 def build(keys: Keys) -> Json:
-    local = gemma.local_layers(keys, _PERIOD)
-    attend = gemma.attention(keys, local, keys.integer("attention.sliding_window"), layers_of_27b=62)
+    window = keys.integer("attention.sliding_window", 0)
+    local = gemma.local_layers(keys, _PERIOD) if window else [False] * keys.layers
+    attend = gemma.attention(keys, local, window, layers_of_27b=62)
     positions = [*nodes.head_norms(keys), *_rotations(keys, local)]
     return gemma.document(keys, positions, attend, keys.extra.number("final_logit_softcapping", 0))
 

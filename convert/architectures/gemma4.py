@@ -39,7 +39,7 @@ def build(keys: Keys) -> Json:
 def spare(keys: Keys) -> Iterator[str]:
     """The published models keep weights for the keys and values of layers that make none."""
     for layer in range(_layers_with_keys(keys), keys.layers):
-        yield from (f"blk.{layer}.attn_{name}.weight" for name in ("k", "v", "k_norm"))
+        yield from (f"blk.{layer}.attn_{name}." for name in ("k", "v", "k_norm"))
 
 
 def _layers_with_keys(keys: Keys) -> int:

@@ -86,7 +86,7 @@ def _rope_keys(config: Config, far: Config) -> dict[str, Any]:
     near.require("rope_type", "default")
     if far.rope.text("rope_type") == "proportional":  # the rest of it is in the frequency factors
         linear = {"rope_type": "linear" if far.rope.has("factor") else "default", "partial_rotary_factor": 1}
-        far = far.replacing({"full_attention": {**far.rope.values, **linear}, "rope_parameters": None})
+        far = far.replacing({"rope_parameters": {**far.rope.values, **linear}, "rope_scaling": None})
     return rope_keys(far) | {
         "rope.dimension_count_swa": head_dim(config),
         "rope.freq_base_swa": near.number("rope_theta", 10000),

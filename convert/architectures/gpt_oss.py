@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxir.convert.architectures import feed_forward, gemma, mxfp4, nodes, rope
+from jaxir.convert.architectures import feed_forward, gemma, mxfp4, nodes
 from jaxir.convert.architectures.config import Config, Source, decoder_keys, expert_keys
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.nodes import BLOCK, Json, node, per_layer, projection, rms_norm
@@ -22,7 +22,7 @@ def build(keys: Keys) -> Json:
     block = [
         rms_norm(keys, "x", BLOCK + "attn_norm", "h"),
         *nodes.qkv(keys),
-        rope.rotation(keys, "neox", **rope.scaling(keys, yarn_truncates=False)),
+        gemma.one_rotation(keys, yarn_truncates=False),
         nodes.attention(keys, window, sink_logits=BLOCK + "attn_sinks.weight"),
         projection(keys, "a", "attn_output", "o"),
         node("add", "x o", "x"),

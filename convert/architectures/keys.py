@@ -56,9 +56,9 @@ class Keys:
         """One for each layer."""
         if not isinstance(values := self._get(key, default), np.ndarray):
             return [self.integer(key, default)] * self.layers
-        if values.shape != (self.layers,) or values.dtype.kind not in "iu":
+        if values.shape != (self.stored_layers,) or values.dtype.kind not in "iu":
             raise self._wrong(key, "an integer, or one for each layer")
-        return values.tolist()
+        return values[: self.layers].tolist()
 
     def size(self, key: str, default: int | None = None, limit: int = 2**32) -> int:
         if not 0 < (size := self.integer(key, default)) <= limit:
@@ -77,9 +77,9 @@ class Keys:
         """A flag for each layer. A period in its place stands for all but every so-manyth layer."""
         if not isinstance(flags := self._get(key, period), np.ndarray):
             return [(i + 1) % self.size(key, period) != 0 for i in range(layers)]
-        if flags.shape != (layers,):
+        if flags.shape not in ((layers,), (self.stored_layers,)):
             raise self._wrong(key, "a period or a flag for each layer")
-        return [bool(flag) for flag in flags]
+        return [bool(flag) for flag in flags[:layers]]
 
     def flag(self, key: str, default: bool) -> bool:
         if not isinstance(value := self._get(key, default), int | np.number | np.bool_):
@@ -96,8 +96,15 @@ class Keys:
         return self.size("embedding_length")
 
     @property
-    def layers(self) -> int:
+    def stored_layers(self) -> int:
         return self.size("block_count", limit=MAX_LAYERS)
+
+    @property
+    def layers(self) -> int:
+        """Those that run. The file's last layers may only serve to draft tokens."""
+        if not 0 <= (drafting := self.integer("nextn_predict_layers", 0)) < self.stored_layers:
+            raise self.unsupported(f"{drafting} of its {self.stored_layers} layers set aside for drafting")
+        return self.stored_layers - drafting
 
     @property
     def heads(self) -> int:

@@ -63,8 +63,7 @@ def _keys(config: Config) -> dict[str, Any]:
     keys = decoder_keys(config) | window_keys(config) | base_keys(config)
     if not _has_long_rope(config):
         return keys
-    name = "original_max_position_embeddings"
-    original = (config if config.has(name) else config.rope).count(name, 4096)
+    original = config.rope.count("original_max_position_embeddings", 4096)
     stretch = float(config.rope.number("factor", float(keys["context_length"] / original)))
     magnitude = math.sqrt(1 + math.log(max(stretch, 1)) / math.log(max(int(original), 2)))
     return keys | {

@@ -6,12 +6,6 @@ from jaxir.convert.architectures.nodes import BLOCK, Json, node, only_in, projec
 from jaxir.convert.architectures.recurrences import recurrence, slots
 
 RECURRENT = "attention.recurrent_layers"
-_DRAFTING = (
-    "attn_norm attn_q attn_k attn_v attn_q_norm attn_k_norm attn_output post_attention_norm "
-    "ffn_gate ffn_up ffn_down ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_gate_up_exps ffn_down_exps "
-    "ffn_gate_inp_shexp ffn_gate_shexp ffn_up_shexp ffn_down_shexp nextn.eh_proj nextn.enorm nextn.hnorm "
-    "nextn.embed_tokens nextn.shared_head_head nextn.shared_head_norm"
-)
 
 
 def build(keys: Keys) -> Json:
@@ -28,14 +22,8 @@ def build_moe(keys: Keys) -> Json:
     return _document(keys, [feed_forward.experts(keys, renormalise=True), *shared])
 
 
-def spare(keys: Keys) -> list[str]:
-    """The tensors of the layers that draft tokens."""
-    layers = range(keys.layers - min(keys.integer("nextn_predict_layers", 0), keys.layers), keys.layers)
-    return [f"blk.{i}.{name}.weight" for i in layers for name in _DRAFTING.split()]
-
-
 def _document(keys: Keys, mixing: list[Json]) -> Json:
-    recurrent = _recurrent_layers(keys)
+    recurrent = keys.pattern(RECURRENT, keys.size("full_attention_interval", 4), keys.layers)
     block = [
         rms_norm(keys, "x", BLOCK + "attn_norm", "h"),
         *(only_in(recurrent, _delta_net(keys, recurrent.index(True))) if any(recurrent) else []),
@@ -46,21 +34,13 @@ def _document(keys: Keys, mixing: list[Json]) -> Json:
         node("add", "x f", "x"),
     ]
     state = slots(block) + ([] if all(recurrent) else [nodes.kv_slot(keys)])
-    document = nodes.document(keys, [nodes.embedding()], state, block, nodes.rms_head(keys))
-    document["model"]["n_layers"] = document["block"]["repeat"] = len(recurrent)
-    return document
-
-
-def _recurrent_layers(keys: Keys) -> list[bool]:
-    """A flag for each layer that runs. The file's last layers may only serve to draft tokens."""
-    if not 0 <= (drafting := keys.integer("nextn_predict_layers", 0)) < keys.layers:
-        raise keys.unsupported(f"{drafting} of its {keys.layers} layers set aside for drafting")
-    flags = keys.pattern(RECURRENT, keys.size("full_attention_interval", 4), keys.layers)
-    return flags[: keys.layers - drafting]
+    return nodes.document(keys, [nodes.embedding()], state, block, nodes.rms_head(keys))
 
 
 def _attention(keys: Keys) -> list[Json]:
     """For text, the three axes of its multimodal RoPE hold one position, which makes it the usual one."""
+    if (order := keys.extra.text("rope.section_order", "tyxz")) != "tyxz":
+        raise keys.unsupported(f"the rope.section_order {order!r}")
     return [
         *(projection(keys, "h", f"attn_{x}", x) for x in "qkv"),
         node("split", "q", "q z", sizes=[keys.head_dim] * 2, groups=keys.heads),

@@ -46,8 +46,7 @@ def scaling(
     elif kind == "yarn":
         factor = keys.number("rope.scaling.factor", above=0)
         attributes["freq_factors"] = _yarn_factors(keys, factor, yarn_truncates)
-        usual = 1 + yarn_slope * math.log(max(factor, 1))
-        magnitude *= keys.extra.number("rope.scaling.yarn_attn_factor", usual)
+        magnitude *= _yarn_magnitude(keys.extra, usual=1 + yarn_slope * math.log(max(factor, 1)))
     elif kind != "none":
         raise keys.unsupported(f"the RoPE scaling {kind!r}")
     if keys.has("rope_freqs.weight"):
@@ -56,6 +55,21 @@ def scaling(
             raise keys.unsupported("both YaRN and rope_freqs.weight")
         attributes["freq_factors"] = "rope_freqs.weight"
     return attributes if magnitude == 1 else attributes | {"attn_factor": magnitude}
+
+
+def _yarn_magnitude(keys: Keys, usual: float) -> float:
+    """llama.cpp's converter has one key for two settings: transformers' attention_factor, which replaces
+    the usual magnitude, and attn_factor, which multiplies it and is published to cancel it."""
+    stated = keys.number("rope.scaling.yarn_attn_factor", usual)
+    # Only transformers has `truncate`, and every file that jaxir writes states it.
+    if stated >= 1 or usual == 1 or keys.declares("rope.scaling.yarn_truncate"):
+        return stated
+    if not math.isclose(stated * usual, 1, rel_tol=1e-3):
+        raise keys.unsupported(
+            f"a rope.scaling.yarn_attn_factor of {stated:.4g}, which may replace YaRN's magnitude or "
+            "multiply it (the model's folder says which),"
+        )
+    return stated * usual
 
 
 def _yarn_factors(keys: Keys, factor: float, truncates: bool) -> list[float]:

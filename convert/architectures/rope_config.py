@@ -44,20 +44,21 @@ def llama3_factors(config: Config) -> dict[str, np.ndarray]:
 
 
 def _yarn_keys(rope: Config) -> dict[str, Any]:
+    rope.require("extrapolation_factor", 1)
     context = int(rope.count("max_position_embeddings", 2048))
     keys = {
         "original_context_length": rope.count("original_max_position_embeddings", context),
         "yarn_attn_factor": _yarn_magnitude(rope),
-        "yarn_beta_fast": rope.number("beta_fast", 32),
-        "yarn_beta_slow": rope.number("beta_slow", 1),
+        "yarn_beta_fast": rope.without("beta_fast", 0).number("beta_fast", 32),
+        "yarn_beta_slow": rope.without("beta_slow", 0).number("beta_slow", 1),
         "yarn_truncate": rope.flag("truncate", True),
     }
     return {f"rope.scaling.{key}": value for key, value in keys.items()}
 
 
 def _yarn_magnitude(rope: Config) -> np.float32:
-    """How much YaRN lengthens the turned dimensions."""
+    """How much YaRN lengthens the turned dimensions. `attn_factor` is from its authors' code and vLLM."""
     growth = 0.1 * math.log(max(float(rope.number("factor")), 1))
     own, shared = (float(rope.number(name, 0)) for name in ("mscale", "mscale_all_dim"))
     usual = (1 + own * growth) / (1 + shared * growth) if own > 0 and shared > 0 else 1 + growth
-    return rope.number("attention_factor", usual)
+    return rope.number("attention_factor", usual * float(rope.number("attn_factor", 1)))

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from jaxir import host
@@ -14,6 +15,7 @@ from jaxir.convert.architectures import ARCHITECTURES
 from jaxir.convert.checkpoint import Checkpoint, Metadata
 from jaxir.convert.documents import DOCUMENT_KEY
 from jaxir.convert.hf_reader import read_config, stored_tensors
+from jaxir.convert.hub import download
 from jaxir.convert.orbax_reader import is_orbax
 from jaxir.convert.packing import pack_model
 from jaxir.convert.sources import ModelSource, hub_name, locate, named_type, open_checkpoint, open_model
@@ -34,11 +36,24 @@ def open_embedder(source: ModelSource, precision: str, pooling: Pooling | None) 
     backend = choose_backend(precision)
     if pooling not in (None, *POOLINGS):
         raise JaxirError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
-    if (task := task_of(path := locate(source))) and task is not EMBED:
-        raise task.refusal(source, EMBED)
+    path = locate(source, check=partial(_check_kind, source))
     opener = _open_folder if path.is_dir() and not is_orbax(path) else _open_file
     network, metadata, recipe = opener(source, path, backend, default_kv_format(backend, precision))
     return Embedder(network, metadata, replace(recipe, pooling=pooling or recipe.pooling))
+
+
+def _check_kind(source: ModelSource, path: Path) -> None:
+    """As far as a folder's settings tell."""
+    if (task := task_of(path)) and task is not EMBED:
+        raise task.refusal(source, EMBED)
+    if not path.is_dir() or is_orbax(path):
+        return
+    _, folder = folder_recipe(path)
+    language_models = [each.model_type for known in ARCHITECTURES.values() for each in known.sources]
+    if (kind := read_config(folder).text("model_type")) not in language_models and task_of(
+        folder
+    ) is not EMBED:
+        raise _unsupported(source, kind)
 
 
 def _open_folder(source: ModelSource, path: Path, backend: Backend, kv_format: str) -> Opened:
@@ -46,12 +61,6 @@ def _open_folder(source: ModelSource, path: Path, backend: Backend, kv_format: s
     if task_of(folder) is EMBED:
         bert, metadata = read_bert_folder(folder, backend, named_type(source))
         return BertNetwork(bert), metadata, recipe
-    config = read_config(folder)
-    if (kind := config.text("model_type")) not in [
-        s.model_type for a in ARCHITECTURES.values() for s in a.sources
-    ]:
-        raise _unsupported(source, kind)
-    config.require("is_causal", True)
     with _read_with_or_without_head(folder) as checkpoint:
         return _causal(checkpoint, backend, kv_format), checkpoint.metadata, recipe
 
@@ -65,7 +74,8 @@ def _open_file(source: ModelSource, path: Path, backend: Backend, kv_format: str
     if "bert" in kind and DOCUMENT_KEY not in metadata:
         raise _unsupported(source, kind)
     if (name := hub_name(source)) and path.is_relative_to(host.cache_folder() / "models"):
-        recipe, _ = folder_recipe(locate(name["repository"], weights=False))  # which converting left behind
+        settings = download(name._replace(tag=None), weights=False)  # which converting left behind
+        recipe, _ = folder_recipe(settings)
     return _causal(checkpoint, backend, kv_format), metadata, recipe
 
 

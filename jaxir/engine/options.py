@@ -156,7 +156,7 @@ class Options:
             bias[list(self.allowed_tokens)] = 0
         for token, amount in self.logit_bias:
             bias[token] += amount if amount > -_LARGE else -np.inf
-        bias[[*self.banned_tokens, *model.lexicon.padding_ids]] = -np.inf
+        bias[[*self.banned_tokens, *model.lexicon.suppressed_ids]] = -np.inf
         return bias
 
 

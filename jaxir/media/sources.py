@@ -10,7 +10,7 @@ from jaxir.ops.backend import Backend
 
 
 def open_folder(source: ModelSource, task: Task, backend: Backend) -> tuple[Config, Weights]:
-    require(path := locate(source), task, source)
+    path = locate(source, check=lambda path: require(path, task, source))
     if not path.is_dir():
         raise JaxirError(f"{path} is a GGUF file, and this kind of model is read only from safetensors")
     return read_config(path), Weights(path, stored_tensors(path), backend, named_type(source))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import gguf
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float32
 
 from jaxir.convert.checkpoint import Tensor
+from jaxir.convert.documents import unread_error
 from jaxir.convert.packing import pack_stack
 from jaxir.convert.widening import loadable
 from jaxir.errors import JaxirError
@@ -26,6 +27,8 @@ class Weights:
     """What matrices are converted to as they load, where their rows hold whole blocks of it."""
     prefixes: tuple[str, ...] = ("",)
     """One for each layer. A name stands for that tensor in all of them."""
+    _asked: set[str] = field(default_factory=set)
+    """Shared with every view that is made of it."""
 
     def within(self, prefix: str) -> "Weights":
         return replace(self, prefixes=tuple(each + prefix for each in self.prefixes))
@@ -56,6 +59,13 @@ class Weights:
         tensors = [self._matrix(tensor, rows, columns) for tensor in self._each(name, (rows, columns))]
         return pack_stack(tensors, (1, rows, columns), tiled=self.backend.tiled)
 
+    def refuse_unread(self, spare: tuple[str, ...] = ()) -> None:
+        """For when the model is built. `spare` is how the names start of tensors that it can do without."""
+        if unread := [
+            name for name in self.tensors if name not in self._asked and not name.startswith(spare)
+        ]:
+            raise unread_error(self.path, unread)
+
     def _matrix(self, tensor: Tensor, rows: int, columns: int) -> Tensor:
         storage = self.storage
         if storage is None or storage == tensor.storage or columns % gguf.GGML_QUANT_SIZES[storage][0]:
@@ -81,4 +91,5 @@ class Weights:
     def _find(self, name: str) -> Tensor:
         if name not in self.tensors:
             raise JaxirError(f"{self.path} lacks the tensor {name!r}")
+        self._asked.add(name)
         return self.tensors[name]

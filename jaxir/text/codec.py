@@ -12,6 +12,8 @@ class Codec(ABC):
     """Whether a text is encoded with a space before it, which decoding takes off."""
     space_after_marker = False
     """The same for a run of text that follows a marker."""
+    marks_spaces = False
+    """Whether "▁" in a token stands for a space."""
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...

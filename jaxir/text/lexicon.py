@@ -4,6 +4,7 @@ import hashlib
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxir.schema import Vocabulary
 from jaxir.text.chat import ChatTemplate
 from jaxir.text.state_tokens import StateTokens
 from jaxir.text.tokenizer import Tokenizer
-from jaxir.text.vocabulary import PREFIX
+from jaxir.text.vocabulary import PREFIX, SUPPRESSED_KEY
 from jaxir.text.vocabulary import Vocabulary as TokenList
 
 
@@ -61,13 +62,21 @@ class Lexicon:
 
     @cached_property
     def padding_ids(self) -> list[int]:
-        """The rows of the output that are not tokens, and are never sampled."""
+        """The rows of the output that are not tokens."""
         try:
             vocabulary = TokenList(self._metadata)
             unused, count = vocabulary.padding_ids(), len(vocabulary.tokens)
         except JaxirError:  # the model still runs on ids
             return []
         return [*(token for token in unused if token < self._size), *range(count, self._size)]
+
+    @cached_property
+    def suppressed_ids(self) -> list[int]:
+        """All that is never sampled: the padding, and the tokens that the file rules out."""
+        listed = self._metadata.get(SUPPRESSED_KEY, [])
+        if not isinstance(listed, list | np.ndarray) or not all(isinstance(n, Integral) for n in listed):
+            raise JaxirError(f"{SUPPRESSED_KEY} must be an array of token ids")
+        return [*self.padding_ids, *(int(token) for token in listed if 0 <= token < self._size)]
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -11,7 +11,7 @@ BYTE_TOKENS = {f"<0x{byte:02X}>": byte for byte in range(256)}
 
 
 class SentencePieces(Codec):
-    adds_bos = True
+    adds_bos = marks_spaces = True
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.space_at_start = vocabulary.flag("add_space_prefix", default=True)

@@ -57,7 +57,11 @@ class Tokenizer:
                 f"these are: {', '.join(_CODECS)}"
             )
         self._codec = _CODECS[vocabulary.model](vocabulary)
-        self._marker_ids = vocabulary.control_ids.union(vocabulary.added.ids.values())
+        self._marker_ids = vocabulary.control_ids.union(  # the tokens that decode as they are written
+            token
+            for text, token in vocabulary.added.ids.items()
+            if not (self._codec.marks_spaces and "▁" in text)
+        )
         self.bos_id = vocabulary.token_id("bos")
         # Gemma 4 needs BOS, though early files of it say otherwise.
         wanted = vocabulary.flag("add_bos_token", self._codec.adds_bos) or vocabulary.model == "gemma4"

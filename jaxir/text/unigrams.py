@@ -8,6 +8,8 @@ from jaxir.text.vocabulary import PREFIX, Kind, Vocabulary, stored_bytes
 
 
 class Unigrams(Codec):
+    marks_spaces = True
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokens = vocabulary.tokens
         self.space_at_start = self.space_after_marker = vocabulary.flag("add_space_prefix", default=False)
@@ -18,6 +20,8 @@ class Unigrams(Codec):
         pieces = [(" ", 0.0), *((piece, float(scores[token])) for piece, token in ids.items())]
         self._model = Tokenizer(models.Unigram(pieces, 0, False))
         steps: list[normalizers.Normalizer] = []
+        if vocabulary.flag("normalizer.nfc", default=False):
+            steps.append(normalizers.NFC())
         if table := vocabulary.data("precompiled_charsmap"):
             try:
                 steps.append(normalizers.Precompiled(table))

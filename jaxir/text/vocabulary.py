@@ -12,6 +12,7 @@ from jaxir.errors import JaxirError
 
 PREFIX = "tokenizer.ggml."
 END_IDS_KEY = "jaxir.end_token_ids"
+SUPPRESSED_KEY = PREFIX + "suppress_tokens"
 STRIP_KEYS = {"lstrip": "jaxir.lstrip_token_ids", "rstrip": "jaxir.rstrip_token_ids"}
 """The markers that swallow the white space before them, and after them."""
 EXCHANGE_MARKERS = ("<|endoftext|>", "<|user|>", "<|assistant|>")
@@ -21,7 +22,10 @@ _END_MARKERS = (
     "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]",
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>",
     "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>",
+    "<|flush|>", "<|calls|>", "[e~[", "<|ifm|im_end|>",
 )  # fmt: skip
+_OPENING_MARKERS = ("<start_of_turn>", "<|turn>", "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>")
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _DEFAULT_IDS = {
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
     "bert": {"unknown": 100, "bos": 101},
@@ -88,9 +92,9 @@ class Vocabulary:
     def end_ids(self) -> frozenset[int]:
         markers = self.controls.ids
         ends = {markers[marker] for marker in _END_MARKERS if marker in markers}
-        if "<|return|>" in markers:  # in the harmony format, <|end|> closes only one part of a reply
+        if "<|return|>" in markers or "<|flush|>" in markers:  # then <|end|> closes only one part of a reply
             ends -= {markers.get("<|end|>")}
-        ends.update(token for role in ("eos", "eot", "eom") if (token := self.token_id(role)) is not None)
+        ends.update(token for role in _END_ROLES if (token := self.token_id(role)) is not None)
         return self._listed_ids(END_IDS_KEY).union(ends)
 
     def stripping_ids(self) -> tuple[frozenset[int], frozenset[int]]:
@@ -170,20 +174,27 @@ class Vocabulary:
         stored = self.per_token("token_type", Kind.NORMAL)
         kinds = np.where(np.isin(stored, list(Kind)), stored, Kind.NORMAL).astype(np.int8)
         for token in np.flatnonzero(kinds == Kind.USER_DEFINED):
-            is_html = self.tokens[token] == "</s>" and "<eos>" in self.tokens[:4]  # Gemma's strikethrough
-            if self.tokens[token] in _END_MARKERS and not is_html:
-                kinds[token] = Kind.CONTROL
-            elif self.tokens[token] == f"[PAD{token}]":
+            if self.tokens[token] == f"[PAD{token}]":
                 kinds[token] = Kind.UNUSED
+        kinds[self._mistyped_markers(kinds)] = Kind.CONTROL
         for role in ("bos", "eos", "eot", "eom", "unknown"):
             named = self.token_id(role)
             if named is not None and re.fullmatch("<.+>", self.tokens[named]):
                 kinds[named] = Kind.CONTROL
         if self.has_exchange_markers:
             kinds[1:4] = Kind.CONTROL
-        if self.model == "word":
-            kinds[[token for token, word in enumerate(self.tokens) if word in _END_MARKERS]] = Kind.CONTROL
         return kinds
+
+    def _mistyped_markers(self, kinds: np.ndarray) -> list[int]:
+        """The tokens that open or end a turn, by their text. In Gemma and Qwen, </s> is HTML's."""
+        markers = {*_END_MARKERS, *_OPENING_MARKERS}
+        found = [token for token, text in enumerate(self.tokens) if text in markers]
+        if self.model == "word":
+            return found
+        if self.model == "bpe":  # its merges may spell anything
+            return [token for token in found if kinds[token] == Kind.USER_DEFINED]
+        html = (Kind.NORMAL, Kind.USER_DEFINED) if "<eos>" in self.tokens[:4] else (Kind.NORMAL,)
+        return [token for token in found if self.tokens[token] != "</s>" or kinds[token] not in html]
 
 
 def stored_bytes(token: str) -> bytes:

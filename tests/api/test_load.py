@@ -53,17 +53,14 @@ def test_more_output_rows_than_tokens(tmp_path):
     assert max(llm.generate(IDS, temperature=1.0, ignore_eos=True).tokens) < models.PADDING
 
 
-def test_rope_factors_are_applied_and_an_unread_tensor_is_reported(tmp_path):
+def test_rope_factors_are_applied(tmp_path):
     metadata, tensors = models.llama()
     slowed = metadata | {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": np.float32(4)}
     expected = jaxir.load(models.write(tmp_path / "linear.gguf", slowed, tensors), precision="exact").logits(
         IDS
     )
-    extra = {"rope_freqs.weight": np.full(8, 4, np.float32), "stray.weight": np.ones(4, np.float32)}
-    with pytest.warns(jaxir.JaxirWarning, match=r"never reads: stray.weight$"):
-        llm = jaxir.load(
-            models.write(tmp_path / "factors.gguf", metadata, tensors | extra), precision="exact"
-        )
+    tensors["rope_freqs.weight"] = np.full(8, 4, np.float32)
+    llm = jaxir.load(models.write(tmp_path / "factors.gguf", metadata, tensors), precision="exact")
     models.assert_close(llm.logits(IDS), expected)
 
 
@@ -73,6 +70,8 @@ def test_rope_factors_are_applied_and_an_unread_tensor_is_reported(tmp_path):
         ({"general.architecture": "novel"}, "architecture 'novel' is not supported"),
         ({"general.type": "adapter"}, "LoRA adapter"),
         ({"general.architecture": "clip"}, "projector"),
+        ({"prism.hadamard.version": np.uint32(1)}, "has the key prism.hadamard.version"),
+        ({"llama.block_count": 1}, "never reads: blk.1.attn_norm.weight"),
         ({"llama.block_count": 3}, "blk.2.attn_norm.weight"),
         ({"llama.block_count": "two"}, "llama.block_count"),
         ({"llama.attention.head_count_kv": 4}, "has the width 32, but needs 64"),

@@ -26,8 +26,6 @@ from tests.support.transformers_models import (
     tiny_model,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:.*tensors that the graph never reads")
-
 
 def rope(kind="default", theta=100.0, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
@@ -346,6 +344,50 @@ def test_the_logit_cap_is_spelt_as_the_specification_says(cap, text):
     assert capping["expr"] == f"tanh(x / {text}) * {text}"
 
 
+@pytest.mark.parametrize(
+    ("keys", "scoring"),
+    [
+        ({"block_count": 47, "vocab_size": 154880}, "sigmoid"),
+        ({"block_count": 48, "nextn_predict_layers": 1, "vocab_size": 154880}, "sigmoid"),
+        ({"block_count": 47, "vocab_size": 154880, "expert_gating_func": 1}, None),
+        ({"block_count": 47, "vocab_size": 102400}, None),
+    ],
+)
+def test_glm_4_7_flash_routes_by_a_sigmoid_though_its_file_is_silent(keys, scoring):
+    assert nodes_of(small("deepseek2", keys), "moe_ffn")[0].get("scoring") == scoring
+
+
+@pytest.mark.parametrize(
+    ("keys", "magnitude"),
+    [
+        ({}, 1.1386),
+        ({"yarn_attn_factor": 0.878}, 1),
+        ({"yarn_attn_factor": 0.7426, "factor": 32.0}, 1),
+        ({"yarn_attn_factor": 1.3}, 1.3),
+        ({"yarn_attn_factor": 0.878, "yarn_truncate": True}, 0.878),
+    ],
+)
+def test_yarns_magnitude(keys, magnitude):
+    file = small("qwen3", YARNED | {f"rope.scaling.{key}": value for key, value in keys.items()})
+    assert nodes_of(file, "rope")[0].get("attn_factor", 1) == pytest.approx(magnitude, abs=1e-3)
+
+
+def test_any_mixture_may_have_groups():
+    file = small("qwen3moe", {"expert_group_count": 2, "expert_group_used_count": 1})
+    assert nodes_of(file, "moe_ffn")[0]["groups"] == {"n": 2, "top": 1}
+
+
+def test_gemma_3_without_a_window_has_only_global_layers():
+    [rotation] = nodes_of(small("gemma3", {"attention.sliding_window": 0}), "rope")
+    assert rotation["theta"] == {"per_layer": [100] * 6}
+
+
+@pytest.mark.parametrize("architecture", ["llama", "deepseek2", "qwen35"])
+def test_layers_that_draft_tokens_do_not_run(architecture):
+    longer = small(architecture, {"block_count": 7, "nextn_predict_layers": 1})
+    assert build_document(longer) == build_document(small(architecture))
+
+
 def test_a_count_may_be_repeated_for_every_layer():
     repeated = small("llama", {"attention.head_count_kv": np.full(6, 2, np.uint32)})
     assert build_document(repeated) == build_document(small("llama"))
@@ -403,6 +445,11 @@ def test_what_the_specification_overlooks_is_honoured_except_by_rule_38(architec
         (small("qwen2", YARNED | {"rope.scaling.factor": 0.0}), "factor .* must be above 0"),
         (small("qwen2", YARNED | {"rope.freq_base": 1.0}), "freq_base .* must be above 1"),
         (small("qwen2", YARNED | {"rope.dimension_count": 2**31}), "dimension_count .* must be from 1"),
+        (small("qwen3", YARNED | {"rope.scaling.yarn_attn_factor": 0.5}), "yarn_attn_factor of 0.5"),
+        (small("gemma2", {"rope.freq_base_swa": 50.0}), "freq_base_swa"),
+        (small("gpt-oss", {"rope.freq_base_swa": 50.0}), "freq_base_swa"),
+        (small("gpt-oss", {"expert_group_count": 2}), "expert_group_count"),
+        (small("qwen35", {"rope.section_order": "zyxt"}), "section_order"),
         (small("qwen3", {"attention.causal": False}), "bidirectional"),
         (small("gemma2", {"embedding_length": -1}), "embedding_length .* must be from 1"),
         (small("gemma3", {"attention.sliding_window_pattern": np.ones(2)}), "a flag for each layer"),

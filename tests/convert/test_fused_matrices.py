@@ -8,7 +8,7 @@ from tests.convert.test_hybrids import edit_config, save_as_published, tiny_qwen
 from tests.support.data import hub_folder, reference
 from tests.support.transformers_models import llama_cpp_checkout, llama_cpp_convert, tiny_model
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*tensors that the graph never reads")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -16,8 +16,6 @@ from tests.support.data import reference
 from tests.support.transformers_models import IDS, llama_cpp_convert, tiny_model
 from tests.support.trees import check_tree
 
-pytestmark = pytest.mark.filterwarnings("error:.*tensors that the graph never reads")
-
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 GEMMA = {
     "head_dim": 8,

@@ -11,12 +11,14 @@ import jaxir
 from jaxir.convert import hf_reader
 from jaxir.convert.architectures import build_document
 from jaxir.convert.hf_reader import read_folder
-from jaxir.errors import JaxirError, JaxirWarning
+from jaxir.errors import JaxirError
 from tests.support.data import reference
 from tests.support.transformers_models import SIZES, tiny_model
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 EXPERT = "model.layers.0.block_sparse_moe.experts.1.w1.weight"
+ORIGINAL = "original_max_position_embeddings"
+YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 16}
 SETTINGS = {
     "mixtral": {"num_local_experts": 12},  # so that expert 10 sorts before expert 2
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
@@ -117,6 +119,21 @@ def test_a_tensor_is_read_only_when_it_is_asked_for(folder, monkeypatch):
             {"rope_parameters": {"partial_rotary_factor": 0.5, "rope_theta": 50.0}},
             {"rotary_pct": 0.5, "rotary_emb_base": 50},
         ),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0}},
+            {
+                "rope_parameters": {"rope_type": "default", "rope_theta": 50.0},
+                "rope_scaling": {"type": "linear", "factor": 2.0},
+            },
+        ),
+        (
+            "qwen3",
+            {"rope_parameters": YARN | {"attention_factor": 1.0}},
+            {"rope_scaling": YARN | {"attn_factor": 0.8782488562869419}},
+        ),
+        ("qwen3", {"rope_parameters": YARN}, {"rope_parameters": YARN | {ORIGINAL: 8}, ORIGINAL: 16}),
+        ("mistral", {"sliding_window": None}, {"sliding_window": 5, "layer_types": ["full_attention"] * 2}),
         ("mamba", {"time_step_rank": 2}, {"time_step_rank": "auto"}),
         ("mistral", {"sliding_window": 4096}, {}),
     ],
@@ -146,6 +163,7 @@ def test_gemma_3_with_a_vision_tower_is_read_as_its_language_model(tmp_path):
     ("model_type", "name"),
     [
         ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq"),
+        ("llama", "model.layers.0.self_attn.rotary_emb.cos_cached"),
         ("deepseek_v3", "model.layers.2.eh_proj.weight"),
     ],
 )
@@ -156,9 +174,24 @@ def test_buffers_and_drafting_layers_are_left_out(model_type, name, tmp_path):
     )
 
 
-def test_an_unknown_tensor_is_reported(folder):
-    with pytest.warns(JaxirWarning, match="never reads: model.surprise"):
-        jaxir.load(edit_weights(folder, {"model.surprise": np.ones(4, "f4")}))
+@pytest.mark.parametrize("name", ["score.weight", "model.layers.0.self_attn.q_proj.lora_A.weight"])
+def test_an_unknown_tensor_is_refused(folder, name):
+    with pytest.raises(JaxirError, match=f"never reads: {name}"):
+        jaxir.load(edit_weights(folder, {name: np.ones(4, "f4")}))
+
+
+def test_weights_with_an_adapter_beside_them_are_refused(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    for load in (jaxir.load, jaxir.load_embedder):
+        with pytest.raises(JaxirError, match="holds a PEFT adapter"):
+            load(folder)
+
+
+def test_suppressed_tokens_come_from_the_generation_config(folder):
+    (edit_config(folder, suppress_tokens=[3]) / "generation_config.json").write_text(
+        '{"suppress_tokens": [5, 7]}'
+    )
+    assert read_folder(folder).metadata["tokenizer.ggml.suppress_tokens"].tolist() == [5, 7]
 
 
 def test_a_missing_shard_is_named(sharded):
@@ -219,6 +252,10 @@ def test_other_kinds_of_folder_say_what_they_are(folder, name, new_name, message
         ("llama", {"num_hidden_layers": 10**9}, "declares 1000000000 layers"),
         ("llama", {"head_dim": 10**9}, "heads of size 1000000000"),
         ("llama", {"head_dim": 6}, "_proj.weight' has the shape .* does not fit"),
+        ("llama", {"is_causal": False}, "is_causal is False"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("llama", {"rope_scaling": YARN | {"extrapolation_factor": 2}}, "extrapolation_factor is 2"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window is True"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, r"mlp_only_layers is \[0\]"),
         ("phi3", {"rope_parameters": {"rope_type": "longrope", "short_factor": ["1"]}}, "list of numbers"),

@@ -211,6 +211,25 @@ def test_sentence_piece_style(tmp_path, stages, model_type):
     agree()
 
 
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma4_text"])
+def test_gemmas_added_runs_of_spaces_equal_transformers(tmp_path, model_type, normalized):
+    runs = ["▁" * count for count in (2, 3, 4)]
+    pieces = ["<unk>", "▁", "\n", *"if x:y", "▁x", *runs]
+    merges = [("▁", "x"), *((run[1:], "▁") for run in reversed(runs)), ("▁▁", "▁▁")]
+    vocab = {piece: token for token, piece in enumerate(each for each in pieces if each != " ")}
+    theirs = tokenizers.Tokenizer(models.BPE(vocab, merges))
+    theirs.normalizer, theirs.decoder = normalizers.Replace(" ", "▁"), tokenizers.decoders.Replace("▁", " ")
+    theirs.add_tokens([AddedToken(run, normalized=normalized) for run in runs])
+    write(tmp_path, json.loads(theirs.to_str()), config={"model_type": model_type})
+    metadata = vocabulary_metadata(tmp_path, None)
+    ours, text = Tokenizer(metadata), "if x:\n    y\n   x\n  y"
+    assert ours.encode(text) == theirs.encode(text).ids
+    assert ours.decode(ours.encode(text)) == text
+    tokens, kinds = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    assert (tokens[-1], kinds[-1]) == (("    ", 4) if normalized else ("▁▁▁▁", 1))  # as llama.cpp needs them
+
+
 def test_markers_that_swallow_white_space(tmp_path):
     theirs = tokenizers.Tokenizer.from_str(write(tmp_path).joinpath("tokenizer.json").read_text("utf-8-sig"))
     theirs.add_special_tokens([AddedToken("<l>", lstrip=True), AddedToken("<r>", rstrip=True)])

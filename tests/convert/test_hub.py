@@ -1,15 +1,21 @@
-"""Hub names, against a stand-in for the hub's library."""
+"""Hub names, and what is fetched for them from a hub on this machine."""
 
-from types import SimpleNamespace
+import json
+import shutil
 
-import huggingface_hub
+import numpy as np
 import pytest
-from huggingface_hub import constants
 
 import jaxir
-from jaxir.convert.hub import choose_gguf
-from jaxir.convert.sources import open_checkpoint
+from jaxir import JaxirError
+from jaxir.convert.hub_files import choose_gguf
+from jaxir.convert.hub_names import HubName, parse_hub_name
+from jaxir.convert.sources import locate, open_checkpoint
+from tests.convert.test_hf_reader import INDEX, WEIGHTS, edit_config
 from tests.support import models
+from tests.support.embedders import save_encoder
+from tests.support.hub import commit_of, serving
+from tests.support.transformers_models import tiny_model
 
 FILES = [
     "README.md",
@@ -41,52 +47,175 @@ def test_a_tag_chooses_a_file(tag, chosen):
     assert choose_gguf(FILES, tag) == [FILES[index] for index in chosen]
 
 
+@pytest.mark.parametrize("model", ["Big-Model-7B", "Big-Model-7B-MTP", "Big-Model-7B-imatrix", "eagle-7b"])
+@pytest.mark.parametrize("tag", [None, "Q8_0"])
+def test_what_lies_beside_a_model_is_not_taken_for_it(model, tag):
+    beside = [f"{head}-m-Q8_0.gguf" for head in ("mtp", "MTP/mtp", "eagle3", "DFlash", "dspark", "MMPROJ")]
+    beside += ["mtp-m-Q4_K_M.gguf", "imatrix.gguf", "m.imatrix.gguf", "imatrix-Q8_0.gguf"]
+    beside += [] if "MTP" in model else ["m-mtp-Q8_0.gguf", "MTP/m-Q4_K_M.gguf", "m-EAGLE3-Q8_0.gguf"]
+    assert choose_gguf([*beside, f"{model}-Q8_0.gguf"], tag) == [f"{model}-Q8_0.gguf"]
+    assert choose_gguf([*beside, f"{model}-Q5_K.gguf"], tag) == ([] if tag else [f"{model}-Q5_K.gguf"])
+    assert choose_gguf(beside, "mtp-m-Q8_0.gguf") == ["mtp-m-Q8_0.gguf"]
+
+
+def test_one_whole_copy_is_chosen():
+    halves, thirds = ([f"m-Q8_0-{n + 1:05}-of-{of:05}.gguf" for n in range(of)] for of in (2, 3))
+    assert choose_gguf([*halves, "m-Q8_0.gguf", *thirds], "Q8_0") == ["m-Q8_0.gguf"]
+    assert choose_gguf(halves + thirds, None) == halves
+    assert choose_gguf(halves[1:] + thirds, None) == thirds
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("hf.co/org/name:Q4_K_M", ["Q4_K_M"]),
+        ("hf.co/org/name:latest", []),
+        ("huggingface.co/org/name", []),
+        ("https://huggingface.co/org/name/", []),
+        ("https://www.huggingface.co/org/name#usage", []),
+        ("https://huggingface.co/org/name/tree/main", []),
+        ("https://huggingface.co/org/name/tree/v1.0/Q8_0", [None, "v1.0", "Q8_0"]),
+        ("https://huggingface.co/org/name/tree/refs%2Fpr%2F3", [None, "refs/pr/3"]),
+        ("https://hf.co/org/name/resolve/v2/a/m%2B.gguf?download=true", ["m+.gguf", "v2", "a"]),
+        ("https://hf.co/org/name/blob/refs/pr/3/model.safetensors", [None, "refs/pr/3"]),
+        ("https://hf.co/org/name/blob/main/en/voice.onnx.json", ["voice", None, "en"]),
+        ("hf://org/name/m.gguf", ["m.gguf"]),
+        ("hf://org/name@v2/m.gguf", ["m.gguf", "v2"]),
+        ("org/name@refs/pr/3:Q8_0", ["Q8_0", "refs/pr/3"]),
+        ("org/name:Q8_0@step1000", ["Q8_0", "step1000"]),
+    ],
+)
+def test_the_ways_to_name_a_model(text, parts):
+    assert parse_hub_name(text) == HubName("org/name", *parts)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://example.com/org/name",
+        "https://hf.co/datasets/org/name",
+        "https://hf.co/org/name/discussions/1",
+        "https://hf.co/org/name/tree/main/%2E%2E",
+        "https://hf.co/org/name/tree/a%2F..%2F..",
+        "hf://org/name//etc",
+    ],
+)
+def test_another_address_is_refused(text, hub):
+    with pytest.raises(JaxirError, match="is not the address of a model"):
+        locate(text)
+
+
 @pytest.fixture
-def snapshot(tmp_path, monkeypatch):
-    """A repository `org/name` with one GGUF file, already in the hub's cache."""
-    folder = tmp_path / "models--org--name" / "snapshots" / "abc"
-    folder.mkdir(parents=True)
-    models.write_llama(folder / "name-Q8_0.gguf")
-    (folder.parents[1] / "refs").mkdir()
-    (folder.parents[1] / "refs" / "main").write_text("abc")
-    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename="name-Q8_0.gguf")])
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda _: listing)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: folder / name)
+def hub(tmp_path_factory, monkeypatch):
+    with serving(tmp_path_factory.mktemp("hub"), monkeypatch) as hub:
+        yield hub
 
 
-def test_names_load_and_a_missing_type_lists_the_others(snapshot):
-    assert jaxir.load("org/name").ctx == jaxir.load("org/name:Q8_0").ctx == models.CTX
-    with pytest.raises(jaxir.JaxirError, match=r"no Q2_K file.*name-Q8_0"):
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The same weights whole and in shards, which are named as Qwen3.5's are."""
+    model, folder = tiny_model("llama"), tmp_path_factory.mktemp("llama")
+    model.save_pretrained(folder, max_shard_size="60KB")
+    for shard in folder.glob("model-*"):
+        shard.rename(folder / shard.name.replace("model-", "model.safetensors-"))
+    (folder / INDEX).write_text((folder / INDEX).read_text().replace('"model-', '"model.safetensors-'))
+    model.save_pretrained(whole := tmp_path_factory.mktemp("whole"))
+    shutil.copy(whole / WEIGHTS, folder)
+    return folder
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "model")
+
+
+def test_names_load_and_a_missing_type_lists_the_others(hub, tmp_path):
+    models.write_llama(tmp_path / "name-Q8_0.gguf")
+    hub.publish(tmp_path)
+    assert jaxir.load("org/name").ctx == jaxir.load("hf.co/org/name:Q8_0").ctx == models.CTX
+    with pytest.raises(JaxirError, match=r"no Q2_K file.*name-Q8_0"):
         jaxir.load("org/name:Q2_K")
 
 
-def test_a_split_model_is_fetched_whole_by_any_of_its_names(tmp_path, monkeypatch):
-    """The hub's cache keeps each file under a hash, behind a link."""
-    for name in ("blobs", "snapshot/Q8_0"):
-        (tmp_path / name).mkdir(parents=True)
-    models.write(tmp_path / "blobs" / "m-Q8_0.gguf", *models.llama(), split_max_tensors=12)
-    parts = {f"Q8_0/{path.name}": path for path in (tmp_path / "blobs").iterdir()}
-    blobs = {name: path.rename(path.with_name(str(n))) for n, (name, path) in enumerate(parts.items())}
-
-    def fetch(_, name):
-        (tmp_path / "snapshot" / name).symlink_to(blobs[name])
-        return tmp_path / "snapshot" / name
-
-    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in blobs])
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda _: listing)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
-    for source in ("org/name", "org/name:Q8_0", "org/name:m-Q8_0-00002-of-00002.gguf"):
+def test_a_split_model_is_fetched_whole_by_any_of_its_names(hub, tmp_path):
+    (tmp_path / "Q8_0").mkdir()
+    models.write(tmp_path / "Q8_0" / "m-Q8_0.gguf", *models.llama(), split_max_tensors=12)
+    hub.publish(tmp_path)
+    part = "m-Q8_0-00002-of-00002.gguf"
+    for source in (f"hf.co/org/name/blob/main/Q8_0/{part}", "org/name", "org/name:Q8_0", f"org/name:{part}"):
         assert open_checkpoint(source).tensors.keys() == models.llama()[1].keys()
-        for name in blobs:
-            (tmp_path / "snapshot" / name).unlink()
+    assert len(hub.fetched) == 2
 
 
-def test_offline_only_what_was_downloaded_loads(snapshot, monkeypatch):
-    def offline(_):
-        raise ConnectionError("no route")
+def test_a_document_beside_a_file_comes_with_it(hub, tiny, tiny_file, tmp_path):
+    document = json.loads(tiny.model.plan.document.text) | {"family_hint": "its own"}
+    (tmp_path / "tiny.ir.json").write_text(json.dumps(document))
+    shutil.copy(tiny_file, tmp_path)
+    hub.publish(tmp_path)
+    assert jaxir.load("org/name").model.plan.document.json["family_hint"] == "its own"
 
-    monkeypatch.setattr(huggingface_hub, "model_info", offline)
-    assert jaxir.load("org/name").ctx == models.CTX
-    with pytest.raises(jaxir.JaxirError, match=r"org/other is not a file or folder.*no route"):
-        jaxir.load("org/other")
+
+def test_shards_are_those_of_the_index(hub, saved, folder):
+    expected, shards = open_checkpoint(saved), sorted(path.name for path in folder.glob("*-of-*"))
+    (folder / WEIGHTS).rename(folder / "model-00001-of-00001.safetensors")
+    hub.publish(folder)
+    fetched = open_checkpoint("org/name")
+    assert len(shards) > 1
+    assert hub.weights_fetched() == shards
+    for name, tensor in expected.tensors.items():
+        np.testing.assert_array_equal(fetched.tensors[name].values(), tensor.values())
+
+
+def test_shards_beside_the_whole_file_are_not_fetched(hub, folder):
+    hub.publish(folder)
+    open_checkpoint("org/name")
+    assert hub.weights_fetched() == [WEIGHTS]
+
+
+def test_each_revision_is_its_own_model_converted_or_offline(hub, folder):
+    for revision, context in {"main": 40, "v2": 50, "refs/pr/3": 60}.items():
+        hub.publish(edit_config(folder, max_position_embeddings=context), revision)
+    contexts = {"": 40, "@v2": 50, f"@{commit_of('v2')}": 50, "@refs/pr/3": 60, ":F16": 40, "@v2:F16": 50}
+    for hub.is_down in (False, True):
+        for ending, context in contexts.items():
+            assert open_checkpoint(f"org/name{ending}").metadata["llama.context_length"] == context
+    for absent in ("org/other", "org/name@v3"):
+        with pytest.raises(JaxirError, match=f"{absent} is not a file or folder.*404"):
+            jaxir.load(absent)
+
+
+@pytest.mark.parametrize(
+    ("load", "changes", "message"),
+    [
+        (jaxir.load, {"model_type": "t5"}, "'t5' is not supported"),
+        (jaxir.load, {"hidden_act": "relu"}, "hidden_act is 'relu' in org/name/config.json"),
+        (jaxir.load, {"quantization_config": {"quant_method": "fp8"}}, "quantised safetensors"),
+        (jaxir.load, {"model_type": "whisper"}, "jaxir transcribe"),
+        (jaxir.load_embedder, {"model_type": "mpnet"}, "'mpnet', which is not supported"),
+        (jaxir.load_embedder, {"architectures": ["LlamaForSequenceClassification"]}, "reranker"),
+        (jaxir.load_detector, {}, "not a model that detects objects"),
+    ],
+)
+def test_settings_are_refused_before_any_weights_are_fetched(hub, folder, load, changes, message):
+    hub.publish(edit_config(folder, **changes))
+    for name in ("org/name", "org/name:Q8_0"):
+        with pytest.raises(JaxirError, match=message):
+            load(name)
+    assert hub.weights_fetched() == []
+
+
+def test_an_adapter_is_refused_unless_only_its_settings_are_left(hub, folder):
+    (folder / "adapter_config.json").write_text("{}")
+    hub.publish(folder, "merged")
+    (folder / "adapter_model.safetensors").write_text("")
+    hub.publish(folder)
+    with pytest.raises(JaxirError, match="org/name holds a PEFT adapter"):
+        jaxir.load("org/name")
+    assert hub.weights_fetched() == []
+    assert open_checkpoint("org/name@merged").shapes
+
+
+def test_an_embedder_by_its_address(hub, tmp_path):
+    save_encoder(tmp_path / "inner")
+    hub.publish(tmp_path, "v2")
+    assert jaxir.load_embedder("https://huggingface.co/org/name/tree/v2/inner").dimensions == 32

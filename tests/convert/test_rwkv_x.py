@@ -12,8 +12,6 @@ from jaxir.convert.sources import open_checkpoint
 from jaxir.errors import JaxirError
 from tests.support.data import reference
 
-pytestmark = pytest.mark.filterwarnings("error:.*tensors that the graph never reads")
-
 WIDTH, VOCAB, RANK = 128, 96, 8
 IDS = np.random.default_rng(0).integers(0, VOCAB, 90).tolist()
 SPARSITY = {"attn_chunk_size": 12, "attn_topk": 2, "short_sequence_criteria": 40}

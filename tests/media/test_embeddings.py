@@ -199,6 +199,7 @@ def test_bad_texts(embedder, texts, message):
         ("config.json", {"model_type": "whisper"}, "jaxir transcribe"),
         ("config.json", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("config.json", {"hidden_size": 64}, "word_embeddings.* has the shape"),
+        ("config.json", {"num_hidden_layers": 1}, "never reads: encoder.layer.1"),
         ("config.json", {"num_hidden_layers": 3}, "lacks the tensor 'encoder.layer.2"),
     ],
 )
@@ -206,6 +207,28 @@ def test_a_model_that_cannot_be_run_is_refused_by_name(folder, name, change, mes
     save_modules(folder, MEAN)
     path = folder / name
     write_json(path, json.loads(path.read_text()) | change if isinstance(change, dict) else change)
+    with pytest.raises(JaxirError, match=message):
+        jaxir.load_embedder(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "head", "message"),
+    [
+        ("bert", "SequenceClassification", "reranker"),
+        ("xlm-roberta", "SequenceClassification", "reranker"),
+        ("distilbert", "TokenClassification", "classifier"),
+        ("bert", "QuestionAnswering", "never reads: qa_outputs"),
+    ],
+)
+def test_an_encoder_with_the_head_of_a_task_is_no_embedding_model(tmp_path, kind, head, message):
+    save_encoder(tmp_path, kind, f"AutoModelFor{head}")
+    with pytest.raises(JaxirError, match=message):
+        jaxir.load_embedder(tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "message"), [("CrossEncoder", "reranker"), ("SparseEncoder", "Sparse")])
+def test_other_kinds_of_sentence_transformers_model_are_refused(folder, kind, message):
+    write_json(folder / "config_sentence_transformers.json", {"model_type": kind})
     with pytest.raises(JaxirError, match=message):
         jaxir.load_embedder(folder)
 

@@ -270,13 +270,52 @@ def test_added_tokens_are_matched_longest_first_and_stay_in_the_text():
 
 
 def test_several_end_tokens():
-    extra = {"<|im_end|>": USER_DEFINED, "<a>": CONTROL, "<b>": CONTROL, "<c>": CONTROL, "<eos>": NORMAL}
+    extra = {"<|im_end|>": USER_DEFINED, "<a>": CONTROL, "<b>": CONTROL, "<c>": CONTROL}
     metadata = byte_pairs(extra, eot_token_id=np.uint32(3)) | {"jaxir.end_token_ids": np.array([4], np.int32)}
     assert Tokenizer(metadata).end_ids == {1, 2, 3, 4}
 
 
-def test_harmony_replies_go_on_after_end():
-    assert Tokenizer(byte_pairs({"<|end|>": CONTROL, "<|return|>": CONTROL})).end_ids == {1, 3}
+@pytest.mark.parametrize("kind", [NORMAL, USER_DEFINED, UNUSED])
+@pytest.mark.parametrize("make", [byte_pairs, sentence_pieces, character_pairs])
+def test_the_markers_of_a_turn_are_control_tokens_whatever_their_type(make, kind):
+    metadata, markers = make(), ["<start_of_turn>", "<end_of_turn>", "<eos>", "<|im_end|>", "[e~["]
+    tokens, kinds = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    metadata |= ggml(tokens=tokens + markers, token_type=np.append(kinds, [kind] * 5))
+    tokenizer = Tokenizer(metadata | ggml(scores=np.zeros(len(tokens) + 5)))
+    ids = list(range(len(tokens), len(tokenizer)))
+    assert tokenizer.encode("".join(markers), special=True) == ids
+    assert tokenizer.end_ids == {tokens.index("</s>"), *ids[1:]}
+    assert not set(ids) & set(tokenizer.encode("".join(markers)))
+    assert tokenizer.decode(ids, special=False) == ""
+
+
+def test_an_ordinary_token_that_closes_html_ends_nothing():
+    metadata = byte_pairs({"<|im_end|>": CONTROL}, eos_token_id=2)
+    metadata["tokenizer.ggml.token_type"][1] = NORMAL
+    assert Tokenizer(metadata).end_ids == {2}
+
+
+def test_a_declared_separator_of_files_ends_a_generation():
+    assert Tokenizer(byte_pairs({"<|file_sep|>": CONTROL}, fim_sep_token_id=2)).end_ids == {1, 2}
+
+
+@pytest.mark.parametrize("make", [sentence_pieces, character_pairs])
+def test_an_added_run_of_space_marks_decodes_as_spaces(make):
+    metadata = make()
+    metadata["tokenizer.ggml.token_type"][run := -2] = USER_DEFINED
+    tokenizer, text = Tokenizer(metadata), " b\n    b  b"
+    assert len(tokenizer) + run in tokenizer.encode(text)
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_unigrams_compose_accents_if_the_file_says_so():
+    keys = ggml(model="t5", tokens=["<pad>", "</s>", "<unk>", "é", "e"], **{"normalizer.nfc": True})
+    assert Tokenizer(keys).encode("e\u0301") == [3]
+
+
+@pytest.mark.parametrize("last", ["<|return|>", "<|flush|>"])
+def test_harmony_replies_go_on_after_end(last):
+    assert Tokenizer(byte_pairs({"<|end|>": CONTROL, last: CONTROL})).end_ids == {1, 3}
 
 
 def test_padding():

@@ -30,6 +30,7 @@ class Detector:
         config, weights = open_folder(source, DETECT, backend)
         self._path, self._preparation = weights.path, read_preparation(weights.path)
         self._model = Detr(config, weights)
+        weights.refuse_unread()
         names = config.section("id2label")
         self.labels = tuple(names.text(str(n), f"LABEL_{n}") for n in range(self._model.classes))
         """All that the model can find."""

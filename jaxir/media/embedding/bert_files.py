@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 from gguf import GGMLQuantizationType as Storage
 
+from jaxir.convert.architectures import refuse_rotated_weights
 from jaxir.convert.architectures.config import Config
 from jaxir.convert.checkpoint import Checkpoint, Metadata
 from jaxir.convert.hf_reader import read_config, stored_tensors
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
-from jaxir.errors import JaxirError
 from jaxir.media.embedding.bert import Bert, Names
+from jaxir.media.embedding.recipe import reranker_error
 from jaxir.media.encoder import AttentionNames, Blocks, FeedForwardNames
 from jaxir.media.weights import Weights
 from jaxir.ops.backend import Backend
@@ -57,6 +58,7 @@ _GGUF_SETTINGS = (
     *("bert.hidden_activation", "bert.attention.layer_norm_epsilon"),
 )
 _WITHIN_A_TASK = re.compile(r"^(bert|roberta|distilbert)\.")
+_SPARE = ("pooler.", "cls.", "lm_head.", "vocab_")  # the heads of pre-training
 
 
 def read_bert_folder(folder: Path, backend: Backend, storage: Storage | None) -> tuple[Bert, Metadata]:
@@ -67,18 +69,24 @@ def read_bert_folder(folder: Path, backend: Backend, storage: Storage | None) ->
     names, settings = (_DISTILBERT, _DISTILBERT_SETTINGS) if kind == "distilbert" else (_BERT, _BERT_SETTINGS)
     first_position = int(config.count("pad_token_id", 1, least=0)) + 1 if kind.endswith("roberta") else 0
     tensors = {_plain_name(name): tensor for name, tensor in stored_tensors(folder).items()}
-    bert = Bert(Weights(folder, tensors, backend, storage), names, _blocks(config, settings), first_position)
+    if any(name.startswith("classifier.") for name in tensors):
+        raise reranker_error(folder)
+    weights = Weights(folder, tensors, backend, storage)
+    bert = Bert(weights, names, _blocks(config, settings), first_position)
+    weights.refuse_unread(_SPARE)
     return bert, vocabulary_metadata(folder, tensors[names.tokens].shape[0])
 
 
 def read_bert_gguf(checkpoint: Checkpoint, backend: Backend) -> Bert:
     """The converter gives all of the family one architecture, and drops RoBERTa's unused positions."""
     path, tensors = checkpoint.path, checkpoint.tensors
-    if any(name.startswith("cls.") for name in tensors):
-        raise JaxirError(f"{path} has a classifier on top, so it is a reranker and not an embedding model")
+    refuse_rotated_weights(checkpoint)
     keys = {key: v.item() if isinstance(v, np.generic) else v for key, v in checkpoint.metadata.items()}
     names = _GGUF if _GGUF.types in tensors else _GGUF._replace(types=None)
-    return Bert(Weights(path, tensors, backend), names, _blocks(Config(path, keys), _GGUF_SETTINGS), 0)
+    weights = Weights(path, tensors, backend)
+    bert = Bert(weights, names, _blocks(Config(path, keys), _GGUF_SETTINGS), 0)
+    weights.refuse_unread()
+    return bert
 
 
 def _blocks(config: Config, settings: tuple[str, ...]) -> Blocks:

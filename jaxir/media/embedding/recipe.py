@@ -52,6 +52,8 @@ class Recipe:
 
 
 def gguf_recipe(checkpoint: Checkpoint) -> Recipe:
+    if any(name.startswith("cls.") for name in checkpoint.tensors):
+        raise reranker_error(checkpoint.path)
     key = f"{checkpoint.metadata.get('general.architecture')}.pooling_type"
     kind = checkpoint.metadata.get(key, 0)
     if not isinstance(kind, int | np.integer) or int(kind) not in _TYPES:
@@ -63,14 +65,17 @@ def gguf_recipe(checkpoint: Checkpoint) -> Recipe:
 
 def folder_recipe(folder: Path) -> tuple[Recipe, Path]:
     """Also gives the folder of the transformer, which older models keep apart."""
+    whole = Config(path := folder / "config_sentence_transformers.json", optional(path))
+    if whole.text("model_type", "") == "CrossEncoder":
+        raise reranker_error(folder)
+    whole.require("model_type", "SentenceTransformer")
     if not (folder / "modules.json").exists():
+        if "ForSequenceClassification" in str(optional(folder / "config.json").get("architectures")):
+            raise reranker_error(folder)
         return Recipe(max_tokens=_tokenizer_limit(folder)), folder
     modules = _modules(folder)
     model = modules["Transformer"]
-    own, whole = (
-        Config(path, optional(path))
-        for path in (model / "sentence_bert_config.json", folder / "config_sentence_transformers.json")
-    )
+    own = Config(path := model / "sentence_bert_config.json", optional(path))
     own.require("transformer_task", "feature-extraction")
     pooling = Config(path := modules["Pooling"] / "config.json", read_json(path))
     recipe = Recipe(
@@ -84,6 +89,12 @@ def folder_recipe(folder: Path) -> tuple[Recipe, Path]:
         pooling.require("include_prompt", True)
         recipe = replace(recipe, prompt=prompt)
     return recipe, model
+
+
+def reranker_error(path: Path) -> JaxirError:
+    return JaxirError(
+        f"{path} has a classifier on top, so it is a reranker or a classifier, and not an embedding model"
+    )
 
 
 def _modules(folder: Path) -> dict[str, Path]:

@@ -17,7 +17,7 @@ _MOST_IDS_FOR_A_PHONEME = 8
 
 def find_voice(source: ModelSource) -> Path:
     """The ONNX file."""
-    require(path := locate(source), SPEAK, source)
+    path = locate(source, check=lambda path: require(path, SPEAK, source))
     found = sorted(path.glob("*.onnx.json")) if path.is_dir() else [path]
     if len(found) > 1:
         raise JaxirError(f"{path} has several voices; name one of: {', '.join(each.stem for each in found)}")

@@ -73,9 +73,10 @@ def _from_folder(folder: Path, backend: Backend, storage: gguf.GGMLQuantizationT
         bool(processor.flag("do_image_splitting", True)),
         int(processor.count("resample", 1, least=0)),
     )
-    return Vision(
-        Tower(Weights(folder, stored_tensors(folder), backend, storage), _IN_FOLDER, blocks, patching), tiling
-    )
+    weights = Weights(folder, stored_tensors(folder), backend, storage)
+    vision = Vision(Tower(weights, _IN_FOLDER, blocks, patching), tiling)
+    weights.refuse_unread(("model.text_model.", "lm_head."))
+    return vision
 
 
 def _processor(folder: Path) -> Config:
@@ -110,7 +111,9 @@ def _from_gguf(path: Path, backend: Backend) -> Vision:
     )
     tiling = Tiling(side, min(int(keys.count("clip.vision.preproc_image_size", 4 * side)), _MAX_LONGEST))
     patching = Patching(side, patch, fold, *_colours(keys, "clip.vision."))
-    return Vision(Tower(weights, names, blocks, patching), tiling)
+    vision = Vision(Tower(weights, names, blocks, patching), tiling)
+    weights.refuse_unread()
+    return vision
 
 
 def _colours(config: Config, prefix: str) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -48,6 +48,7 @@ class Whisper(nnx.Module):
             # A step's time is that of reading the matrices, and the published ones were trained in f16.
             weights = replace(weights, storage=Storage.F16)
         self.writer = Writer(config, weights.within("model.decoder."), kv_format)
+        weights.refuse_unread(("proj_out.",) if config.flag("tie_word_embeddings", True) else ())
 
 
 class Listener(nnx.Module):

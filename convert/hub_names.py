@@ -1,0 +1,52 @@
+"""The ways to name a model on the Hugging Face hub: org/name@revision:tag, or the address of its page."""
+
+import re
+from pathlib import PurePosixPath
+from typing import NamedTuple
+from urllib.parse import unquote
+
+_WORD = r"\w[\w.-]*"
+_REVISION = rf"refs/(?:pr|convert)/{_WORD}|\w[\w.%-]*"
+_PATH = r"(?:/(?P<path>[^?#]*))?"
+_HOST = r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/"
+_TAG = r"(?::(?P<tag>[\w.-]+))?"
+_REPOSITORY = rf"(?!(?:datasets|spaces)/)(?P<repository>(?:{_WORD}/)?{_WORD})"
+_FORMS = [
+    re.compile(form, re.ASCII)
+    for form in (
+        rf"hf://{_REPOSITORY}(?:@(?P<revision>{_REVISION}))?(?:{_TAG}|{_PATH})",
+        rf"(?:{_HOST})?{_REPOSITORY}(?:@(?P<revision>{_WORD}(?:/{_WORD})*))?{_TAG}",
+        rf"(?:{_HOST})?{_REPOSITORY}{_TAG}@(?P<revision>{_WORD}(?:/{_WORD})*)",
+        rf"{_HOST}{_REPOSITORY}(?:/|/(?:tree|blob|resolve)/(?P<revision>{_REVISION}){_PATH})?"
+        r"(?:\?download=true)?(?:#.*)?",
+    )
+]
+_FILES = (".gguf", ".onnx", ".json", ".safetensors")
+
+
+class HubName(NamedTuple):
+    repository: str
+    tag: str | None = None
+    """A storage type, a voice, or the end of a GGUF file's name."""
+    revision: str | None = None
+    folder: str = ""
+    """Where in the repository the model is."""
+
+
+def parse_hub_name(text: str) -> HubName | None:
+    if not (match := next(filter(None, (form.fullmatch(text) for form in _FORMS)), None)):
+        return None
+    parts = match.groupdict()
+    tag, path = parts.get("tag"), PurePosixPath(unquote(parts.get("path") or ""))
+    revision = unquote(parts["revision"]) if parts["revision"] else None
+    if parts["repository"].endswith(_FILES) or path.is_absolute() or ".." in f"{path}/{revision}".split("/"):
+        return None
+    if path.suffix in (*_FILES, ".md"):
+        voice, is_voice, _ = path.name.partition(".onnx")
+        tag, path = path.name if path.suffix == ".gguf" else voice if is_voice else None, path.parent
+    return HubName(
+        parts["repository"],
+        None if tag == "latest" else tag,  # which is Ollama's word for the default
+        None if revision == "main" else revision,
+        "/".join(path.parts),
+    )

@@ -1,0 +1,100 @@
+"""What a file holds beside its weights is applied, known to be harmless, or refused."""
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Storage
+
+import jaxir
+from jaxir import JaxirError, JaxirWarning
+from jaxir.convert import to_gguf
+from jaxir.convert.sources import open_model
+from tests.support import models
+
+IDS = [5, 9, 2, 14, 7]
+ONE = np.ones(1, np.float32)
+
+
+def logits(path):
+    return jaxir.load(path, precision="exact").logits(IDS)
+
+
+def mixtral(experts=3):
+    (metadata, tensors), rng = models.llama(layers=1), np.random.default_rng(0)
+    for part in ("gate", "up", "down"):
+        shape = (experts, *tensors.pop(f"blk.0.ffn_{part}.weight").shape)
+        tensors[f"blk.0.ffn_{part}_exps.weight"] = np.float32(rng.normal(size=shape) / 8)
+    tensors["blk.0.ffn_gate_inp.weight"] = np.float32(rng.normal(size=(experts, 64)))
+    return metadata | {"llama.expert_count": experts, "llama.expert_used_count": 2}, tensors
+
+
+@pytest.mark.parametrize("storage", [Storage.NVFP4, Storage.Q8_0], ids=lambda each: each.name)
+@pytest.mark.filterwarnings("ignore:.*widened to F32")
+def test_each_matrix_and_each_expert_is_multiplied_by_its_scale(tmp_path, storage):
+    (metadata, plain), rng = mixtral(), np.random.default_rng(1)
+    names = [
+        name for name, array in plain.items() if array.ndim > 1 and "embd" not in name and "inp" not in name
+    ]
+    stored = dict(plain)
+    for name in names:
+        *experts, rows, columns = shape = plain[name].shape
+        if storage == Storage.NVFP4:  # four scales of 8 bits, then 64 codes
+            blocks = rng.integers(256, size=(*experts, rows, columns // 64, 36), dtype=np.uint8)
+            blocks[..., :4] = rng.integers(48, 64, size=blocks[..., :4].shape)
+            stored[name] = blocks.reshape(*shape[:-1], -1)
+        else:
+            stored[name] = gguf.quantize(plain[name] * 20, storage)
+        scale = stored[name.replace("weight", "scale")] = np.float32(rng.uniform(0.02, 0.08, experts or 1))
+        stored[name.replace("weight", "input_scale")] = 7 * scale
+        plain[name] = gguf.dequantize(stored[name], storage) * scale.reshape(*experts, 1, 1)
+    path = models.write(tmp_path / "scaled.gguf", metadata, stored, dict.fromkeys(names, storage))
+    expected = logits(models.write(tmp_path / "plain.gguf", metadata, plain))
+    np.testing.assert_array_equal(logits(path), expected)
+    np.testing.assert_array_equal(logits(to_gguf(path, tmp_path / "converted.gguf", type="f32")), expected)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "blk.1.attn_q.bias",
+        "blk.0.attn_sinks.weight",
+        "blk.0.attn_norm.scale",
+        "blk.0.ffn_up_exps.scale",
+        "rope_factors_long.weight",
+        "dense_2.weight",
+    ],
+)
+def test_an_unread_tensor_is_refused_unless_the_graph_was_given(tmp_path, tiny, name):
+    metadata, tensors = models.llama()
+    path = models.write(tmp_path / "model.gguf", metadata, tensors | {name: ONE})
+    for read in (jaxir.load, lambda path: to_gguf(path, tmp_path / "converted.gguf")):
+        with pytest.raises(JaxirError, match=f"never reads: {name}"):
+            read(path)
+    with pytest.warns(JaxirWarning, match=f"never reads: {name}"):
+        open_model(path, tiny.model.plan.document.text)
+
+
+def test_a_scale_of_another_shape_is_refused(tmp_path):
+    metadata, tensors = mixtral()
+    with pytest.raises(JaxirError, match=r"never reads: blk\.0\.ffn_up_exps\.scale"):
+        jaxir.load(models.write(tmp_path / "m.gguf", metadata, tensors | {"blk.0.ffn_up_exps.scale": ONE}))
+
+
+@pytest.mark.filterwarnings("error::jaxir.JaxirWarning")
+def test_drafting_layers_and_other_encoders_are_harmless(tmp_path, tiny):
+    metadata, tensors = models.llama()
+    metadata |= {"llama.block_count": 3, "llama.nextn_predict_layers": 1}
+    spare = ["blk.2.nextn.eh_proj.weight", "blk.2.attn_q.scale", "v.blk.0.attn_q.weight", "mm.0.weight"]
+    _, plan = open_model(models.write(tmp_path / "m.gguf", metadata, tensors | dict.fromkeys(spare, ONE)))
+    assert plan == tiny.model.plan
+
+
+def test_suppressed_tokens_are_never_drawn(tmp_path, tiny):
+    options = {"max_tokens": 8, "ignore_eos": True}
+    usual = list(tiny.generate(IDS, **options).tokens)
+    keys = {"tokenizer.ggml.suppress_tokens": [*usual, -1, 99999]}
+    llm = jaxir.load(models.write_llama(tmp_path / "m.gguf", metadata=keys))
+    tokens = llm.generate(IDS, **options).tokens
+    assert tokens == tiny.generate(IDS, banned_tokens=usual, **options).tokens
+    assert not set(tokens) & set(usual)
+    assert llm.tokenizer.decode(usual) == tiny.tokenizer.decode(usual)
