@@ -1,6 +1,7 @@
 import json
 import os
 import string
+from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ os.environ.update(tasks.OFFLINE)  # which `datasets` reads as it is imported
 
 from lm_eval.api.instance import Instance
 
-from jaxir.evaluate.harness import JaxirLM, requests
+from jaxir.evaluate.harness import JaxirLM, loading, requests
 
 
 def asked(*arguments):
@@ -98,6 +99,13 @@ def test_a_keyword_that_cannot_be_honoured_is_refused(tiny, keywords, cause):
     harmless = {"batch_size": "auto", "revision": "main", "trust_remote_code": True}
     with pytest.raises(JaxirError, match=cause):
         JaxirLM(tiny, **harmless, **keywords).loglikelihood(asked(("a", "b")))
+
+
+def test_the_hf_back_ends_keywords_choose_what_is_loaded(tiny, monkeypatch):
+    load = create_autospec(jaxir.load, return_value=tiny)
+    monkeypatch.setattr(loading, "load", load)
+    JaxirLM.create_from_arg_string("pretrained=org/name,revision=step1000,dtype=float32,max_length=64")
+    load.assert_called_once_with("org/name@step1000", ctx=64, precision="exact")
 
 
 @pytest.mark.parametrize("end", ["<|im_start|>", models.START])

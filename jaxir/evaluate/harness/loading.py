@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxir.api.llm import LLM
 from jaxir.api.load import load
-from jaxir.convert.sources import ModelSource
+from jaxir.convert.sources import ModelSource, hub_name
 from jaxir.engine.checks import shown
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.evaluate.identity import arithmetic
@@ -16,7 +16,7 @@ _NO_EFFECT_ON_RESULTS = (
     *("batch_size", "max_batch_size", "device", "parallelize", "max_memory_per_gpu", "max_cpu_memory"),
     *("offload_folder", "logits_cache", "trust_remote_code", "use_fast_tokenizer", "attn_implementation"),
 )
-_DEFAULTS = {"revision": "main", "subfolder": "", "backend": "default", "truncation": False}
+_NEUTRAL = (("subfolder", ""), ("backend", "default"), ("backend", "causal"), ("truncation", False))
 _PRECISIONS = {
     **dict.fromkeys(("float32", "float"), "exact"),
     **dict.fromkeys(("auto", "bfloat16", "float16", "half"), "fast"),
@@ -29,8 +29,11 @@ def open_llm(source: LLM | ModelSource, ctx: int | None, dtype: Any, given: dict
     keywords = {
         name: value
         for name, value in given.items()
-        if name not in _NO_EFFECT_ON_RESULTS and value is not None and (name, value) not in _DEFAULTS.items()
+        if name not in _NO_EFFECT_ON_RESULTS and value is not None and (name, value) not in _NEUTRAL
     }
+    revision = keywords.pop("revision", "main")
+    if revision != "main" and isinstance(source, str) and hub_name(source):  # a local model has only one
+        source = f"{source}@{revision}"
     for name in keywords.keys() - known:
         raise JaxirError(f"JaxirLM does not support {name}={shown(keywords[name])}{suggest(name, known)}")
     if not (precision := _PRECISIONS.get(str(dtype or "auto").removeprefix("torch."))):

@@ -55,7 +55,7 @@ def find_tasks(wanted: Sequence[str], include: Sequence[Path] = ()) -> Tasks:
 
 def read_model_args(text: str | None) -> Json:
     arguments = simple_parse_args_string(text)
-    for name in arguments.keys() & {"pretrained", "dtype", "seed", "answers", "hosts"}:
+    for name in arguments.keys() & {"pretrained", "revision", "dtype", "seed", "answers", "hosts"}:
         raise JaxirError(f"--model-args cannot set {name}; use --model, --precision, --seed or --output")
     return arguments
 
