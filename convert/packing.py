@@ -91,8 +91,8 @@ def pack_stack(
     sharding = placement(mesh, *stack_axes(split)) if mesh else None
 
     def part(format: Format, members: Sequence[Tensor]) -> Planar | Tiled:
-        if isinstance(members[0], Noise):
-            return random_part(format, len(members), shape, tiled, sharding)
+        if noise := [each for each in members if isinstance(each, Noise)]:
+            return random_part(format, noise, shape, tiled, sharding)
         if tiled:
             return _tiled(format, members, shape)
         if sharding and split is not None:

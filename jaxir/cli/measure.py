@@ -60,7 +60,7 @@ def bench(
 def _load_synthetic(load: "partial[LLM]") -> LLM:
     if load.args != (GENERATE.default,):
         raise JaxirError("--synthetic makes its own model; leave out --model")
-    return load.func(synthetic.llama(synthetic.LLAMA_8B), **load.keywords)
+    return load.func(synthetic.checkpoint(synthetic.LLAMA_8B), **load.keywords)
 
 
 def _memory_use(llm: LLM, steps_per_second: float, gigabytes_per_second: float | None) -> dict[str, Any]:
