@@ -1,0 +1,210 @@
+"""Compiles decoding for a GPU that need not be there, and counts what each program would do on it.
+
+python scripts/gpu_programs.py h100.txtpb [--backend xla] [--model llama-8b:Q8_0] [--program step] [--batch 1]
+
+It needs jax[cuda13], and XLA's description of the device. The counts say nothing of speed.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from hlo_costs import Event, launches, read_events, waits, walk, weight_bytes
+from jax.experimental.topologies import get_topology_desc
+from jax.sharding import Mesh
+
+import jaxir
+from jaxir.api.backends import choose_backend
+from jaxir.engine import programs
+from jaxir.engine.burst import MAX_PASSES, Limits
+from jaxir.engine.options import Options
+from jaxir.engine.steering import Steering
+from jaxir.evaluate import synthetic
+from jaxir.ops.mesh import DATA, TENSOR, placement
+from jaxir.ops.packed import stack_axes
+from jaxir.schema import Vocabulary
+from jaxir.trace.model import Model
+from jaxir.trace.sharding import pool_placements
+
+MODELS = ["llama-8b:Q4_K_M", "llama-8b:Q8_0", "qwen3-30b-a3b:Q4_K_M", "qwen3.5-9b:Q4_K_M"]
+BATCHES = {"step": [1, 8, 128], "loop": [8], "grammar": [8]}
+"""`step` is `forward` on one token of each sequence. The others are the engine's loop, which also samples."""
+HEADINGS = (
+    *("Model", "Program", "Sequences", "Launches a layer", "Launches a token", "Host waits a token"),
+    *("Weights widened, MiB", "Weights copied, MiB", "Temporaries, MiB", "The largest, MiB", "Its shape"),
+)
+
+
+class Case(NamedTuple):
+    model: str
+    program: str
+    batch: int
+
+
+def compile_case(case: Case, options: argparse.Namespace) -> tuple[Model, jax.stages.Compiled]:
+    sizes = options.data, options.tensor
+    devices = get_topology_desc(
+        "gpu", "cuda", target_config=options.device.read_text(), topology=f"1x1x{math.prod(sizes)}"
+    ).devices
+    mesh = Mesh(np.reshape(devices, sizes), (DATA, TENSOR))
+    backend = choose_backend("fast", name=options.backend)
+    backend = replace(backend, activations="bf16", mesh=mesh if len(devices) > 1 else None)
+    name, _, type = case.model.partition(":")
+    model = synthetic.abstract_model(synthetic.SHAPES[name], type or "Q4_K_M", backend)
+    state = jax.eval_shape(lambda model: jaxir.init_state(model, case.batch, options.ctx), model)
+
+    def on(arrays: Any, *axes: str | None) -> Any:
+        return jax.tree.map(lambda array: _abstract(array, placement(mesh, *axes)), arrays)
+
+    matrices = {name: on(stack, *stack_axes(stack.split)) for name, stack in model.matrices.items()}
+    model = replace(on(model), matrices=matrices)
+    pools = jax.tree.map(_abstract, state.pools, pool_placements(state.pools, mesh))
+    if case.program == "step":
+        tokens = on(np.zeros((case.batch, 1), np.int32))
+        lowered = jax.jit(jaxir.forward, donate_argnums=1).lower(
+            model, replace(on(state), pools=pools), tokens
+        )
+    else:
+        operands = on(_loop_operands(model, state, case.program == "grammar"))
+        lowered = jax.jit(_loop, donate_argnums=1).lower(model, pools, *operands)
+    return model, lowered.compile()
+
+
+def _abstract(array: Any, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+
+def _loop(model: Model, pools: programs.Pools, batch: programs.Batch, *settings: Any) -> Any:
+    return programs.burst([model], [pools], [batch], *settings, None)
+
+
+def _loop_operands(model: Model, state: Any, grammar: bool) -> tuple[programs.Batch, Steering, Limits]:
+    lanes, ctx = state.tokens.shape
+    private = jax.eval_shape(lambda model: programs.blank_private(model, ctx), model)
+    batch = programs.Batch(state.length, state.tokens, state.table, [private] * lanes, state.grammar, None)
+    sampler = jax.tree.map(lambda row: np.stack([row] * lanes), Options.parse({}, model).sampler(model, 0))
+    tables = None
+    if grammar:
+        texts = [np.base_repr(token, 36).encode() for token in range(model.plan.vocab)]
+        tables = Vocabulary(texts, [], [0], len(texts)).stack([None] * lanes)
+    ids = np.zeros((lanes, MAX_PASSES + 1), np.int32)
+    limits = Limits(state.length, state.length, ids, ids, np.False_)
+    return batch, Steering(sampler, tables), limits
+
+
+def events_of(case: Case, model: Model, text: str) -> list[Event]:
+    """Those of one token."""
+    tables = {step.places["weight"].name for step, _ in model.plan.steps() if step.node.op == "embedding"}
+    shapes = {
+        part.fields["low"].sharding.shard_shape((1, *stack.shape))[-2:]
+        for stack in model.matrices.values()
+        for part in stack.parts
+        if "low" in part.fields
+    }
+    events = read_events(
+        text, lambda name: ".matrices" in name and not any(t in name for t in tables), shapes
+    )
+    return events if case.program == "step" else [max(events, key=lambda event: launches([event]))]
+
+
+def layer_loop(model: Model, events: list[Event]) -> tuple[list[Event], int]:
+    """The body of the loop over the layers, and how many layers it holds."""
+    count = max(loop.count for loop in model.plan.trunk)
+    body = max((event.inner or [] for event, _ in walk(events) if event.trips == count), key=launches)
+    return body, model.plan.document.json["block"]["repeat"] // count
+
+
+def figures(model: Model, compiled: jax.stages.Compiled, events: list[Event]) -> dict[str, Any]:
+    body, layers = layer_loop(model, events)
+    largest = max((each for event, _ in walk(events) for each in event.written), key=lambda each: each.nbytes)
+    return {
+        "layer_launches": launches(body) / layers,
+        "launches": launches(events),
+        "waits": waits(events),
+        "widened_bytes": (widened := weight_bytes(events, ("bf16", "f32"))),
+        "copied_bytes": weight_bytes(events) - widened,
+        "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
+        "largest_bytes": largest.nbytes,
+        "largest": str(largest),
+    }
+
+
+def listing(events: list[Event], indent: str = "") -> Iterator[str]:
+    for event in events:
+        each = event.instruction
+        kernel = each.find(r'\bname = \\?"(.*?)\\?"') or each.find(r'custom_call_target="(.*?)"')
+        notes = (
+            [f"x{event.trips}"] * bool(event.trips)
+            + ["WAITS"] * event.waits
+            + ["WEIGHTS"] * bool(event.weights)
+        )
+        source = re.sub(r"(jit\(\w+\)|while|body|closed_call)/", "", each.source)
+        yield indent + " ".join(
+            filter(None, [each.name, kernel, *map(str, event.written), *notes, f" {source}"])
+        )
+        yield from listing(event.inner or [], indent + "    ")
+
+
+def _row(case: Case, found: dict[str, Any]) -> str:
+    cells = [
+        f"{value / 2**20:,.1f}" if key.endswith("bytes") and value else str(value)
+        for key, value in found.items()
+    ]
+    return f"| {' | '.join([*map(str, case), *cells])} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("device", type=Path, help="XLA's GpuTargetConfigProto, as text")
+    parser.add_argument("--backend", choices=["cuda", "xla"], default="cuda")
+    parser.add_argument(
+        "--model", nargs="+", default=MODELS, help=f"SHAPE:TYPE, of {', '.join(synthetic.SHAPES)}"
+    )
+    parser.add_argument("--program", nargs="+", choices=BATCHES, default=list(BATCHES))
+    parser.add_argument(
+        "--batch", nargs="+", type=int, help="sequences; 1, 8 and 128 for a step, 8 for a loop"
+    )
+    parser.add_argument("--ctx", type=int, default=2048, help="tokens of cache for each sequence")
+    parser.add_argument("--data", type=int, default=1, help="devices on this axis of a mesh")
+    parser.add_argument("--tensor", type=int, default=1, help="devices on this axis of a mesh")
+    parser.add_argument(
+        "--show",
+        choices=["table", "json", "layer", "token", "hlo"],
+        default="table",
+        help="the figures, the launches of a layer or of a token, or the compiled program",
+    )
+    options = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # reading a program back needs its device
+    jax.devices()  # which loads the CUDA plug-in
+
+    if options.show == "table":
+        print(f"| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|")
+    for name, program in itertools.product(options.model, options.program):
+        for case in (Case(name, program, batch) for batch in options.batch or BATCHES[program]):
+            model, compiled = compile_case(case, options)
+            if options.show == "hlo":
+                print(compiled.as_text())
+                continue
+            events = events_of(case, model, compiled.as_text())
+            found = figures(model, compiled, events)
+            if options.show in ("layer", "token"):
+                print(*listing(layer_loop(model, events)[0] if options.show == "layer" else events), sep="\n")
+            print(
+                json.dumps(case._asdict() | found) if options.show == "json" else _row(case, found),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
