@@ -2,7 +2,7 @@
 
 from jaxir.schema.binding import Vocabulary
 from jaxir.schema.grammar import Grammar
-from jaxir.schema.syntax import Syntax, choice, json_value, literal, optional, regex, repeat, sequence, until
+from jaxir.schema.syntax import Syntax, choice, json_value, optional, regex, repeat, sequence, until
 
 __all__ = [
     "Grammar",
@@ -10,7 +10,6 @@ __all__ = [
     "Vocabulary",
     "choice",
     "json_value",
-    "literal",
     "optional",
     "regex",
     "repeat",

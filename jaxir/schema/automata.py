@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from jaxir.schema.limits import MAX_LEXEME_STATES, check_size, check_time
+from jaxir.schema.limits import MAX_LEXEME_STATES, check_size, once, spend
 
 T = TypeVar("T", bound=Hashable)
 Edge = tuple[int, int, T]
@@ -30,6 +29,7 @@ class Dfa:
     def matches(self, text: str) -> bool:
         state = 0
         for symbol in map(ord, text):
+            spend(1 + len(self.edges[state]) // 16)
             state = next((target for low, high, target in self.edges[state] if low <= symbol <= high), -1)
             if state < 0:
                 return False
@@ -57,6 +57,7 @@ def explore(
             joins = row and row[-1][1:] == (low - 1, number)
             row.append((row.pop()[0] if joins else low, high, number))
         edges.append(row)
+        spend(4 + len(row))
     return _trim(Dfa(edges, [label(state) for state in states]))
 
 
@@ -72,6 +73,7 @@ def _trim(dfa: Dfa) -> Dfa:
 def _sources(dfa: Dfa) -> list[set[int]]:
     sources: list[set[int]] = [set() for _ in dfa.edges]
     for state, row in enumerate(dfa.edges):
+        spend(1 + len(row) // 4)
         for *_, target in row:
             sources[target].add(state)
     return sources
@@ -95,17 +97,18 @@ def reachable_labels(dfa: Dfa) -> list[set[Any]]:
     sources = _sources(dfa)
     reach: list[set[Any]] = [set() for _ in dfa.edges]
     for end, label in enumerate(dfa.labels):
-        check_time()
         pending = [end] if label else []
         while pending:
             if label not in reach[state := pending.pop()]:
                 reach[state].add(label)
                 pending += sources[state]
+                spend(1)
     return reach
 
 
 def split(edges: Sequence[Edge[T]]) -> list[Edge[frozenset[T]]]:
     """Overlapping ranges as disjoint ones, each with all of its targets."""
+    spend(len(edges))
     changes: defaultdict[int, list[int]] = defaultdict(list)
     for index, (low, high, _) in enumerate(edges):
         changes[low].append(index)
@@ -116,6 +119,7 @@ def split(edges: Sequence[Edge[T]]) -> list[Edge[frozenset[T]]]:
         active.symmetric_difference_update(changes[low])
         if active:
             pieces.append((low, after - 1, frozenset([edges[index][2] for index in active])))
+            spend(1 + len(active) // 8)
     return pieces
 
 
@@ -136,14 +140,14 @@ def product(dfas: Sequence[Dfa], label: Callable[[dict[int, Any]], Any], needed:
     )
 
 
-@lru_cache(256)
+@once
 def intersection(first: Dfa, second: Dfa) -> Dfa:
     if first is ANY_TEXT or first is second:
         return second
     return first if second is ANY_TEXT else product([first, second], lambda found: len(found) == 2, 2)
 
 
-@lru_cache(256)
+@once
 def difference(first: Dfa, second: Dfa) -> Dfa:
     return product([first, second], lambda found: found.keys() == {0}, 1)
 
@@ -152,7 +156,7 @@ def union(dfas: Sequence[Dfa]) -> Dfa:
     return dfas[0] if len(dfas) == 1 else product(dfas, bool)
 
 
-@lru_cache(64)
+@once
 def lengths(least: int, most: float) -> Dfa:
     """Any text with a length in this range."""
     if least == 0 and most == float("inf"):
@@ -165,7 +169,7 @@ def lengths(least: int, most: float) -> Dfa:
     return explore(0, moves, lambda count: count >= least)
 
 
-@lru_cache(256)
+@once
 def words(texts: frozenset[str]) -> Dfa:
     """Exactly these texts. The label of each is a tuple that holds it."""
     trie: list[dict[int, int]] = [{}]
@@ -179,6 +183,7 @@ def words(texts: frozenset[str]) -> Dfa:
             if state == len(trie):
                 trie.append({})
         ends[state] = (text,)
+        spend(1 + len(text))
         check_size(len(trie), 5 * MAX_LEXEME_STATES, "states")
     edges = [[(symbol, symbol, target) for symbol, target in row.items()] for row in trie]
     return Dfa(edges, [ends.get(state) for state in range(len(trie))])

@@ -1,13 +1,19 @@
 """A compiled grammar, which knows no vocabulary."""
 
 import re
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from jaxir.errors import SchemaError
 from jaxir.ops.grammar.layout import END
-from jaxir.schema.limits import blame, compiling
+from jaxir.schema.building import compile_syntax
+from jaxir.schema.machine import Table
 from jaxir.schema.matcher import Position, read, step
-from jaxir.schema.syntax import Syntax, choice, compile_syntax, json_value, regex
+from jaxir.schema.syntax import Syntax, choice, json_value, regex
+
+COMPILER = ContextVar[Callable[[Syntax | str, bool], Table]]("compiler", default=compile_syntax)
+"""The server has one that sends costly work to other processes."""
 
 
 class Grammar:
@@ -17,8 +23,7 @@ class Grammar:
     """
 
     def __init__(self, syntax: Syntax | str, *, whitespace: bool = True) -> None:
-        with compiling(), blame("the schema at #"):
-            self._table = compile_syntax(syntax, whitespace)
+        self._table = COMPILER.get()(syntax, whitespace)
         self._syntax, self._whitespace = syntax, whitespace
 
     @classmethod

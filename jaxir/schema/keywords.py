@@ -8,7 +8,7 @@ from typing import Any
 from jaxir.errors import SchemaError
 from jaxir.schema.automata import words
 from jaxir.schema.formats import FORMATS, LONGEST, NOT_REGULAR
-from jaxir.schema.limits import UnenforceableError, blame, check_time
+from jaxir.schema.limits import UnenforceableError, blame, spend
 from jaxir.schema.numbers import Number
 from jaxir.schema.references import Document, Path, pointer
 from jaxir.schema.regex import compile_regex
@@ -91,7 +91,7 @@ class _Reader:
         self.nodes: dict[Path, Node] = {}
 
     def node(self, path: Path) -> Node:
-        check_time()
+        spend(5)
         if path not in self.nodes:
             schema = self.document.at(path)
             if not isinstance(schema, _SCHEMA):
@@ -130,6 +130,7 @@ class _Reader:
         shapes = EVERYTHING
         for keyword in keywords:
             with blame(place := f"{keyword} at {pointer(path)}"):
+                spend(10)
                 if _CONSTRAINTS[keyword] and type(schema[keyword]) not in _CONSTRAINTS[keyword]:
                     raise UnenforceableError(f"{schema[keyword]!r:.60} is not a valid value for it")
                 shapes = self._apply(shapes, keyword, schema, path, place)
@@ -163,6 +164,7 @@ class _Reader:
                 parts: list[Shape] = []
                 for index, branch in enumerate(branches):
                     others = tuple(s for other in branches[:index] + branches[index + 1 :] for s in other)
+                    spend(len(branches) // 8)
                     parts += subtract(meet(shapes, branch), others, place)
                 return either(parts)
             case "not":

@@ -1,26 +1,47 @@
 """What bounds the compilation of a grammar, and how a refusal finds the keyword to blame."""
 
 import gc
-import time
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, ParamSpec, TypeVar
 
 from jaxir.errors import SchemaError
+from jaxir.pacing import pace
 
-MAX_SECONDS = 5
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_STEPS = 15_000_000
 MAX_STATES = 1 << 17
 MAX_LEXEME_STATES = 20_000
 MAX_ALTERNATIVES = 2048
 MAX_KEY_PAIRS = 500_000
 MAX_MEMBERS = 1024
 """A larger `maxItems` or `maxProperties` is enforced as this one."""
+_STEPS_A_PACE = 1000
 
-_deadline = ContextVar("deadline", default=float("inf"))
+
+@dataclass(slots=True)
+class _Work:
+    allowance: float
+    steps: int = 0
+    paced: int = 0
+    results: dict[Any, Any] = field(default_factory=dict)
+
+
+_work = ContextVar[_Work]("work")
 
 
 class UnenforceableError(Exception):
     """A refusal that does not know its place in the schema yet."""
+
+
+class AllowanceError(Exception):
+    """The work is within the limits so far, but is more than the caller would do here."""
 
 
 @contextmanager
@@ -35,25 +56,67 @@ def blame(place: str) -> Iterator[None]:
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
-    """Start the clock, and pause the collector: it would spend more time on the states than we do."""
+def compiling(allowance: float = math.inf) -> Iterator[None]:
+    """Start the count, and pause the collector: it would spend more time on the states than we do."""
     if collecting := gc.isenabled():
         gc.disable()
-    token = _deadline.set(time.monotonic() + MAX_SECONDS)
+    token = _work.set(_Work(allowance))
     try:
         yield
     finally:
-        _deadline.reset(token)
+        _work.reset(token)
         if collecting:
             gc.enable()
 
 
-def check_time() -> None:
-    if time.monotonic() > _deadline.get():
-        raise UnenforceableError(f"it takes more than {MAX_SECONDS} seconds to compile")
+def spend(steps: int) -> None:
+    """Count work. A step is about a microsecond's worth."""
+    work = _work.get()
+    work.steps += steps
+    if work.steps > MAX_STEPS:
+        raise UnenforceableError(f"it takes more than {MAX_STEPS:,} steps to compile")
+    if work.steps > work.allowance:
+        raise AllowanceError
+    if work.steps >= work.paced + _STEPS_A_PACE:
+        pace(work.steps - work.paced)
+        work.paced = work.steps
 
 
 def check_size(size: int, limit: int, things: str) -> None:
     if size > limit:
         raise UnenforceableError(f"it needs more than {limit:,} {things}")
-    check_time()
+
+
+def once(function: Callable[P, T]) -> Callable[P, T]:
+    """Remember results until this compilation ends."""
+
+    def recall(*arguments: P.args, **keywords: P.kwargs) -> T:
+        results, key = _work.get().results, (function, *arguments, *keywords.items())
+        if (result := results.get(key)) is None:
+            result = results[key] = function(*arguments, **keywords)
+        return result
+
+    return recall
+
+
+def shared(function: Callable[P, T]) -> Callable[P, T]:
+    """Remember results for later compilations too. Each counts what a result cost, as if it had made it,
+    so that whether a schema is refused does not depend on those before it."""
+
+    @lru_cache(256)
+    def priced(*arguments: Any, **keywords: Any) -> tuple[T, int]:
+        work = _work.get()
+        steps, results, work.results = work.steps, work.results, {}
+        try:
+            return function(*arguments, **keywords), work.steps - steps
+        finally:
+            work.paced -= work.steps - steps
+            work.steps, work.results = steps, results
+
+    def charged(*arguments: P.args, **keywords: P.kwargs) -> T:
+        result, steps = priced(*arguments, **keywords)
+        _work.get().paced += steps  # they take no time now
+        spend(steps)
+        return result
+
+    return once(charged)

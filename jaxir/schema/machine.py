@@ -9,7 +9,7 @@ from jaxtyping import Int32
 
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.layout import DEPTH, Column
-from jaxir.schema.limits import MAX_STATES, UnenforceableError, check_size, check_time
+from jaxir.schema.limits import MAX_STATES, UnenforceableError, check_size, spend
 from jaxir.schema.shortcuts import Shortcut
 
 Table = Int32[np.ndarray, "states columns"]
@@ -45,12 +45,14 @@ class Rule:
     callers: list[tuple[State, Callable[[Any], int]]] = field(default_factory=list)
 
     def call(self, caller: State, resume: Callable[[Any], int]) -> None:
+        spend(2 * len(self.outcomes))
         caller.callee, caller.returns = self, [resume(outcome) for outcome in self.outcomes]
         self.callers.append((caller, resume))
 
     def end(self, state: State, outcome: Hashable) -> None:
         if outcome not in self.outcomes:
             self.outcomes[outcome] = len(self.outcomes)
+            spend(2 * len(self.callers))
             for caller, resume in self.callers:
                 caller.returns.append(resume(outcome))
         state.ends, state.outcome = self, self.outcomes[outcome]
@@ -75,6 +77,7 @@ class Machine:
             check_size(len(self._names), MAX_STATES, "states")
             states.append(state := State())
             fill(state, *arguments)
+            spend(4 + len(state.edges))
         # The names refer back to this machine: without them, they need not wait for the collector.
         self._names, self._numbers = [], {}
         needs = _stack_needs(states)
@@ -89,7 +92,7 @@ def _stack_needs(states: list[State]) -> list[int]:
     resumers: list[list[int]] = [[] for _ in states]
     callers: list[list[int]] = [[] for _ in states]
     for number, state in enumerate(states):
-        check_time()
+        spend(2)
         for edge in state.edges:
             sources[edge[2]].append(number)
         for target in state.returns:
@@ -124,7 +127,7 @@ def _tabulate(states: list[State], needs: list[int]) -> Table:
     # A move is legal while the stack is shallower than its headroom.
     headroom = [DEPTH + 1 - need for need in needs]
     for row, state in zip(table, states, strict=False):
-        check_time()
+        spend(4 + len(state.edges) + (len(states[state.callee.start].edges) if state.callee else 0))
         if state.may_end:
             row[layout.END] = 1 << layout.HEADROOM_SHIFT
         for low, high, target, flags in state.edges:

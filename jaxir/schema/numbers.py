@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
 from typing import NamedTuple
 
 from jaxir.schema.automata import Dfa, Edge, explore, union
-from jaxir.schema.limits import UnenforceableError
+from jaxir.schema.limits import UnenforceableError, shared, spend
 from jaxir.schema.regex import compile_regex
 
 DIGITS = 20
@@ -48,7 +47,7 @@ class _Read(NamedTuple):
     zero: bool = False
 
 
-@lru_cache(256)
+@shared
 def spell_number(number: Number) -> Dfa:
     if number == Number():
         digits = rf"(0|[1-9]\d{{0,{DIGITS - 1}}})(\.\d{{1,{DIGITS}}})?"
@@ -130,6 +129,7 @@ def _magnitudes(number: Number, low: int, high: int) -> Dfa:
         return _Read(whole, places + 1, to_low, to_high, remainder, too_fine)
 
     def moves(read: _Read) -> list[Edge[_Read]]:
+        spend(20 + 2 * len(divisors))
         point = None if number.integer or read.places >= 0 else at_point(read)
         targets = [(".", point), *((digit, after(read, digit)) for digit in "0123456789")]
         return [(ord(symbol), ord(symbol), target) for symbol, target in targets if target]

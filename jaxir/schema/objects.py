@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxir.errors import SchemaError
 from jaxir.schema.automata import ANY_TEXT, Dfa, product, reachable_labels, words
-from jaxir.schema.limits import MAX_KEY_PAIRS, MAX_MEMBERS, check_size, check_time
+from jaxir.schema.limits import MAX_KEY_PAIRS, MAX_MEMBERS, check_size, spend
 from jaxir.schema.shapes import NOTHING, Extras, Node, Object, is_inhabited
 from jaxir.schema.spelling import spell
 
@@ -68,11 +68,13 @@ class Plan:
         choice, start, count = member
         count = count + 1 if self.most < math.inf else min(count + 1, self.shape.least)
         for position, name in enumerate(self.names[start:], start + 1):
+            spend(2)
             if self.can_finish(position, count):
                 yield Key(name), self.shape.value(name), Member(choice, position, count)
             if name in self.required:
                 return
         if self.shape.least <= count <= self.most:
+            spend(2 * len(self.extras))
             for key, node in self.extras.items():
                 yield key, node, Member(choice, len(self.names), count)
 
@@ -96,7 +98,7 @@ class Keys:
             text = product(dfas, label)
         keys = list(dict.fromkeys(filter(None, text.labels)))
         for plan in opened:
-            check_time()
+            spend(len(keys))
             plan.extras = {key: node for key in keys if (node := plan.extra_value(key)) is not None}
         self.extras = {key for key in keys if key.name is None}
         self.spelled = spell(text, quoted=True)

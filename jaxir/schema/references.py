@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from jaxir.schema.limits import UnenforceableError, check_time
+from jaxir.schema.limits import UnenforceableError, spend
 
 Path = tuple[str | int, ...]
 
@@ -32,6 +32,7 @@ class Document:
         return value
 
     def resolve(self, reference: str, source: Path) -> Path:
+        spend(20)
         while source not in self._bases:
             source = source[:-1]
         address, fragment = _join(self._bases[source], reference)
@@ -57,7 +58,7 @@ class Document:
                 self._index(item, (*path, index), base)
         if not isinstance(value, dict):
             return
-        check_time()
+        spend(2 + len(value))
         identifier = value.get("id" if self.draft <= 4 else "$id")
         if isinstance(identifier, str) and not (path and self.draft <= 7 and "$ref" in value):
             base, anchor = _join(base, identifier)

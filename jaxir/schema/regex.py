@@ -3,12 +3,12 @@
 import re
 import warnings
 from collections.abc import Callable, Iterable
-from functools import cache, lru_cache
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 from jaxir.schema.automata import CHARACTERS, Dfa, Edge, explore, split
-from jaxir.schema.limits import MAX_STATES, UnenforceableError, check_size
+from jaxir.schema.limits import MAX_STATES, UnenforceableError, check_size, shared, spend
 
 Ranges = list[tuple[int, int]]
 
@@ -31,9 +31,10 @@ _UNSUPPORTED = {
 }
 
 
-@lru_cache(256)
+@shared
 def compile_regex(pattern: str, flags: int = 0, *, search: bool = False) -> Dfa:
     """The texts that match as a whole, or with `search` those that hold a match."""
+    spend(2 * len(pattern))
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = _parser.parse(re.sub(r"(?<!\\)\(\?<(?=\w+>)", "(?P<", pattern), flags)
@@ -69,6 +70,7 @@ class _Nfa:
 
     def add(self, source: int | None = None, anchor: str = "") -> int:
         check_size(state := len(self.edges), MAX_STATES, "states")
+        spend(1)
         self.edges.append([])
         self.jumps.append([])
         if source is not None:
@@ -85,6 +87,7 @@ class _Nfa:
                 if anchor in anchors and target not in reached:
                     reached.add(target)
                     pending.append(target)
+        spend(2 + len(reached) // 2)
         return reached
 
     def sequence(self, items: Any, state: int, flags: int) -> int:
@@ -157,6 +160,7 @@ def _widest(category: str) -> Ranges:
 
 def _others(ranges: Ranges) -> Ranges:
     """The characters outside these ranges."""
+    spend(1 + len(ranges) // 2)
     gaps, free = [], 0
     for low, high in sorted([*ranges, (0xD800, 0xDFFF), (0x110000, 0x110000)]):
         if low > free:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxir.errors import SchemaError
 from jaxir.schema.automata import ANY_TEXT, Dfa, difference, distances, intersection, lengths, union
-from jaxir.schema.limits import MAX_ALTERNATIVES, blame, check_size, check_time
+from jaxir.schema.limits import MAX_ALTERNATIVES, blame, check_size, once, spend
 from jaxir.schema.numbers import Number, spell_number
 
 
@@ -107,13 +107,9 @@ class Object(_Sized):
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.declared, *self.required]))
 
-    @cached_property
+    @property
     def key_language(self) -> Dfa:
-        strings = [shape for shape in shapes_of(self.keys) if isinstance(shape, String)]
-        for string in strings:
-            if string.refusal:
-                raise SchemaError(string.refusal)
-        return union([string.text(string.most) for string in strings])
+        return _language(self.keys)
 
     def value(self, name: str) -> Node:
         if self.keys and not self.key_language.matches(name):
@@ -124,6 +120,7 @@ class Object(_Sized):
 
     def extra_value(self, matches: Callable[[Dfa], bool]) -> Node:
         nodes = []
+        spend(2 + len(self.extras))
         for patterns, otherwise in self.extras:
             nodes += [node for pattern, node in patterns if matches(pattern)] or [otherwise]
         return both(*nodes)
@@ -137,6 +134,15 @@ NOTHING: Node = (Term("#", tuple),)
 NOTHING[0].shapes()  # every thread shares it, so none may find it busy
 
 
+@once
+def _language(node: Node) -> Dfa:
+    strings = [shape for shape in shapes_of(node) if isinstance(shape, String)]
+    for string in strings:
+        if string.refusal:
+            raise SchemaError(string.refusal)
+    return union([string.text(string.most) for string in strings])
+
+
 def both(*nodes: Node) -> Node:
     terms = tuple(dict.fromkeys(term for node in nodes for term in node))
     return NOTHING if NOTHING[0] in terms else terms
@@ -146,6 +152,7 @@ def either(shapes: Iterable[Shape]) -> Shapes:
     found: dict[Shape, None] = {}
     for shape in shapes:
         found[shape] = None
+        spend(1)
         check_size(len(found), MAX_ALTERNATIVES, "alternatives")
     return tuple(found)
 
@@ -161,6 +168,7 @@ def shapes_of(node: Node) -> Shapes:
 def meet(first: Shapes, second: Shapes) -> Shapes:
     if first is EVERYTHING or second is EVERYTHING:
         return second if first is EVERYTHING else first
+    spend(len(first) * len(second) // 4)
     return either(shape for a in first for b in second if (shape := _meet(a, b)))
 
 
@@ -168,7 +176,7 @@ def _meet(a: Any, b: Any) -> Shape | None:
     """The intersection, or None if a glance shows it to be empty."""
     if type(a) is not type(b) or isinstance(a, Constant):
         return a if a == b else None
-    check_time()
+    spend(4)
     if isinstance(a, Number):
         low, high = max(a.low, b.low), min(a.high, b.high)
         divisors = a.multiple_of | b.multiple_of, a.not_multiple_of | b.not_multiple_of
@@ -180,8 +188,10 @@ def _meet(a: Any, b: Any) -> Shape | None:
         language = intersection(a.language, b.language)
         return None if language.is_empty else String(*sized, language, a.formatted or b.formatted)
     if isinstance(a, Array):
+        spend(len(a.prefix) + len(b.prefix))
         prefix = tuple(both(a.item(i), b.item(i)) for i in range(max(len(a.prefix), len(b.prefix))))
         return Array(*sized, prefix, both(a.rest, b.rest))
+    spend(len(a.properties) + len(b.properties) + (len(a.required) + len(b.required)) // 4)
     properties = {name: both(a.value(name), b.value(name)) for name in a.declared | b.declared}
     required = tuple(dict.fromkeys(a.required + b.required))
     if any(properties.get(name) == NOTHING for name in required):
@@ -254,6 +264,7 @@ def _breaches(node: Node, known: Node) -> list[Node]:
 
 def is_inhabited(node: Node, path: dict[Node, bool] | None = None) -> bool:
     """Whether some finite value may satisfy the node. `path` notes which enclosing nodes recurred."""
+    spend(1)
     if not node:
         return True
     path = {} if path is None else path
@@ -262,7 +273,7 @@ def is_inhabited(node: Node, path: dict[Node, bool] | None = None) -> bool:
         return False
     if node in node[0].inhabited:
         return node[0].inhabited[node]
-    check_time()
+    spend(5)
     try:
         shapes = shapes_of(node)
     except LoopError:
@@ -278,6 +289,7 @@ def is_inhabited(node: Node, path: dict[Node, bool] | None = None) -> bool:
 
 def is_possible(shape: Shape, path: dict[Node, bool] | None = None) -> bool:
     """False only for a shape that has no value."""
+    spend(1)
     match shape:
         case Number():
             return shape.is_extreme or not spell_number(shape).is_empty

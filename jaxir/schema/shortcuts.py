@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxir.ops.grammar.layout import CHARACTER_KINDS, UNLIMITED, WIDE_SPACES, Kind
 from jaxir.schema.automata import Dfa, Edge
-from jaxir.schema.limits import check_time
+from jaxir.schema.limits import spend
 
 # Sets of characters are bits: one for each of ASCII, and one for all the others.
 _WIDE_BIT = 1 << 0x80
@@ -29,13 +29,14 @@ def find_shortcuts(text: Dfa, owed: list[int]) -> list[Shortcut]:
     whole, followers = [0] * len(text.edges), {}
     # States are numbered breadth first, so in reverse a chain is settled in one pass.
     for state, row in reversed(list(enumerate(text.edges))):
+        spend(2 + len(row))
         if kinds := _covered(row):
             taken = sum(bits for kind, bits in _BITS.items() if kind & kinds)
             whole[state], followers[state] = kinds, {edge[2] for edge in row if _bits(edge) & taken}
 
     endless, slack, before = whole.copy(), [0] * len(whole), None
     while (endless, slack) != before:
-        check_time()
+        spend(1 + len(whole) // 16 + sum(map(len, followers.values())) // 2)
         before = endless.copy(), slack.copy()
         for state, targets in followers.items():
             for target in targets:

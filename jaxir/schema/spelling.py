@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from jaxir.ops.grammar.layout import UNLIMITED
 from jaxir.schema.automata import Dfa, Edge, distances, explore, reachable_labels
-from jaxir.schema.limits import MAX_STATES, check_size
+from jaxir.schema.limits import MAX_STATES, check_size, shared, spend
 from jaxir.schema.shortcuts import Shortcut, find_shortcuts
 
 Spans = tuple[Edge[int], ...]
@@ -60,6 +59,7 @@ def spell(text: Dfa, *, quoted: bool, most: float = math.inf, only_counted: bool
             targets[label - 1] if label else add([], None, max(ceilings[targets[i - 1]] for i in ends) - 1)
             for label, ends in zip(template.labels[1:], reach[1:], strict=True)
         ]
+        spend(len(template.edges) + sum(map(len, template.edges)) // 4)
         rows = [[(low, high, place[to]) for low, high, to in row] for row in template.edges]
         for state, row in zip(place[1:], rows[1:], strict=True):
             edges[state] += row
@@ -67,6 +67,7 @@ def spell(text: Dfa, *, quoted: bool, most: float = math.inf, only_counted: bool
 
     for state, row in enumerate(text.edges):
         check_size(len(edges), MAX_STATES, "states")
+        spend(4 + len(row))
         edges[state] += _within(row, _BARE if quoted else [(0, 0x7F)])
         # A plain character needs no escape, so it gets one only where any character would do.
         anything = bool(row) and row[0][:2] == (0, 0xD7FF)
@@ -95,13 +96,14 @@ def _blocks(spans: Iterable[Edge[int]], size: int) -> Iterator[tuple[int, Spans]
     """Cut spans into aligned blocks, each with its index and measured from its own start."""
     blocks: dict[int, list[Edge[int]]] = {}
     for low, high, target in spans:
+        spend(2 * (high // size - low // size + 1))
         for index in range(low // size, high // size + 1):
             start = index * size
             blocks.setdefault(index, []).append((max(low - start, 0), min(high - start, size - 1), target))
     return ((index, tuple(block)) for index, block in blocks.items())
 
 
-@lru_cache(256)
+@shared
 def _template(spans: Spans, quoted: bool) -> tuple[Dfa, list[set[int]]]:
     """One character in several bytes, labelled with its target; and the targets left to each state.
 

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from jaxir.errors import SchemaError
 from jaxir.ops.grammar.layout import COUNT, UNLIMITED
 from jaxir.schema.automata import ANY_TEXT, Dfa, product, words
-from jaxir.schema.limits import MAX_MEMBERS, blame
+from jaxir.schema.limits import MAX_MEMBERS, blame, once, spend
 from jaxir.schema.machine import Machine, Rule, State
 from jaxir.schema.numbers import Number, spell_number
 from jaxir.schema.objects import Keys, Member, Plan
@@ -61,6 +60,7 @@ class Values:
         for node, closed, then in options:
             place = node[0].place if node else place
             for choice in self._choices_of(node, closed):
+                spend(2 + len(getattr(choice.shape, "properties", ())) // 8)
                 wanted.setdefault(choice, []).append(then)
         if not wanted:
             return
@@ -150,6 +150,7 @@ class _Value:
 
     def next_items(self, items: Items) -> list[Option]:
         options = []
+        spend(2 * len(items))
         for i, count in sorted(items):
             array, closed = self.choices[i]
             if array.least > MAX_MEMBERS:
@@ -170,6 +171,7 @@ class _Value:
     def key(self, state: State, at: int, ends: frozenset[tuple[Any, Any]]) -> None:
         """`ends` pairs each key that this one may yet become with the options for its value."""
         (dfa, shortcuts, _), reach, options = self.keys.spelled, self.keys.reach, dict(ends)
+        spend(2 + len(ends) // 4)
         if dfa.labels[at]:
             state.on(":", self.state(self.spaced, self.member, options[dfa.labels[at]]))
         for low, high, to in dfa.edges[at]:
@@ -203,13 +205,13 @@ def _labelled(languages: dict[int, Dfa]) -> Dfa:
     return product(dfas, lambda found: frozenset(indices[i] for i in found))
 
 
-@lru_cache(128)
+@once
 def _bare(shapes: tuple[tuple[int, Shape], ...]) -> Dfa:
     constants = {i: words(frozenset([shape.text])) for i, shape in shapes if isinstance(shape, Constant)}
     return _labelled(constants | {i: spell_number(shape) for i, shape in shapes if isinstance(shape, Number)})
 
 
-@lru_cache(32)
+@once
 def _strings(strings: tuple[tuple[int, String], ...]) -> tuple[Spelled, int]:
     """The strings' bytes and their greatest length. The one counter holds that; states hold the others."""
     most = max(string.most for _, string in strings)

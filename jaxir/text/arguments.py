@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxir.errors import SchemaError
 from jaxir.schema import Syntax, choice, json_value, optional, sequence, until
+from jaxir.schema.limits import spend
 from jaxir.text.layout import Cursor
 
 Json = dict[str, Any]
@@ -102,6 +103,7 @@ def with_root(member: Any, root: Json) -> Any:
     """A part of a schema as a schema of its own, whose references still lead where they did."""
 
     def moved(value: Any) -> Any:
+        spend(2 + len(value) // 4 if isinstance(value, str) else 2)
         if isinstance(value, list):
             return list(map(moved, value))
         if not isinstance(value, Mapping):

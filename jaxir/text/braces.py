@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxir.schema import Syntax, choice, json_value, optional, repeat, sequence, until
+from jaxir.schema.limits import spend
 from jaxir.text.arguments import (
     ANNOTATIONS,
     ROOT_KEYWORDS,
@@ -49,6 +50,7 @@ class Braces(Notation):
 
 
 def _value(given: Any, root: Json, depth: int) -> Syntax:
+    spend(50)  # references can make the values grow as a power of the depth
     schema = _resolved(given, root)
     if depth and isinstance(schema, Mapping):
         keywords = schema.keys() - ANNOTATIONS

@@ -7,21 +7,59 @@ import json
 import resource
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
+from types import FrameType
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateSyntaxError, nodes
+from jinja2 import TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_ERROR_CHARACTERS = 500
+MAX_INTEGER_BITS = 2**14
+ITEMS_A_STEP = 256  # of a string or a list that an operator or a method makes
 
 
 class RefusalError(Exception):
     """The template itself found fault with the messages."""
+
+
+class OutOfStepsError(BaseException):
+    """Not an `Exception`, which Jinja catches in places."""
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Counts work, so that a busy or slow machine renders what a fast one does."""
+
+    intercepted_binops = frozenset(["+", "*", "**", "%"])  # which also keeps them from running at compilation
+    steps_left = 0
+
+    def trace(self, frame: FrameType, event: str, _: Any) -> Callable[..., Any] | None:
+        """A step is a line of the compiled template, or a call of any Python function."""
+        self.steps_left -= 1
+        if self.steps_left < 0:
+            raise OutOfStepsError
+        return self.trace if event != "call" or frame.f_code.co_filename == "<template>" else None
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._counted(super().call(context, function, *arguments, **keywords))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int) and operator in ("*", "**"):
+            bits = left.bit_length() + right.bit_length() if operator == "*" else left.bit_length() * right
+            if bits > MAX_INTEGER_BITS:
+                raise OverflowError("the integer is too large")
+        return self._counted(super().call_binop(context, operator, left, right))
+
+    def _counted(self, result: Any) -> Any:
+        if isinstance(result, str | list | tuple):
+            self.steps_left -= len(result) // ITEMS_A_STEP
+        return result
 
 
 class GenerationBlocks(Extension):
@@ -55,27 +93,27 @@ def strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
 
 
-@lru_cache(maxsize=8)
-def compile_template(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationBlocks, loopcontrols]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals.update(raise_exception=raise_exception, strftime_now=strftime_now)
-    return environment.from_string(source)
+SANDBOX = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationBlocks, loopcontrols])
+SANDBOX.filters["tojson"] = to_json
+SANDBOX.globals.update(raise_exception=raise_exception, strftime_now=strftime_now)
+compile_template = lru_cache(maxsize=8)(SANDBOX.from_string)
 
 
 def answer(source: str, variables: dict[str, Any], limits: dict[str, Any]) -> dict[str, str]:
-    signal.setitimer(signal.ITIMER_PROF, limits["seconds"])  # its signal ends the process
+    signal.setitimer(signal.ITIMER_PROF, limits["stuck"])  # its signal ends the process
     with suppress(ValueError, OSError):  # refused on macOS, and under a hard limit that is lower still
         resource.setrlimit(resource.RLIMIT_AS, (limits["memory"], resource.getrlimit(resource.RLIMIT_AS)[1]))
     try:
-        chunks, size = [], 0
-        for chunk in compile_template(source).generate(variables):
+        template, chunks, size = compile_template(source), [], 0
+        SANDBOX.steps_left = limits["steps"]
+        sys.settrace(SANDBOX.trace)
+        for chunk in template.generate(variables):
             chunks.append(chunk)
             if (size := size + len(chunk)) > limits["characters"]:
                 return {"error": f"wrote more than its limit of {limits['characters']:,} characters"}
         return {"text": "".join(chunks)}
+    except OutOfStepsError:
+        problem = f"ran past its limit of {limits['steps']:,} steps"
     except MemoryError:
         problem = f"needs more than its limit of {limits['memory'] // 2**20} MiB of memory"
     except TemplateSyntaxError as error:
@@ -84,6 +122,8 @@ def answer(source: str, variables: dict[str, Any], limits: dict[str, Any]) -> di
         problem = f"refuses these messages: {error}"
     except Exception as error:  # a template is a program, and can raise anything
         problem = f"failed: {type(error).__name__}: {error}"
+    finally:
+        sys.settrace(None)
     return {"error": problem[:MAX_ERROR_CHARACTERS]}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxir.errors import JaxirError
 from jaxir.schema import Syntax, choice, repeat, sequence
+from jaxir.schema.limits import blame, compiling
 from jaxir.text.layout import Cursor, spelt, syntax_of
 from jaxir.text.replies import parse_reply
 from jaxir.text.tool_formats import Json, ToolFormat
@@ -55,10 +56,11 @@ class Calls:
 
     def after_opener(self) -> Syntax:
         format = self.format
-        named = (
-            sequence(name, syntax_of(format.after_name), format.arguments.syntax(schema))
-            for name, schema in self.parameters.items()
-        )
+        with compiling(), blame("the schema at #"):
+            named = [
+                sequence(name, syntax_of(format.after_name), format.arguments.syntax(schema))
+                for name, schema in self.parameters.items()
+            ]
         call = sequence(syntax_of(format.before_name), choice(*named), syntax_of(format.closer))
         others = repeat(sequence(format.between or "", call)) if self._parallel else ""
         return sequence(syntax_of(format.list_opener), call, others, format.list_closer)

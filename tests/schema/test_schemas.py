@@ -1,7 +1,9 @@
 """The host matcher, keyword by keyword."""
 
+import itertools
 import json
 import re
+import time
 from fractions import Fraction
 from typing import Literal
 
@@ -11,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxir.errors import SchemaError
-from jaxir.schema import Grammar, limits
+from jaxir.schema import Grammar, building, json_value, limits
 from tests.schema.strategies import VALUES, compact, schemas
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -167,10 +169,41 @@ def test_refusals_name_the_keyword_and_its_place(schema, message):
         Grammar.from_schema(schema)
 
 
-def test_compilation_gives_up_in_time(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_SECONDS", 0.05)
-    with pytest.raises(SchemaError, match="seconds"):
-        Grammar.from_schema({"properties": {f"key {i}": True for i in range(3000)}})
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {f"key {i}": True for i in range(3000)}},
+        {"pattern": "^(a?){9000}$"},
+        {"multipleOf": 997},
+        {"oneOf": [{"const": i} for i in range(2000)]},
+        {"allOf": [{"properties": {f"key {i}": {"type": "null"}}} for i in range(3000)]},
+    ],
+)
+def test_a_costly_schema_runs_out_of_steps(schema, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STEPS", 50_000)
+    with pytest.raises(SchemaError, match="more than 50,000 steps"):
+        Grammar.from_schema(schema)
+
+
+def test_neither_the_clock_nor_earlier_schemas_change_what_a_schema_costs(monkeypatch):
+    def steps(schema):
+        with limits.compiling():
+            building._table(json_value(schema), whitespace=True)
+            return limits._work.get().steps
+
+    members = {"a": {"pattern": "^[é-ü]{3}x+$"}, "b": {"minimum": -7.25, "maximum": 1234.5}}
+    schema = {"properties": members}
+    first = steps(schema)
+    for clock in ("monotonic", "perf_counter", "process_time", "time"):
+        monkeypatch.setattr(time, clock, itertools.count(step=3600).__next__)
+    again = steps(schema)
+    monkeypatch.undo()
+    assert again == first
+    monkeypatch.setattr(limits, "MAX_STEPS", first)
+    assert Grammar.from_schema(schema).accepts('{"a":"éééx"}')
+    monkeypatch.setattr(limits, "MAX_STEPS", first - 1)
+    with pytest.raises(SchemaError, match="steps"):
+        Grammar.from_schema(schema)
 
 
 DECIMALS = st.integers(-12_000, 12_000).map(lambda n: n / 100)

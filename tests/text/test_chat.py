@@ -111,8 +111,11 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces 
         ("{% for n in range(10**9) %}{% endfor %}", "Range too big"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
         ("{% for n in range(99999) %}{{ 'a' * 999 }}{% endfor %}", "characters"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "seconds"),
-        ("{{ 9 ** (9 ** 9) }}", "seconds"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "100,000 steps"),
+        ("{% for a in range(999) %}{{ range(9999) | map('abs') | max }}{% endfor %}", "steps"),
+        ("{% for a in range(999) %}{{ ('a' * 10**7) | length }}{% endfor %}", "steps"),
+        ("{{ 9 ** (9 ** 9) }}", "integer is too large"),
+        ("{{ ([[1] * 99999] * 99999) == ([[1] * 99999] * 99999) }}", "is stuck"),
         pytest.param("{{ 'a' * 10**10 }}", "memory", marks=linux),
         pytest.param("{{ 'a' | center(10**10) }}", "memory", marks=linux),
         pytest.param("{{ 'a'.ljust(10**10) }}", "memory", marks=linux),
@@ -120,8 +123,10 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces 
     ],
 )
 def test_a_bad_template_fails_at_chat_and_harms_no_other(source, message, monkeypatch):
-    if message == "seconds":
-        monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
+    if "steps" in message:
+        monkeypatch.setattr(sandbox, "MAX_STEPS", 100_000)
+    if "stuck" in message:
+        monkeypatch.setattr(sandbox, "STUCK_SECONDS", 0.2)
     chat = template(source)
     assert chat.available
     with pytest.raises(JaxirError, match=message):
