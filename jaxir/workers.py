@@ -6,10 +6,13 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from jaxir.errors import JaxirError
+
+_NICENESS = 10
 
 
 class EndedError(Exception):
@@ -70,3 +73,10 @@ class WorkerProcess:
             )
         except OSError as error:
             raise JaxirError(f"cannot start the process that {self._does}: {error}") from None
+
+
+def answer_lines(answer: Callable[[str], str]) -> None:
+    """Be such a process, and leave the processor to the model when both want it."""
+    os.nice(_NICENESS)
+    for line in sys.stdin:
+        print(answer(line), flush=True)

@@ -1,6 +1,7 @@
 """Turns a conversation, with its tools, schema and reasoning budget, into requests."""
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -40,7 +41,7 @@ def chat_requests(
     messages: Messages,
     streaming: bool,
     count: int = 1,
-    shorten: Callable[[list[int]], list[int]] = list,
+    shorten: Callable[[list[int]], list[int]] | None = None,
     /,
     *,
     tools: Any = None,
@@ -65,8 +66,9 @@ def chat_requests(
 
     variables["tools"] = offered if callable_tools else None
     pictures = read_pictures(prompts, messages)
-    encoded = chat.encode(messages, [picture.text for picture in pictures], **variables)
-    ids = shorten(prompts.ids(encoded, "the encoded conversation"))
+    ctx = math.inf if shorten else prompts.runner.ctx
+    encoded = chat.encode(messages, [picture.text for picture in pictures], ctx, **variables)
+    ids = (shorten or list)(prompts.ids(encoded, "the encoded conversation"))
     inserts = place_pictures(prompts, pictures, ids)
     prompt_end = tokenizer.decode([each for each in ids[-32:] if each < len(tokenizer)])
     phase = chat.reasoning.first_phase(prompt_end) if chat.reasoning else Phase.ANSWERING

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from jaxir.errors import JaxirError
 from jaxir.media.vision.pictures import Picture
 from jaxir.text.chat import IMAGE_MARKER, is_image
 
+_PIECE = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)  # of a URL, which ends inside no escape
+
 
 def with_images(images: Sequence[Any], content: Any) -> dict[str, Any]:
     """A user's message. Its images come from the caller's own program, so text among them names a file."""
@@ -25,6 +28,10 @@ def with_images(images: Sequence[Any], content: Any) -> dict[str, Any]:
 
 def has_images(messages: Any) -> bool:
     return any(_image_parts(messages))
+
+
+def image_characters(messages: Any) -> int:
+    return sum(len(url) for _, part in _image_parts(messages) if isinstance(url := _url(part), str))
 
 
 def read_pictures(prompts: Prompts, messages: Any) -> list[Picture]:
@@ -50,7 +57,8 @@ def from_data_url(url: Any) -> bytes:
     if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
         raise JaxirError('an image\'s url must be like "data:image/png;base64,..."; no other is fetched')
     try:
-        return base64.b64decode("".join(unquote(data).split()) + "==", altchars=b"-_")
+        pieces = ("".join(unquote(piece[0]).split()) for piece in _PIECE.finditer(data))
+        return base64.b64decode("".join([*pieces, "=="]), altchars=b"-_")
     except (binascii.Error, ValueError):
         raise JaxirError("the image's data URL is not valid base64") from None
 
@@ -64,12 +72,16 @@ def _image_parts(messages: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
                 yield f"messages[{m}].content[{p}]", part
 
 
+def _url(part: Mapping[str, Any]) -> Any:
+    given = part.get("image_url") if part["type"] == "image_url" else None
+    return given.get("url") if isinstance(given, Mapping) else given
+
+
 def _source(part: Mapping[str, Any]) -> Any:
     """Text never names a file, so that messages which came as JSON cannot read one."""
-    given = part.get(part["type"])
     if part["type"] == "image_url":
-        return from_data_url(given.get("url") if isinstance(given, Mapping) else given)
-    if isinstance(given, str):
+        return from_data_url(_url(part))
+    if isinstance(given := part.get("image"), str):
         raise JaxirError(
             "an image in a message is a pathlib.Path, bytes or pixels, or an image_url; never text"
         )

@@ -15,6 +15,7 @@ from jaxir.engine.request import Reply, Request
 from jaxir.engine.runner import Runner
 from jaxir.errors import JaxirError
 from jaxir.text import TextStream
+from jaxir.text.lengths import refuse_long
 
 if TYPE_CHECKING:
     from jaxir.media.vision.seeing import Vision
@@ -55,8 +56,14 @@ class Prompts:
         ids = self.ids(lexicon.tokenizer.encode(prompt, add_bos=add_bos, special=True), "the encoded prompt")
         return turns.insert(ids, after) if turns else ids
 
+    def refuse_long(self, prompt: Any) -> None:
+        """For a text that has to fit the context whole, before it is encoded."""
+        if isinstance(prompt, str):
+            refuse_long(self.model.lexicon.tokenizer, prompt, self.runner.ctx)
+
     def requests(self, prompt: Mixed, draws: Sequence[Options], streaming: bool = False) -> list[Request]:
         """One for each of the options."""
+        self.refuse_long(prompt)
         ids, inserts = self._splice(prompt)
         requests = [self.request(ids, options, streaming) for options in draws]
         for request in requests:

@@ -20,6 +20,8 @@ class Pairs:
             with naming(f"{what}[{index}]"):
                 if not isinstance(pair, tuple | list) or len(pair) != 2:
                     raise JaxirError("it must be a context and a continuation")
+                for part in pair:
+                    prompts.refuse_long(part)
                 context, continuation = encode_pair(prompts, *pair)
                 prompts.runner.check_fits(
                     len(context) + len(continuation) - 1, "the pair, without its last token,"

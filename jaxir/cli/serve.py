@@ -7,10 +7,9 @@ from typer import Option
 from jaxir.cli.options import Loader, loader, with_options
 from jaxir.convert.tasks import EMBED, SPEAK, TRANSCRIBE
 from jaxir.engine.runner import MAX_LANES
-from jaxir.errors import JaxirError
 from jaxir.extras import from_extra
 from jaxir.media.recordings import MAX_SECONDS
-from jaxir.serve.settings import Settings, name_of
+from jaxir.serve.settings import Access, Settings, name_of
 
 
 @with_options(load=loader)
@@ -20,6 +19,12 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
         str | None, Option(envvar="JAXIR_API_KEY", help="Required by every route but /health.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="Lets its web pages call, with CORS. May be repeated; * is any.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(help="Another name for this server. May be repeated; * is any.")
     ] = None,
     name: Annotated[str | None, Option(help="The model's id. [default: its hub or file name]")] = None,
     embed: Annotated[str | None, Option(help=f"A model for embeddings, such as {EMBED.default}.")] = None,
@@ -38,11 +43,9 @@ def serve(
     drain_seconds: Annotated[int, Option(min=0, help="How long SIGTERM waits for requests.")] = 300,
 ) -> None:
     """Serve the model through OpenAI's API."""
-    if api_key is not None and not api_key.strip():
-        raise JaxirError("--api-key is empty, which would leave the server open")
     settings = Settings(
         name or name_of(load.args[0]),
-        api_key and api_key.strip(),
+        Access.parse(host, api_key, allow_origin or [], allow_host or []),
         max_batch,
         max_queue,
         max_n,
@@ -54,4 +57,4 @@ def serve(
     )
     named = {EMBED: embed, TRANSCRIBE: transcribe, SPEAK: speak}
     others = {task: source for task, source in named.items() if source is not None}
-    from_extra("jaxir.serve.process", "serve").run(load, others, settings, host, port, drain_seconds)
+    from_extra("jaxir.serve.process", "serve").run(load, others, settings, port, drain_seconds)

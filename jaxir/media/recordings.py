@@ -16,6 +16,7 @@ from jaxir.engine.checks import check_integer
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.extras import from_extra
 from jaxir.media.speak.speech import Speech
+from jaxir.pacing import pace
 
 RATE = 16_000
 MAX_SECONDS = 24 * 3600
@@ -29,6 +30,10 @@ _SAMPLES_AT_ONCE = 2**16
 
 AudioSource: TypeAlias = str | os.PathLike[str] | bytes | np.ndarray | jax.Array | Speech
 Samples = Float32[np.ndarray, " samples"]
+
+
+class TooLongError(JaxirError):
+    """A recording is longer than the caller allows."""
 
 
 class _Block(NamedTuple):
@@ -72,6 +77,7 @@ def _joined(blocks: Iterable[_Block], name: str, max_seconds: float) -> Samples:
             if not np.isfinite(samples).all():
                 raise JaxirError(f"{name} has samples that are not finite numbers")
             data += samples.tobytes()
+            pace(20 + len(samples) // 32)
             _check_length(name, len(data) / samples.itemsize / RATE, max_seconds)
     return np.frombuffer(data, np.float32)
 
@@ -154,6 +160,7 @@ def _frames(packets: Iterable[Any], name: str) -> Iterator[Any]:
     count = damaged = 0
     for packet in packets:
         count += bool(packet.size)
+        pace(50)
         try:
             yield from packet.decode()
         except from_extra("av", "media").InvalidDataError:
@@ -177,4 +184,4 @@ def _silence_for(packet: Any) -> Iterator[Any]:
 
 def _check_length(name: str, seconds: float, most: float) -> None:
     if seconds > most:
-        raise JaxirError(f"{name} is longer than the limit of {most:,.0f} seconds; split it")
+        raise TooLongError(f"{name} is longer than the limit of {most:,.0f} seconds; split it")

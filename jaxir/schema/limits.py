@@ -15,7 +15,7 @@ from jaxir.pacing import pace
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MAX_STEPS = 15_000_000
+MAX_STEPS = 20_000_000
 MAX_STATES = 1 << 17
 MAX_LEXEME_STATES = 20_000
 MAX_ALTERNATIVES = 2048
@@ -113,7 +113,7 @@ def shared(function: Callable[P, T]) -> Callable[P, T]:
             work.paced -= work.steps - steps
             work.steps, work.results = steps, results
 
-    def charged(*arguments: P.args, **keywords: P.kwargs) -> T:
+    def charged(*arguments: Any, **keywords: Any) -> T:
         result, steps = priced(*arguments, **keywords)
         _work.get().paced += steps  # they take no time now
         spend(steps)

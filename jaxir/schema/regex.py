@@ -87,7 +87,7 @@ class _Nfa:
                 if anchor in anchors and target not in reached:
                     reached.add(target)
                     pending.append(target)
-        spend(2 + len(reached) // 2)
+        spend(2 + len(reached))
         return reached
 
     def sequence(self, items: Any, state: int, flags: int) -> int:

@@ -59,7 +59,7 @@ def spell(text: Dfa, *, quoted: bool, most: float = math.inf, only_counted: bool
             targets[label - 1] if label else add([], None, max(ceilings[targets[i - 1]] for i in ends) - 1)
             for label, ends in zip(template.labels[1:], reach[1:], strict=True)
         ]
-        spend(len(template.edges) + sum(map(len, template.edges)) // 4)
+        spend(len(template.edges) + sum(map(len, template.edges)) // 2)
         rows = [[(low, high, place[to]) for low, high, to in row] for row in template.edges]
         for state, row in zip(place[1:], rows[1:], strict=True):
             edges[state] += row

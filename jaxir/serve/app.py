@@ -13,8 +13,9 @@ import jaxir
 from jaxir.api.openai_format import CHAT_URL, COMPLETIONS_URL, Json
 from jaxir.convert.tasks import EMBED, GENERATE, SPEAK, TRANSCRIBE, Task
 from jaxir.errors import JaxirError
+from jaxir.serve.access import guard
+from jaxir.serve.bodies import read_form, read_json
 from jaxir.serve.description import media_bodies, text_bodies
-from jaxir.serve.guards import RequireKey, read_form, read_json
 from jaxir.serve.media import Embedding, Listening, Speaking
 from jaxir.serve.models import Served
 from jaxir.serve.replies import as_http_error, refusal, reply
@@ -25,19 +26,18 @@ Reader = Callable[[Request], Awaitable[Json]]
 Handler = Callable[[Any, Request, Json], Awaitable[Response]]
 
 
-def make_app(served: Served) -> FastAPI:
+def make_app(served: Served, on_loopback: bool) -> FastAPI:
     """There are no documentation pages, which would load scripts from elsewhere."""
     settings = served.settings
     app = FastAPI(
         title="jaxir", version=jaxir.__version__, docs_url=None, redoc_url=None, redirect_slashes=False
     )
-    if settings.api_key:
-        app.add_middleware(RequireKey, key=settings.api_key)
+    guard(app, settings.access, on_loopback)
     llm = served.services[GENERATE].llm if GENERATE in served.services else None
     described = media_bodies() | (text_bodies(llm.model.plan.vocab, llm.ctx, settings.max_n) if llm else {})
-    plain = partial(read_json, most=settings.max_body_bytes)
-    pictured = partial(read_json, most=max(settings.max_upload_bytes, settings.max_body_bytes))
-    upload = partial(read_form, most=settings.max_upload_bytes)
+    plain = partial(read_json, places=served.places, most=settings.max_body_bytes)
+    pictured = partial(plain, with_images=settings.max_upload_bytes)
+    upload = partial(read_form, places=served.places, most=settings.max_upload_bytes)
 
     def post(route: str, task: Task, handle: Handler, read: Reader = plain) -> None:
         name, is_served = route.strip("/").replace("/", "_"), task in served.services

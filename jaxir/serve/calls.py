@@ -4,6 +4,7 @@ import json
 import secrets
 import time
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from jaxir.api import openai_format
@@ -16,7 +17,9 @@ from jaxir.engine.results import Chunk, Completion, TokenLogprob
 from jaxir.engine.scoring import Scoring
 from jaxir.engine.work import Work
 from jaxir.errors import ContextError, JaxirError
-from jaxir.serve.guards import flag
+from jaxir.pacing import pace
+from jaxir.serve.bodies import flag
+from jaxir.serve.compiler import check_rows
 from jaxir.serve.settings import Settings
 
 _DEFAULTS: dict[bool, Json] = {  # OpenAI's, by whether it is a chat
@@ -30,13 +33,13 @@ class Generation:
 
     def __init__(self, llm: LLM, settings: Settings, url: str, body: Json) -> None:
         self._llm, self._settings = llm, settings
-        self._echo = url == openai_format.COMPLETIONS_URL and flag(body, "echo")
+        self.echoes = url == openai_format.COMPLETIONS_URL and flag(body, "echo")
         self.streams = flag(body, "stream")
         options = body.get("stream_options") or {}
         if not isinstance(options, dict):
             raise JaxirError("stream_options must be an object")
         self._reports_usage = flag(options, "include_usage")
-        call = openai_format.read_request(url, body | {"echo": None} if self._echo else body)
+        call = openai_format.read_request(url, body | {"echo": None} if self.echoes else body)
         self._call = replace(call, model=settings.name)
         self.size = len(call.prompts) * call.n
         if self.size > settings.max_n:
@@ -48,7 +51,7 @@ class Generation:
                 raise JaxirError(
                     f"the {name} may take at most {settings.max_schema_bytes:,} bytes, not {size:,}"
                 )
-        self.has_grammar = bool(call.keywords.keys() & {"schema", "tools"})
+        self.has_logprobs = "logprobs" in call.keywords
         self._id, self._created = secrets.token_hex(12), int(time.time())
         self._requests: list[Request] = []
         self._scorings: dict[int, Scoring] = {}
@@ -62,7 +65,7 @@ class Generation:
             self._requests += self._choices(prompt, keywords)
             request = self._requests[-1]
             self._check(request)
-            if self._echo and request.options.logprobs is not None and len(ids := _ids(request)) > 1:
+            if self.echoes and request.options.logprobs is not None and len(ids := _ids(request)) > 1:
                 self._scorings[number] = Scoring(ids[:1], [ids[1:]], request.options.logprobs)
         return [*self._scorings.values(), *self._requests]
 
@@ -71,7 +74,7 @@ class Generation:
         if chunk.finish_reason == "error":
             raise JaxirError("the schema and logit_bias together left no legal token")
         is_first = not self._chunks[index]
-        if is_first and self._echo:
+        if is_first and self.echoes:
             chunk = self._echoed(index, chunk)
         self._chunks[index].append(chunk)
         if not self.streams:
@@ -91,6 +94,7 @@ class Generation:
         )
 
     def body(self) -> Json:
+        pace(sum(4 + 4 * len(each.top) for chunk in chain(*self._chunks) for each in chunk.logprobs or ()))
         return openai_format.response_body(
             self._call, self._completions(), self._llm.tokenizer, self._id, self._created
         )
@@ -116,12 +120,11 @@ class Generation:
                 f"but the context holds {ctx:,}"
             )
         if grammar := request.options.schema:
-            rows, most = self._llm.model.lexicon.vocabulary.rows([grammar, None]), self._settings.grammar_rows
-            if rows > most:
-                raise JaxirError(f"the schema compiles to {rows:,} states, and this server allows {most:,}")
+            check_rows(self._llm.model.lexicon.vocabulary.rows([grammar, None]), self._settings.grammar_rows)
 
     def _echoed(self, index: int, chunk: Chunk) -> Chunk:
         number = index // self._call.n
+        pace(self._requests[index].prompt_length * (2 + 4 * (self._requests[index].options.logprobs or 0)))
         prompt, ids, scores = self._call.prompts[number], _ids(self._requests[index]), chunk.logprobs
         if scores is not None:
             rest = self._scorings[number].token_logprobs[0] if number in self._scorings else []

@@ -5,7 +5,9 @@ import base64
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from fastapi import Request, Response
@@ -13,14 +15,17 @@ from fastapi import Request, Response
 from jaxir.api.openai_format import Json
 from jaxir.engine.checks import check_integer
 from jaxir.errors import JaxirError
+from jaxir.media.embedding.batches import plan_batches
 from jaxir.media.embedding.embedder import Embedder, unit_vectors
 from jaxir.media.embedding.texts import checked_texts
-from jaxir.media.recordings import RATE, open_recording
+from jaxir.media.recordings import RATE, TooLongError, open_recording
 from jaxir.media.speak import speech
 from jaxir.media.whisper.formats import FORMATS
 from jaxir.media.whisper.results import Transcript
-from jaxir.serve.guards import Places, choice, fields, flag
-from jaxir.serve.replies import event_stream, hung_up, reply
+from jaxir.pacing import pace
+from jaxir.serve.bodies import choice, fields, flag
+from jaxir.serve.places import Places
+from jaxir.serve.replies import event_stream, hung_up, long_reply, reply
 from jaxir.serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,8 +38,8 @@ Model = TypeVar("Model", Embedder, "Transcriber", "Speaker")
 MAX_INPUTS = 2_048
 MAX_CHARACTERS = 20_000
 TRANSCRIPT_FORMATS = ("json", "verbose_json", "text", "srt", "vtt")
-_AT_ONCE = 4  # requests for one model that take turns; more would only hold memory
-_TEXTS_A_STEP = 16
+_AT_ONCE = 4  # long requests for one model that take turns; more would only hold memory
+_SHORT_TEXTS, _SHORT_SECONDS, _SHORT_CHARACTERS = 16, 30, 500  # a request within these waits for none
 _PASSED_ON = ("language", "prompt", "temperature")  # to the transcriber
 
 
@@ -44,19 +49,13 @@ class _Turns(Generic[Model]):
     def __init__(self, model: Model, name: str, settings: Settings, places: Places) -> None:
         self.model: Model = model
         self.name, self._settings, self._places = name, settings, places
-        self._thread, self._begun = ThreadPoolExecutor(1, name), asyncio.Semaphore(_AT_ONCE)
+        self._thread, self._long = ThreadPoolExecutor(1, name), asyncio.Semaphore(_AT_ONCE)
 
     def warm(self) -> None:
         self.model.warm()
 
     def card(self) -> Json:
         return {}
-
-    @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        with self._places.take(1):
-            async with self._begun:
-                yield
 
     async def _step(self, request: Request, work: Callable[[], T]) -> T:
         if await request.is_disconnected():
@@ -77,24 +76,32 @@ class Embedding(_Turns[Embedder]):
         as_base64 = choice(given, "encoding_format", ("float", "base64")) == "base64"
         width, rows = given.get("dimensions", self.model.dimensions), list[Json]()
         check_integer("dimensions", width, 1, self.model.dimensions)
-        async with self._turn():
-            sequences = await self._step(request, lambda: self._read(given["input"], flag(given, "truncate")))
-            async for part in self._steps(request, self._rows(sequences, width, as_base64)):
-                rows += part
-            rows.sort(key=lambda row: row["index"])
-            usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, sequences)))
-            whole = {"object": "list", "model": self.name, "data": rows, "usage": usage}
-            return await self._step(request, lambda: reply(whole))
+        read = partial(self._read, given["input"], flag(given, "truncate"))
+        with self._places.take(1):
+            sequences = await self._places.aside(request, read)
+            async with self._long if len(sequences) > _SHORT_TEXTS else nullcontext():
+                async for part in self._steps(request, self._rows(sequences, width, as_base64)):
+                    rows += part
+                rows.sort(key=lambda row: row["index"])
+                usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, sequences)))
+                whole = {"object": "list", "model": self.name, "data": rows, "usage": usage}
+                return await self._places.aside(request, partial(long_reply, whole))
 
     def _read(self, given: Any, truncate: bool) -> list[list[int]]:
         if not 0 < len(texts := checked_texts(given)) <= MAX_INPUTS:
             raise JaxirError(f"input must have from 1 to {MAX_INPUTS:,} texts, not {len(texts):,}")
-        return [each.ids for each in self.model._read(texts, truncate)]
+        sequences = [each.ids for each in self.model._read(texts, truncate)]
+        opening, closing = self.model._reader.framing
+        for number, ids in enumerate(sequences, 1):  # some clients send the ids of OpenAI's tokenizer
+            if ids[: len(opening)] != opening or ids[len(ids) - len(closing) :] != closing:
+                raise JaxirError(
+                    f"the ids of text {number:,} are not this model's own, which begin with {opening} and "
+                    f"end with {closing}; send text, as LangChain does with check_embedding_ctx_length=False"
+                )
+        return sequences
 
     def _rows(self, sequences: list[list[int]], width: int, as_base64: bool) -> Iterator[list[Json]]:
-        by_length = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
-        for start in range(0, len(by_length), _TEXTS_A_STEP):
-            indices = by_length[start : start + _TEXTS_A_STEP]
+        for _, indices in plan_batches(list(map(len, sequences))):
             vectors = self.model.embed([sequences[index] for index in indices]).vectors
             if width < self.model.dimensions:
                 vectors = unit_vectors(vectors[:, :width])
@@ -120,13 +127,25 @@ class Listening(_Turns["Transcriber"]):
         with suppress(KeyError, ValueError):  # what is no number is refused with the rest
             keywords["temperature"] = float(keywords["temperature"])
 
-        def begin() -> Iterator[Transcript]:
-            samples = open_recording(given["file"], max_seconds=self._settings.max_audio_seconds)
+        most = self._settings.max_audio_seconds
+
+        def begin(seconds: float) -> Iterator[Transcript]:
+            samples = open_recording(given["file"], max_seconds=seconds)
             return self.model.stream(samples, RATE, translate=translate, **keywords)
 
+        def begin_long() -> Iterator[Transcript]:
+            """The first window goes through the whole recording, for its loudest point."""
+            windows = begin(most)
+            return chain([next(windows)], windows)
+
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(self._turn())
-            parts = self._steps(request, await self._step(request, begin))
+            stack.enter_context(self._places.take(1))
+            try:
+                windows = await self._places.aside(request, partial(begin, min(most, _SHORT_SECONDS)))
+            except TooLongError:
+                await stack.enter_async_context(self._long)
+                windows = await self._places.aside(request, begin_long)
+            parts = self._steps(request, windows)
             if streams:
                 return event_stream(_deltas(parts), stack.pop_all())
             whole = Transcript.of([part async for part in parts])
@@ -145,11 +164,18 @@ class Speaking(_Turns["Speaker"]):
         if isinstance(text := given["input"], str) and len(text) > MAX_CHARACTERS:
             raise JaxirError(f"input may have at most {MAX_CHARACTERS:,} characters, not {len(text):,}")
         keywords = {name: given[name] for name in ("speed", "noise", "seed") if name in given}
-        async with self._turn():
-            sentences = await self._step(request, lambda: self.model.stream(text, **keywords))
-            parts = [part async for part in self._steps(request, sentences)]
-            data = await self._step(request, lambda: speech.Speech.of(parts).encode(format))
+        is_long = isinstance(text, str) and len(text) > _SHORT_CHARACTERS
+        with self._places.take(1):
+            async with self._long if is_long else nullcontext():
+                sentences = await self._step(request, lambda: self.model.stream(text, **keywords))
+                parts = [part async for part in self._steps(request, sentences)]
+                data = await self._places.aside(request, partial(_encoded, parts, format))
         return Response(data, media_type=speech.FORMATS[format].media_type)
+
+
+def _encoded(parts: list[speech.Speech], format: str) -> bytes:
+    pace(sum(len(part.samples) for part in parts) // 4)
+    return speech.Speech.of(parts).encode(format)
 
 
 async def _deltas(parts: AsyncIterator[Transcript]) -> AsyncIterator[list[Json]]:

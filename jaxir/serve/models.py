@@ -9,9 +9,9 @@ from jaxir.api.llm import LLM
 from jaxir.api.media import load_embedder, load_speaker, load_transcriber
 from jaxir.convert.tasks import EMBED, GENERATE, SPEAK, TRANSCRIBE, OtherTaskError, Task
 from jaxir.errors import JaxirError
-from jaxir.serve.guards import Places
 from jaxir.serve.media import Embedding, Listening, Speaking
 from jaxir.serve.metrics import Metrics
+from jaxir.serve.places import Places
 from jaxir.serve.service import Service
 from jaxir.serve.settings import Settings, name_of
 

@@ -1,5 +1,6 @@
 """Listens, warms up, serves, and drains."""
 
+import gc
 import ipaddress
 import os
 import signal
@@ -18,27 +19,27 @@ from jaxir.serve.app import make_app
 from jaxir.serve.models import load_all
 from jaxir.serve.settings import Settings
 
-_SWITCH_SECONDS = 0.0005  # how long the engine's thread waits for Python while another compiles a schema
+_SWITCH_SECONDS = 0.0005  # how long the engine's thread waits for Python while another prepares a request
 
 
 def run(
     load: partial[LLM],
     others: Mapping[Task, str],
     settings: Settings,
-    host: str,
     port: int,
     drain_seconds: int,
 ) -> None:
-    with _listen(host, port) as listener:
+    with _listen(settings.access.address, port) as listener:
         address, port = listener.getsockname()[:2]
-        if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
+        on_loopback = ipaddress.ip_address(address).is_loopback
+        if not settings.access.key and not on_loopback:
             print(
                 f"warning: anyone who can reach {address} may use this server; give --api-key",
                 file=sys.stderr,
             )
         served, failures = load_all(load, others, settings), list[Exception]()
         config = uvicorn.Config(
-            make_app(served),
+            make_app(served, on_loopback),
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=drain_seconds,
@@ -55,6 +56,8 @@ def run(
                 failures.append(error)
                 server.should_exit = True
                 return
+            gc.collect()
+            gc.freeze()  # or each full collection would stop every thread, to go through JAX and the model
             served.places.ready = True
             print("ready", file=sys.stderr, flush=True)
             if GENERATE in served.services:

@@ -5,6 +5,7 @@ import logging
 import traceback
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
+from itertools import islice
 from typing import Any
 
 from fastapi import Response
@@ -13,12 +14,24 @@ from starlette.background import BackgroundTask
 
 from jaxir.api.openai_format import Json, error_object
 from jaxir.errors import JaxirError
+from jaxir.pacing import pace
 from jaxir.serve.settings import HttpError
+
+_PIECES_A_PACE = 1024
 
 
 def reply(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     """In ASCII, since an error may quote a lone surrogate."""
     return Response(json.dumps(body, allow_nan=False), status, headers, "application/json")
+
+
+def long_reply(body: Any) -> Response:
+    """In pieces, between which other threads run."""
+    pieces, text = json.JSONEncoder(allow_nan=False).iterencode(body), []
+    while part := "".join(islice(pieces, _PIECES_A_PACE)):
+        text.append(part)
+        pace(_PIECES_A_PACE)
+    return Response("".join(text), media_type="application/json")
 
 
 def refusal(error: HttpError) -> Response:

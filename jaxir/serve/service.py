@@ -3,10 +3,9 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict
-from typing import TypeVar
+from functools import partial
 
 from fastapi import Request, Response
 
@@ -16,14 +15,16 @@ from jaxir.api.openai_format import Json
 from jaxir.api.scoring import Pairs
 from jaxir.engine.work import Work
 from jaxir.errors import JaxirError
+from jaxir.pacing import pace
+from jaxir.schema.grammar import COMPILER
 from jaxir.serve.calls import Generation
-from jaxir.serve.guards import Places
+from jaxir.serve.compiler import Compiler
+from jaxir.serve.images import ImageDecoder
 from jaxir.serve.metrics import Metrics
-from jaxir.serve.replies import event_stream, reply
+from jaxir.serve.places import Places
+from jaxir.serve.replies import event_stream, long_reply, reply
 from jaxir.serve.settings import Settings
 from jaxir.serve.worker import Job, Worker
-
-T = TypeVar("T")
 
 
 class Service:
@@ -33,8 +34,9 @@ class Service:
         self.llm, self.name, self.settings = llm, settings.name, settings
         self.worker, self._places, self.metrics = Worker(llm._scheduler), places, metrics
         metrics.watch(llm._scheduler)
-        # Schemas may take seconds to compile, so they have threads of their own.
-        self._threads = {costly: ThreadPoolExecutor(4, f"prepare-{costly}") for costly in (False, True)}
+        self._compiler = Compiler(places.turns, settings.grammar_rows)
+        if vision := llm._prompts.vision:
+            vision.open = ImageDecoder(places.turns, vision.tiling)
 
     def warm(self) -> None:
         self.llm.warm(self.settings.max_batch)
@@ -45,14 +47,14 @@ class Service:
             Generation(self.llm, self.settings, request.scope["route"].path, body),
         )
         async with AsyncExitStack() as stack:
-            job = await stack.enter_async_context(
-                self._running(request, generation.size, generation.prepare, generation.has_grammar)
-            )
-            events = self._events(generation, job, arrived)
+            job = await stack.enter_async_context(self._running(request, generation.size, generation.prepare))
+            events = self._events(request, generation, job, arrived)
             if generation.streams:
                 return event_stream(events, stack.pop_all())
             async for _ in events:
                 pass
+            if generation.has_logprobs:
+                return await self._places.aside(request, lambda: long_reply(generation.body()))
         return reply(generation.body())
 
     async def score(self, request: Request, body: Json) -> Response:
@@ -72,12 +74,12 @@ class Service:
             )
             return list(found[0].works)
 
-        async with self._running(request, 1, prepare, costly=False) as job:
+        async with self._running(request, 1, prepare) as job:
             async for _ in job.updates():
                 pass
         return reply({"scores": list(map(asdict, found[0].scores()))})
 
-    async def tokenize(self, _: Request, body: Json) -> Response:
+    async def tokenize(self, request: Request, body: Json) -> Response:
         def encode() -> list[int]:
             lexicon = self.llm.model.lexicon
             if "messages" in body:
@@ -85,19 +87,21 @@ class Service:
             add_bos = lexicon.tokenizer.adds_bos and body.get("add_special_tokens") is not False
             return lexicon.tokenizer.encode(body.get("prompt"), add_bos=add_bos, special=True)  # type: ignore[arg-type]
 
-        with self._places.take(1, needs_model=False):
-            tokens = await self._aside(encode)
-        return reply({"tokens": tokens, "count": len(tokens), "max_model_len": self.llm.ctx})
+        def answer() -> Response:
+            tokens = encode()
+            return long_reply({"tokens": tokens, "count": len(tokens), "max_model_len": self.llm.ctx})
 
-    async def detokenize(self, _: Request, body: Json) -> Response:
         with self._places.take(1, needs_model=False):
-            return reply(
-                {
-                    "prompt": await self._aside(
-                        lambda: self.llm.tokenizer.decode(self.llm._prompts.ids(body.get("tokens"), "tokens"))
-                    )
-                }
-            )
+            return await self._places.aside(request, answer)
+
+    async def detokenize(self, request: Request, body: Json) -> Response:
+        def answer() -> Response:
+            ids = self.llm._prompts.ids(body.get("tokens"), "tokens")
+            pace(len(ids))
+            return reply({"prompt": self.llm.tokenizer.decode(ids)})
+
+        with self._places.take(1, needs_model=False):
+            return await self._places.aside(request, answer)
 
     def tokenizer_info(self) -> Response:
         tokenizer = self.llm.tokenizer
@@ -110,16 +114,14 @@ class Service:
         limited = {"configured_model_len": self.llm.admission.configured_ctx} if self.llm.admission else {}
         return {"max_model_len": self.llm.ctx, **limited}
 
-    async def _aside(self, function: Callable[[], T], costly: bool = False) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads[costly], function)
-
     @asynccontextmanager
     async def _running(
-        self, request: Request, size: int, prepare: Callable[[], list[Work]], costly: bool
+        self, request: Request, size: int, prepare: Callable[[], list[Work]]
     ) -> AsyncIterator[Job]:
         """A job that stops when the block is left, or when the client hangs up."""
         with self._places.take(size):
-            job = Job(await self._aside(prepare, costly))
+            COMPILER.set(self._compiler)  # for this request's task, and the thread that works for it
+            job = Job(await self._places.aside(request, prepare))
             watcher = asyncio.ensure_future(request.receive())  # after the body, only a hang-up can come
             watcher.add_done_callback(lambda _: job.cancel())
             self.worker.submit(job)
@@ -129,7 +131,7 @@ class Service:
                 watcher.cancel()
 
     async def _events(
-        self, generation: Generation, job: Job, arrived: float | None
+        self, request: Request, generation: Generation, job: Job, arrived: float | None
     ) -> AsyncIterator[list[Json]]:
         async for update in job.updates():
             if arrived and generation.streams:
@@ -138,5 +140,10 @@ class Service:
             for _, chunk in update:
                 if chunk.usage:
                     self.metrics.count(chunk.usage)
-            yield [event for index, chunk in update for event in generation.add(index, chunk)]
+            if generation.echoes:  # a first chunk is as long as its prompt
+                for index, chunk in update:
+                    yield await self._places.aside(request, partial(generation.add, index, chunk))
+            else:
+                yield [event for index, chunk in update for event in generation.add(index, chunk)]
+            await asyncio.sleep(0)  # the updates that waited for a slow reader would hold the loop
         yield generation.last_events()

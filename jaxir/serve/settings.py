@@ -1,15 +1,58 @@
 """What the server is told, and its refusals."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from jaxir.api.openai_format import Json
+from jaxir.errors import JaxirError
+
+ANY = "*"
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.ASCII)
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
+
+
+@dataclass(frozen=True)
+class Access:
+    address: str
+    key: str | None = field(repr=False)
+    origins: list[str]
+    hosts: list[str]
+
+    @staticmethod
+    def parse(address: str, key: str | None, origins: list[str], hosts: list[str]) -> "Access":
+        if key is not None and not key.strip():
+            raise JaxirError("--api-key is empty, which would leave the server open")
+        for host in hosts:
+            if host != ANY and not host_name(host):
+                raise JaxirError(f"--allow-host takes a name such as llm.example.com, or *, not {host!r}")
+        names = [host_name(host) or ANY for host in hosts]
+        return Access(address, key and key.strip(), list(map(_origin, origins)), names)
+
+
+def host_name(host: str) -> str:
+    """What a `Host` header names, without the port. Empty if it is malformed."""
+    found = _HOST.fullmatch(host.lower())
+    return found[1] or found[2] if found else ""
+
+
+def _origin(given: str) -> str:
+    """As a browser spells it."""
+    if given in (ANY, "null"):
+        return given
+    with suppress(ValueError):
+        scheme, host, *rest = urlsplit(given.lower().removesuffix("/"))
+        if scheme and host_name(host) and not any(rest):
+            return f"{scheme}://{host.removesuffix(_USUAL_PORTS.get(scheme, ''))}"
+    raise JaxirError(f"--allow-origin takes an origin such as http://localhost:3000, or *, not {given!r}")
 
 
 @dataclass(frozen=True)
 class Settings:
     name: str
-    api_key: str | None = field(repr=False)
+    access: Access
     max_batch: int
     max_queue: int
     max_n: int

@@ -5,7 +5,7 @@ import warnings
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from jaxir.errors import JaxirError, JaxirWarning
-from jaxir.text.codec import Codec
+from jaxir.text.codec import Codec, library_ids
 from jaxir.text.pre_tokenizers import PreTokenizer
 from jaxir.text.vocabulary import PREFIX, Kind, Vocabulary, stored_bytes
 
@@ -15,7 +15,6 @@ _INVISIBLE = [byte for byte in range(0x100) if byte not in _VISIBLE]
 _BYTES = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
     chr(0x100 + n): bytes([byte]) for n, byte in enumerate(_INVISIBLE)
 }
-_LONG = 2**16  # characters, past which it is worth the call that lets other threads run
 
 
 class BytePairs(Codec):
@@ -39,9 +38,7 @@ class BytePairs(Codec):
             if byte in data:
                 message = f"the vocabulary has no token for the byte 0x{byte.hex()}, so it is left out"
                 warnings.warn(message, JaxirWarning, stacklevel=1)
-        if len(text) > _LONG:
-            return self._model.encode_batch_fast([self._rewrite(text)])[0].ids
-        return self._model.encode(self._rewrite(text)).ids
+        return library_ids(self._model, self._rewrite(text))
 
     def token_bytes(self, token: int) -> bytes:
         return b"".join([_BYTES.get(letter) or stored_bytes(letter) for letter in self._tokens[token]])

@@ -1,6 +1,7 @@
 """Turns a conversation into the ids of a prompt, and says in what format the reply will come."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -10,6 +11,7 @@ from jaxir.errors import JaxirError
 from jaxir.text import sandbox, tool_formats, tool_history
 from jaxir.text.conversation import render_chat
 from jaxir.text.harmony import Harmony
+from jaxir.text.lengths import refuse_long
 from jaxir.text.quoting import Quoting
 from jaxir.text.reasoning import REASONINGS, THINK_TAGS, Reasoning
 from jaxir.text.record import Record
@@ -77,11 +79,16 @@ class ChatTemplate:
         return tool_formats.of_jinja(self._jinja(tools=True))
 
     def encode(
-        self, messages: Sequence[Mapping[str, Any]], images: Sequence[str] = (), /, **variables: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        images: Sequence[str] = (),
+        ctx: float = math.inf,
+        /,
+        **variables: Any,
     ) -> list[int]:
         """The prompt that asks for the next reply. Variables, such as `tools`, go to the template.
 
-        `images` has the text that stands for each image in the messages.
+        `images` has the text that stands for each image in the messages. A prompt far past `ctx` is refused.
         """
         plain = _plain_messages(messages, with_images=bool(images))
         variables = {"messages": plain, "add_generation_prompt": True, **variables}
@@ -104,7 +111,9 @@ class ChatTemplate:
         check_text(given.replace(_IMAGE, "") if images else given, "the conversation")
         if images and not self._takes_images(jinja):
             raise JaxirError("the model's chat template has no place for an image")
-        parts = self._vocabulary.controls.split(_with_images(self._render(jinja, variables), images))
+        text = _with_images(self._render(jinja, variables), images)
+        refuse_long(self._tokenizer, quoting.restore(text), ctx)
+        parts = self._vocabulary.controls.split(text)
         ids = self._tokenizer._encode_parts(
             quoting.restore(part) if isinstance(part, str) else part for part in parts
         )

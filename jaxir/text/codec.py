@@ -2,6 +2,10 @@
 
 from abc import ABC, abstractmethod
 
+from tokenizers import Tokenizer
+
+_LONG = 2**12  # characters, past which it is worth the call that lets other threads run
+
 
 class Codec(ABC):
     """Turns a run of text that holds no marker into tokens, and an ordinary token into bytes."""
@@ -20,3 +24,7 @@ class Codec(ABC):
 
     @abstractmethod
     def token_bytes(self, token: int) -> bytes: ...
+
+
+def library_ids(model: Tokenizer, text: str) -> list[int]:
+    return (model.encode_batch_fast([text])[0] if len(text) > _LONG else model.encode(text)).ids

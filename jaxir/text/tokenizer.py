@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxir.errors import JaxirError
+from jaxir.pacing import pace
 from jaxir.text.byte_pairs import BytePairs
 from jaxir.text.character_pairs import CharacterPairs
 from jaxir.text.codec import Codec
@@ -107,6 +108,7 @@ class Tokenizer:
                 continue
             run = run.lstrip() if before in self._strip_after else run
             if run := run.rstrip() if after in self._strip_before else run:
+                pace(4 + len(run))
                 spaced = self._codec.space_after_marker if ids else self._codec.space_at_start
                 ids += self._codec.encode(" " + run if spaced else run)
         return ids

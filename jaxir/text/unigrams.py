@@ -3,7 +3,7 @@
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from jaxir.errors import JaxirError
-from jaxir.text.codec import Codec
+from jaxir.text.codec import Codec, library_ids
 from jaxir.text.vocabulary import PREFIX, Kind, Vocabulary, stored_bytes
 
 
@@ -35,7 +35,7 @@ class Unigrams(Codec):
         self._model.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
 
     def encode(self, text: str) -> list[int]:
-        return [self._ids[index] for index in self._model.encode(text).ids]
+        return [self._ids[index] for index in library_ids(self._model, text)]
 
     def token_bytes(self, token: int) -> bytes:
         return stored_bytes(self._tokens[token].replace("▁", " "))

@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from jaxir.errors import JaxirError
-from jaxir.text.codec import Codec
+from jaxir.text.codec import Codec, library_ids
 from jaxir.text.vocabulary import Kind, Vocabulary, stored_bytes
 
 _CONTINUES = " "  # marks a piece inside a word. Unlike BERT's "##", no word can hold it
@@ -35,7 +35,7 @@ class WordPieces(Codec):
         self._model.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
 
     def encode(self, text: str) -> list[int]:
-        return self._model.encode(text).ids
+        return library_ids(self._model, text)
 
     def token_bytes(self, token: int) -> bytes:
         return stored_bytes(self._tokens[token].replace("▁", " "))

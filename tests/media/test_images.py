@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from jaxir import JaxirError
+from jaxir.media import images
 from jaxir.media.images import open_image
 
 PIXELS = np.kron(
@@ -87,3 +88,15 @@ def declaring(width, height):
 def test_a_bad_image_is_refused(source, message):
     with pytest.raises(JaxirError, match=message):
         open_image(source)
+
+
+@pytest.mark.parametrize(("mode", "format"), [("RGB", "JPEG"), ("RGBA", "PNG"), ("P", "GIF"), ("F", "TIFF")])
+def test_shrinking_by_strips_gives_the_pixels_of_one_resize(mode, format, monkeypatch):
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 700)
+    pixels = np.random.default_rng(0).integers(0, 256, (90, 61, 4), np.uint8)
+    pixels[:20] //= 255  # dark enough that a strip alone would seem to be on a scale of 0 to 1
+    exif = Image.Exif()
+    exif[0x0112] = 6 if format == "JPEG" else 1
+    data = saved(Image.fromarray(pixels).convert(mode), format, exif=exif)
+    whole, (shrunk, size) = open_image(data), images.open_shrunk(data, lambda _: (20, 17), Image.LANCZOS)
+    assert (shrunk.tobytes(), size) == (whole.resize((20, 17), Image.LANCZOS).tobytes(), whole.size)

@@ -56,7 +56,8 @@ def test_tiles_are_those_of_transformers(theirs, size):
     image, tiling = blotches(*size), Tiling(512, 2048)
     expected = processor(image, return_row_col_info=True)
     assert tiling.grid(size) == (expected["rows"][0][0], expected["cols"][0][0])
-    np.testing.assert_array_equal(tiling.cut(image), np.moveaxis(expected["pixel_values"][0], 1, 3))
+    tiles = tiling.cut(*tiling.open(image))
+    np.testing.assert_array_equal(tiles, np.moveaxis(expected["pixel_values"][0], 1, 3))
 
 
 def test_greedy_tokens_are_those_of_transformers(llm, theirs):

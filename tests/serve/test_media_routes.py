@@ -90,6 +90,10 @@ def test_a_long_text_is_cut_only_on_request(embed):
         embed([*TEXTS, "a " * 300])
     assert caught.value.code == "context_length_exceeded"
     assert embed("a " * 300, extra_body={"truncate": True}).usage.total_tokens == 202
+    long, cut = "the cat " * 3000, {"truncate": True}
+    with pytest.raises(openai.BadRequestError, match="has over 8,194 tokens"):
+        embed(long)
+    np.testing.assert_array_equal(vectors(embed(long, extra_body=cut)), vectors(embed(long[:400])))
 
 
 def test_a_transcription_in_each_format(transcribe, whisper):
@@ -129,6 +133,7 @@ def test_speech_is_the_voices(speak, folder):
         ("embed", {"input": []}, 400, "from 1 to 2,048 texts, not 0"),
         ("embed", {"input": ["a"] * 2049}, 400, "not 2,049"),
         ("embed", {"input": [[10**6]]}, 400, "each token id"),
+        ("embed", {"input": [[9, 8, 7]]}, 400, "text 1 are not this model's own"),
         ("embed", {"input": "a", "dimensions": 33}, 400, "dimensions must be an integer from 1 to 32"),
         ("embed", {"input": "a", "extra_body": {"pooling": "max"}}, 400, "'pooling' is not supported"),
         ("embed", {"input": "a" * 30_000}, 413, "30,000 bytes"),

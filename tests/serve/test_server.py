@@ -41,6 +41,7 @@ def llm(model_file):
 @pytest.fixture(scope="module")
 def server(model_file):
     options = "--ctx", CTX, "--max-batch", 2, "--max-queue", 62, "--max-n", 32, "--max-body-bytes", 300_000
+    options += "--allow-origin", "https://app.example", "--allow-host", "llm.example"
     with serving(model_file, model_file.parent, *options) as running:
         yield running
 
@@ -62,6 +63,29 @@ def test_health_the_key_and_the_model(server):
     (model,) = server.client.models.list().data
     assert (model.id, model.max_model_len) == ("tiny.gguf", CTX)
     assert server.client.models.retrieve("tiny.gguf") == model
+
+
+def test_only_the_origins_and_hosts_that_were_allowed(server):
+    body = {"prompt": "a", "stream": True}
+    status, _, headers = server.call(
+        "/v1/completions", body, Origin="https://app.example", Host="llm.example"
+    )
+    assert (status, headers["access-control-allow-origin"]) == (200, "https://app.example")
+    for name, value in {"Origin": "https://evil.example", "Host": "evil.example"}.items():
+        status, reply, _ = server.call("/v1/completions", body, **{name: value})
+        assert (status, reply["error"]["code"]) == (403, f"{name.lower()}_not_allowed")
+
+
+@pytest.mark.slow
+def test_by_default_no_web_page_gets_an_answer(model_file, tmp_path):
+    with serving(model_file, tmp_path, "--ctx", CTX, "--max-batch", 1, key="") as own:
+        pages = [
+            {},
+            {"Origin": "https://evil.example", "Content-Type": "text/plain"},
+            {"Host": "evil.example"},
+        ]
+        statuses = [own.call("/v1/completions", {"prompt": "a"}, None, **each)[0] for each in pages]
+        assert statuses == [200, 403, 403]
 
 
 def test_chat_streamed_or_not_is_the_engines(chat, llm):
@@ -178,6 +202,7 @@ def test_reasoning_is_set_apart_and_has_a_budget(chat, llm):
     ("body", "status", "message"),
     [
         ({"prompt": [1] * (CTX + 1)}, 400, "4,097 tokens, but the context holds 4,096"),
+        ({"prompt": "a" * 200_000}, 400, "the first 16,384 of its 200,000 characters"),
         (ENDLESS | {"max_tokens": CTX}, 400, "make 4,097, but the context holds 4,096"),
         ({"prompt": "a", "n": 33}, 400, "at most 32"),
         ({"prompt": "a", "temperature": -1}, 400, "temperature must be"),
@@ -202,7 +227,7 @@ def test_reasoning_is_set_apart_and_has_a_budget(chat, llm):
             ]
         ),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_refusals_have_openais_shape(server, body, status, message):
     got, reply, _ = server.call("/v1/completions", body)

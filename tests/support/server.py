@@ -37,11 +37,11 @@ class Server:
             time.sleep(0.02)
         return result
 
-    def call(self, route, body=None, key=KEY):
+    def call(self, route, body=None, key=KEY, **headers):
         """The status, the body and the headers."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         request = urllib.request.Request(
-            self.url + route, data, {"Authorization": f"Bearer {key}"} if key else {}
+            self.url + route, data, headers | ({"Authorization": f"Bearer {key}"} if key else {})
         )
         try:
             response = urllib.request.urlopen(request)
@@ -58,7 +58,7 @@ class Server:
     def send(self, body, route="/v1/completions"):
         """An open connection that has asked, and has read nothing."""
         connection, data = socket.create_connection(("127.0.0.1", self.port)), json.dumps(body).encode()
-        head = f"POST {route} HTTP/1.1\r\nHost: here\r\nAuthorization: Bearer {KEY}"
+        head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}"
         connection.sendall(f"{head}\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
         return connection
 
@@ -85,9 +85,9 @@ class Server:
 
 
 @contextmanager
-def serving(model, folder, *options):
+def serving(model, folder, *options, key=KEY):
     command = [sys.executable, "-m", "jaxir", "serve", "-m", model, "--port", 0, *options]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAXIR_API_KEY": KEY}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAXIR_API_KEY": key}
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log) as process,

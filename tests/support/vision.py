@@ -14,15 +14,15 @@ from tests.support.data import reference
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def write_tiny(folder):
+def write_tiny(folder, side=32, ctx=512):
     from huggingface_hub import snapshot_download
 
     torch, transformers = reference("torch"), reference("transformers")
     real = Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt"], ignore_patterns=["*/*"]))
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
-        vision_config=sizes | {"image_size": 32, "patch_size": 4},
-        text_config=sizes | {"model_type": "llama", "vocab_size": 49280, "max_position_embeddings": 512},
+        vision_config=sizes | {"image_size": side, "patch_size": side // 8},
+        text_config=sizes | {"model_type": "llama", "vocab_size": 49280, "max_position_embeddings": ctx},
         scale_factor=4,
         image_token_id=49190,
         pad_token_id=2,
@@ -35,7 +35,10 @@ def write_tiny(folder):
         weight.copy_(vector if weight.ndim == 1 else 1.5 * noise / weight[0].numel() ** 0.5)
     model.save_pretrained(folder)
     changes = {
-        "preprocessor_config.json": {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 32}},
+        "preprocessor_config.json": {
+            "size": {"longest_edge": 4 * side},
+            "max_image_size": {"longest_edge": side},
+        },
         "processor_config.json": {"image_seq_len": 4},
     }
     for path in [*real.glob("*.txt"), *real.glob("*.json")]:

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxir.errors import JaxirError
-from jaxir.schema import Grammar
+from jaxir.errors import JaxirError, SchemaError
+from jaxir.schema import Grammar, limits
 from jaxir.text import tool_formats
 from jaxir.text.harmony import Harmony
 from jaxir.text.reasoning import THINK_TAGS
@@ -129,3 +129,10 @@ def test_harmony_replies(reply, reasoning, text, count):
 
 def test_a_harmony_reply_without_a_header_is_text():
     assert Harmony().reader(Phase.MAY_THINK, None, required=False).push("Hi") == ("", "Hi")
+
+
+def test_references_that_multiply_run_out_of_steps(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STEPS", 50_000)
+    node = {"type": "object", "properties": {f"k{n}": {"$ref": "#/$defs/node"} for n in range(40)}}
+    with pytest.raises(SchemaError, match="steps"):
+        calls_of(tool_formats.GEMMA_4, node | {"$defs": {"node": node}}).after_opener()

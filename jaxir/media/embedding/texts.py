@@ -11,6 +11,7 @@ from jaxir.errors import ContextError, JaxirError
 from jaxir.media.embedding.recipe import Recipe
 from jaxir.text import Tokenizer
 from jaxir.text.framing import Framing, framing_of
+from jaxir.text.lengths import long_start
 from jaxir.text.vocabulary import PREFIX, check_text
 
 MAX_SIZE = 1_000_000
@@ -58,30 +59,31 @@ class Reader:
         return Tokenizer(self._metadata)
 
     @cached_property
-    def _framing(self) -> Framing:
+    def framing(self) -> Framing:
         return framing_of(self.tokenizer) if PREFIX + "tokens" in self._metadata else Framing([], [])
 
     def read(self, index: int, text: Text, truncate: bool) -> Tokens:
         """Ids are taken as they are. A cut keeps the tokens that close a text, which pooling may read."""
         name, limit = _name(index, text), self._recipe.max_tokens
-        ids = token_ids(name, self._encode(text) if isinstance(text, str) else text, self._vocab)
+        start = long_start(self.tokenizer, text, limit) if isinstance(text, str) else None
+        ids = token_ids(name, self._encode(start or text) if isinstance(text, str) else text, self._vocab)
         if not ids:
             raise JaxirError(f"{name} has no tokens, so this model has no vector for it")
         if len(ids) <= limit:
             return Tokens(ids, truncated=False)
         if not truncate:
             raise ContextError(
-                f"{name} has {len(ids):,} tokens, but the model takes {limit:,}; "
+                f"{name} has {'over ' if start else ''}{len(ids):,} tokens, but the model takes {limit:,}; "
                 "split it, or embed only its start with truncate=True (--truncate)"
             )
-        closing = self._framing.closing
+        closing = self.framing.closing
         closing = closing if len(closing) < limit and ids[len(ids) - len(closing) :] == closing else []
         return Tokens(ids[: limit - len(closing)] + closing, truncated=True)
 
     def _encode(self, text: str) -> list[int]:
         text = self._recipe.prompt + text
         ids = self.tokenizer.encode(text.lower() if self._recipe.lowercase else text)
-        return [*self._framing.opening, *ids, *self._framing.closing]
+        return [*self.framing.opening, *ids, *self.framing.closing]
 
 
 def _name(index: int, text: object) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxir.engine.checks import check_integer, float_rows
 from jaxir.engine.inserts import Embeddings, Vectors
 from jaxir.errors import JaxirError
-from jaxir.media.images import ImageSource, held, open_image
+from jaxir.media.images import ImageSource
 from jaxir.media.vision.pictures import EncodedImage, Picture
 from jaxir.media.vision.tiling import Grid, Tiling
 from jaxir.media.vision.tower import Tower, encode_tile
@@ -19,6 +19,7 @@ class Vision:
     def __init__(self, tower: Tower, tiling: Tiling) -> None:
         self.tower = tower
         self.tiling = tiling
+        self.open = tiling.open  # the server has its own
 
     @cached_property
     def digest(self) -> str:
@@ -31,26 +32,26 @@ class Vision:
         self._encode(np.zeros((self.tiling.side, self.tiling.side, 3), np.uint8))
 
     def encode(self, source: ImageSource) -> EncodedImage:
-        image = open_image(source)
-        vectors = np.stack([self._encode(tile) for tile in self.tiling.cut(image)])
-        return EncodedImage(vectors, *self.tiling.grid(image.size))
+        image, size = self.open(source)
+        vectors = np.stack([self._encode(tile) for tile in self.tiling.cut(image, size)])
+        return EncodedImage(vectors, *self.tiling.grid(size))
 
     def picture(self, source: "ImageSource | EncodedImage") -> Picture:
-        """Checks the image now. Until its turn comes, only the file's bytes are kept, which are far fewer."""
+        """Decodes the image now, since other requests wait for whatever is done in its turn."""
         if isinstance(source, EncodedImage):
             return self._given(source)
-        kept, image = held(source)
-        grid, tokens = self.tiling.grid(image.size), self.tower.patching.tokens
+        image, size = self.open(source)
+        grid, tokens = self.tiling.grid(size), self.tower.patching.tokens
         identity = hashlib.sha256(image.tobytes()).digest()
         waiting: dict[int, np.ndarray] = {}
 
         def compute(number: int) -> Vectors:
             if number not in waiting:
-                waiting.update(enumerate(self.tiling.cut(open_image(kept))[number:], number))
+                waiting.update(enumerate(self.tiling.cut(image, size)[number:], number))
             return self._encode(waiting.pop(number))
 
         tiles = [
-            Embeddings(tokens, identity + repr((image.size, number)).encode(), partial(compute, number))
+            Embeddings(tokens, identity + repr((size, number)).encode(), partial(compute, number))
             for number in range(grid.tiles)
         ]
         return Picture(grid.text(tokens), tiles)

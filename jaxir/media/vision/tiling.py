@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import UInt8
 
+from jaxir.media.images import ImageSource, Size, open_shrunk
 from jaxir.text.chat import IMAGE_MARKER
 
 if TYPE_CHECKING:
@@ -51,8 +52,13 @@ class Tiling:
         width, height = self._stretched(self._scaled(size))
         return Grid(0, 0) if width == height == self.side else Grid(height // self.side, width // self.side)
 
-    def cut(self, image: "Image") -> list[UInt8[np.ndarray, "side side 3"]]:
-        side, (rows, columns), scaled = self.side, self.grid(image.size), self._scaled(image.size)
+    def open(self, source: ImageSource) -> tuple["Image", Size]:
+        """No larger than its tiles need, and the size that it had."""
+        return open_shrunk(source, self._scaled, self.resample)
+
+    def cut(self, image: "Image", size: Size | None = None) -> list[UInt8[np.ndarray, "side side 3"]]:
+        size = size or image.size
+        side, (rows, columns), scaled = self.side, self.grid(size), self._scaled(size)
         whole = image.resize(scaled, self.resample).resize(self._stretched(scaled), self.resample)
         corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
         tiles = [whole.crop((left, top, left + side, top + side)) for left, top in corners]

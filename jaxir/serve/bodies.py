@@ -1,0 +1,133 @@
+"""Reads a request's body, within its limits, and checks its fields."""
+
+import asyncio
+import io
+import json
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from fastapi import Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Message
+
+from jaxir.api.openai_format import Json
+from jaxir.api.pictures import image_characters
+from jaxir.errors import JaxirError
+from jaxir.files import MAX_DEPTH, decode_text, too_deep
+from jaxir.pacing import pace
+from jaxir.serve.places import Places
+from jaxir.serve.replies import hung_up
+from jaxir.serve.settings import HttpError
+
+_SMALL = 2**14  # bytes, which are parsed sooner than they are handed to a thread
+
+
+async def read_json(request: Request, places: Places, most: int, with_images: int = 0) -> Json:
+    """Only images may take it past `most`, up to `with_images`."""
+    data = await _read(request, max(most, with_images))
+
+    def parse() -> Json:
+        text = decode_text(data, "the body")
+        if _has_more_values(text, max(most // 2, 2**19)):
+            raise HttpError(413, "request_too_large", "the body holds too many JSON values")
+        try:
+            body = json.loads(text, parse_constant=_no_constant)
+        except (ValueError, RecursionError) as error:
+            raise JaxirError(f"the body is not JSON: {error}") from None
+        if not isinstance(body, dict) or too_deep(body):
+            raise JaxirError(f"the body must be a JSON object, nested at most {MAX_DEPTH} deep")
+        if len(data) > most and _characters(body) - image_characters(body.get("messages")) > most:
+            raise HttpError(413, "request_too_large", f"the body may have {most:,} bytes besides its images")
+        return body
+
+    return parse() if len(data) <= _SMALL else await _aside(request, places, parse)
+
+
+async def read_form(request: Request, places: Places, most: int) -> Json:
+    """A file comes as its bytes. Of a field that is repeated, the values are joined by commas."""
+    data = await _read(request, most)
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise JaxirError("the body must be multipart/form-data")
+    file = io.BytesIO(data)
+
+    async def receive() -> Message:
+        pace(0)
+        return {"type": "http.request", "body": (part := file.read(2**16)), "more_body": bool(part)}
+
+    async def parse() -> Json:
+        try:
+            async with Request(request.scope, receive).form(max_files=1, max_fields=32) as form:
+                files = {name: await each.read() for name, each in form.items() if not isinstance(each, str)}
+                return {name: ",".join(map(str, form.getlist(name))) for name in form} | files
+        except (HTTPException, ValueError, LookupError) as error:
+            raise JaxirError(f"the body is not a valid form: {getattr(error, 'detail', error)}") from None
+
+    return await _aside(request, places, lambda: asyncio.run(parse()))
+
+
+def fields(body: Json, required: str, *optional: str) -> Json:
+    """Those that have a value. One that is not known is refused, since it might change the result."""
+    if body.get(required) is None:
+        raise JaxirError(f"this request needs {required!r}")
+    given = {name: value for name, value in body.items() if value not in (None, "") or name == required}
+    if unknown := given.keys() - {required, *optional, "model", "user"}:
+        raise JaxirError(f"the field {min(unknown)!r} is not supported")
+    return given
+
+
+def choice(body: Json, name: str, allowed: tuple[str, ...]) -> str:
+    """The first is the default."""
+    if (value := body.get(name, allowed[0])) not in allowed:
+        raise JaxirError(f"{name} must be {' or '.join(allowed)}, not {value!r}")
+    return value
+
+
+def flag(body: Json, name: str) -> bool:
+    if not isinstance(value := body.get(name), bool | None):
+        raise JaxirError(f"{name} must be true or false")
+    return bool(value)
+
+
+async def _read(request: Request, most: int) -> bytes:
+    too_large = HttpError(413, "request_too_large", f"the body may have at most {most:,} bytes")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
+    data = bytearray()
+    try:
+        async for part in request.stream():
+            data += part
+            if len(data) > most:
+                raise too_large
+    except ClientDisconnect:
+        raise hung_up() from None
+    request.state.size = len(data)
+    return bytes(data)
+
+
+async def _aside(request: Request, places: Places, parse: Callable[[], Json]) -> Json:
+    with places.take(1, needs_model=False):
+        return await places.aside(request, parse)
+
+
+def _has_more_values(text: str, most: int) -> bool:
+    """Parsing stops every thread, for a time that grows with their number. A list or object is as five."""
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    if (count := unescaped.count('"') // 2) > most:
+        return True
+    pace(count)
+    outside = "".join(unescaped.split('"')[::2])
+    count += outside.count(",") + 4 * (outside.count("[") + outside.count("{"))
+    return count > most
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(len, value)) + sum(map(_characters, value.values()))
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 1
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(f"it has {name}")

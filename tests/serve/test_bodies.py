@@ -1,0 +1,49 @@
+import asyncio
+import json
+
+import pytest
+from fastapi import Request
+
+from jaxir.serve import bodies
+from jaxir.serve.places import Places
+from jaxir.serve.settings import HttpError
+
+MOST = 2**20
+
+
+def read(data):
+    async def receive():
+        return messages.pop() if messages else await asyncio.Future()
+
+    messages = [{"type": "http.request", "body": data}]
+    request = Request({"type": "http", "headers": []}, receive)
+    return asyncio.run(bodies.read_json(request, Places(1), MOST, with_images=4 * MOST))
+
+
+def saying(*parts):
+    return {"messages": [{"role": "user", "content": list(parts)}]}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        saying({"type": "image_url", "image_url": {"url": "a" * 3 * MOST}}, {"type": "text", "text": "Hi"}),
+        {"prompt": '\\"[{,\\' * (MOST // 9)},
+        {"prompt": [1] * (MOST // 2 - 20)},
+    ],
+    ids=["image", "punctuation", "ids"],
+)
+def test_a_large_body_is_read(body):
+    assert read(json.dumps(body, separators=(",", ":")).encode()) == body
+
+
+def test_only_images_may_pass_the_limit():
+    with pytest.raises(HttpError, match="1,048,576 bytes besides its images"):
+        read(json.dumps(saying({"type": "text", "text": "a" * MOST})).encode())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(("value", "count"), [("[]", MOST // 8), ("1", MOST * 3 // 4), ('""', MOST // 2)])
+def test_too_many_values_are_refused_unparsed(value, count, encoding):
+    with pytest.raises(HttpError, match="too many JSON values"):
+        read(('{"a":"\\"\\\\","b":[' + f"{value}," * count + "not JSON").encode(encoding))
