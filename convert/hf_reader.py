@@ -17,6 +17,7 @@ from jaxir.convert.architectures import ARCHITECTURES, unsupported
 from jaxir.convert.architectures.config import Config, Source
 from jaxir.convert.architectures.weights import rearranged, stacked
 from jaxir.convert.checkpoint import Checkpoint, Tensor
+from jaxir.convert.embedding_recipe import recipe_keys
 from jaxir.convert.gguf_reader import describe_non_model
 from jaxir.convert.hf_vocabulary import MAX_TOKENS, vocabulary_metadata
 from jaxir.convert.json_files import read_json
@@ -66,6 +67,7 @@ def read_folder(folder: Path) -> Checkpoint:
         **{f"{architecture}.{key}": value for key, value in keys.items()},
         **vocabulary_metadata(folder, embedding.shape[0] if embedding else None),
         **_suppressed_keys(folder),
+        **recipe_keys(folder, architecture),
     }
     return Checkpoint(folder, metadata, tensors)
 

@@ -39,14 +39,17 @@ def parse_hub_name(text: str) -> HubName | None:
     parts = match.groupdict()
     tag, path = parts.get("tag"), PurePosixPath(unquote(parts.get("path") or ""))
     revision = unquote(parts["revision"]) if parts["revision"] else None
-    if parts["repository"].endswith(_FILES) or path.is_absolute() or ".." in f"{path}/{revision}".split("/"):
+    is_a_path = match.start("repository") == 0 and parts["repository"].endswith(_FILES)
+    if is_a_path or path.is_absolute() or ".." in f"{path}/{revision}".split("/"):
         return None
-    if path.suffix in (*_FILES, ".md"):
-        voice, is_voice, _ = path.name.partition(".onnx")
-        tag, path = path.name if path.suffix == ".gguf" else voice if is_voice else None, path.parent
+    if path.suffix == ".gguf":
+        tag = path.name
+    elif ".onnx" in path.suffixes:
+        tag = path.name.partition(".onnx")[0]
+    folder = path.parent if path.suffix in (*_FILES, ".md") else path
     return HubName(
         parts["repository"],
         None if tag == "latest" else tag,  # which is Ollama's word for the default
         None if revision == "main" else revision,
-        "/".join(path.parts),
+        "/".join(folder.parts),
     )

@@ -14,6 +14,7 @@ from jaxir.api.blueprint import Blueprint
 from jaxir.convert.architectures import ARCHITECTURES
 from jaxir.convert.checkpoint import Checkpoint, Metadata
 from jaxir.convert.documents import DOCUMENT_KEY
+from jaxir.convert.embedding_recipe import Pooling, Recipe, folder_recipe, gguf_recipe
 from jaxir.convert.hf_reader import read_config, stored_tensors
 from jaxir.convert.hub import download
 from jaxir.convert.orbax_reader import is_orbax
@@ -25,8 +26,7 @@ from jaxir.errors import JaxirError
 from jaxir.media.embedding.bert import BertNetwork
 from jaxir.media.embedding.bert_files import read_bert_folder, read_bert_gguf
 from jaxir.media.embedding.causal import CausalNetwork, without_output_matrix
-from jaxir.media.embedding.embedder import Embedder, Network
-from jaxir.media.embedding.recipe import POOLINGS, Pooling, Recipe, folder_recipe, gguf_recipe
+from jaxir.media.embedding.embedder import POOLINGS, Embedder, Network
 from jaxir.ops.backend import Backend
 
 Opened = tuple[Network, Metadata, Recipe]
@@ -74,7 +74,7 @@ def _open_file(source: ModelSource, path: Path, backend: Backend, kv_format: str
     if "bert" in kind and DOCUMENT_KEY not in metadata:
         raise _unsupported(source, kind)
     if (name := hub_name(source)) and path.is_relative_to(host.cache_folder() / "models"):
-        settings = download(name._replace(tag=None), weights=False)  # which converting left behind
+        settings = download(name._replace(tag=None), weights=False)  # a cached copy may lack some
         recipe, _ = folder_recipe(settings)
     return _causal(checkpoint, backend, kv_format), metadata, recipe
 

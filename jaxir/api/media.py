@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Literal
 
 from jaxir.api.backends import choose_backend, default_kv_format
+from jaxir.convert.embedding_recipe import Pooling
 from jaxir.convert.sources import ModelSource
 from jaxir.convert.tasks import DETECT, EMBED, SPEAK, TRANSCRIBE
 from jaxir.media.embedding.embedder import Embedder
-from jaxir.media.embedding.recipe import Pooling
 
 if TYPE_CHECKING:
     from jaxir.media.detection.detector import Detector

@@ -88,7 +88,7 @@ class Prompts:
         """To continue a prompt. Without a tokenizer, the result has no text."""
         lexicon, stops = self.model.lexicon, options.stop_strings
         if not (tokenizer := lexicon.tokenizer if stops or options.schema else lexicon.usable_tokenizer):
-            return self.request_with(prompt, options, streaming, (), None)
+            return self.request_with(prompt, options, streaming, lexicon.end_ids, None)
         last_ids = (prompt.ids if isinstance(prompt, Context) else prompt)[-2:]
         text = TextStream(tokenizer, stops, after=last_ids, verbatim=bool(options.schema))
         end_ids = (lexicon.template if options.schema else tokenizer).end_ids

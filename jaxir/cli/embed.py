@@ -9,10 +9,10 @@ from typer import Argument, Option
 
 from jaxir.api.media import load_embedder
 from jaxir.cli.options import Model, Precision
+from jaxir.convert.embedding_recipe import Pooling
 from jaxir.convert.tasks import EMBED
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.files import decode_text, read_text
-from jaxir.media.embedding.recipe import Pooling
 from jaxir.media.embedding.texts import checked_texts
 
 _MOST_NAMED = 10

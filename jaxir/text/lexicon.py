@@ -49,7 +49,7 @@ class Lexicon:
             return self.tokenizer
         except JaxirError as error:
             if f"{PREFIX}model" in self._metadata:
-                warnings.warn(f"results have no text and no end token: {error}", JaxirWarning, stacklevel=1)
+                warnings.warn(f"results have no text: {error}", JaxirWarning, stacklevel=1)
             return None
 
     @cached_property
@@ -59,6 +59,14 @@ class Lexicon:
     @cached_property
     def state_tokens(self) -> StateTokens:
         return StateTokens(self._metadata, self.tokenizer)
+
+    @cached_property
+    def end_ids(self) -> frozenset[int]:
+        """The file tells these even if its tokenizer is not supported."""
+        try:
+            return TokenList(self._metadata).end_ids()
+        except JaxirError:
+            return frozenset()
 
     @cached_property
     def padding_ids(self) -> list[int]:

@@ -89,6 +89,15 @@ def test_drafting_layers_and_other_encoders_are_harmless(tmp_path, tiny):
     assert plan == tiny.model.plan
 
 
+def test_a_model_whose_tokenizer_is_not_supported_still_ends_on_its_end_token(tmp_path, tiny):
+    usual = tiny.generate(IDS, max_tokens=8, ignore_eos=True).tokens
+    keys = {"tokenizer.ggml.pre": "martian", "tokenizer.ggml.eos_token_id": int(usual[2])}
+    llm = jaxir.load(models.write_llama(tmp_path / "m.gguf", metadata=keys))
+    with pytest.warns(JaxirWarning, match="results have no text"):
+        result = llm.generate(IDS, max_tokens=8)
+    assert (result.finish_reason, list(result.tokens[:2])) == ("stop", list(usual[:2]))
+
+
 def test_suppressed_tokens_are_never_drawn(tmp_path, tiny):
     options = {"max_tokens": 8, "ignore_eos": True}
     usual = list(tiny.generate(IDS, **options).tokens)

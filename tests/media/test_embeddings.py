@@ -263,6 +263,24 @@ def test_a_language_model_pools_the_end_token_from_a_folder_and_from_gguf(tmp_pa
     assert least_cosine(converted.embed(SHORT).vectors, result.vectors[:3]) > 0.9999
 
 
+def test_converting_a_folder_keeps_how_its_vectors_are_made(tmp_path):
+    model = save_causal(tmp_path, "qwen3", "$A <|end|>", tie_word_embeddings=True)
+    save_modules(tmp_path, MEAN, max_seq_length=300)
+    write_json(
+        tmp_path / "config_sentence_transformers.json", {"prompts": {"q": "q: "}, "default_prompt_name": "q"}
+    )
+    embedder = jaxir.load_embedder(to_gguf(tmp_path, tmp_path / "a.gguf", type="f32"), precision="exact")
+    assert_matches(
+        embedder.embed(SHORT), model, reference_ids(tmp_path, [f"q: {t}" for t in SHORT]), "mean", False
+    )
+    assert embedder.max_tokens == 300
+    save_modules(tmp_path, MEAN, "Dense")
+    with pytest.raises(
+        JaxirError, match=r"cannot embed text: its folder/modules.json has the module \S+Dense"
+    ):
+        jaxir.load_embedder(to_gguf(tmp_path, tmp_path / "b.gguf"))
+
+
 def test_a_language_model_that_was_saved_without_its_own_output_matrix(tmp_path, monkeypatch):
     model = save_causal(tmp_path, "llama", "<s> $A", tie_word_embeddings=False)
     embedder = jaxir.load_embedder(tmp_path, precision="exact", pooling="mean")

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxir.convert.embedding_recipe import Pooling
 from jaxir.errors import JaxirError
 from jaxir.media.embedding.embedder import Ids, Lengths
-from jaxir.media.embedding.recipe import Pooling
 from jaxir.media.encoder import AttentionNames, Blocks, Encoder, FeedForwardNames
 from jaxir.media.layers import LayerNorm
 from jaxir.media.weights import Weights

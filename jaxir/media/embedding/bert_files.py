@@ -9,10 +9,10 @@ from gguf import GGMLQuantizationType as Storage
 from jaxir.convert.architectures import refuse_rotated_weights
 from jaxir.convert.architectures.config import Config
 from jaxir.convert.checkpoint import Checkpoint, Metadata
+from jaxir.convert.embedding_recipe import reranker_error
 from jaxir.convert.hf_reader import read_config, stored_tensors
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.media.embedding.bert import Bert, Names
-from jaxir.media.embedding.recipe import reranker_error
 from jaxir.media.encoder import AttentionNames, Blocks, FeedForwardNames
 from jaxir.media.weights import Weights
 from jaxir.ops.backend import Backend

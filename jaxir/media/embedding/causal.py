@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxir.convert.embedding_recipe import Pooling
 from jaxir.engine.memory import free_memory
 from jaxir.engine.runner import ROW_BUCKETS
 from jaxir.errors import JaxirError
 from jaxir.host import describe_bytes
 from jaxir.ir import Frozen
 from jaxir.media.embedding.embedder import Ids, Lengths
-from jaxir.media.embedding.recipe import Pooling
 from jaxir.trace.forward import init_state
 from jaxir.trace.frame import Frame
 from jaxir.trace.model import Model

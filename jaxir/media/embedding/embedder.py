@@ -1,17 +1,17 @@
 """Pools the states that a model gives to a text's tokens into one vector."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Float32, Int
 
 from jaxir.convert.checkpoint import Metadata
+from jaxir.convert.embedding_recipe import Pooling, Recipe
 from jaxir.errors import JaxirError
 from jaxir.host import check_not_forked
 from jaxir.media.embedding.batches import all_shapes, plan_batches
-from jaxir.media.embedding.recipe import POOLINGS, Pooling, Recipe
 from jaxir.media.embedding.results import Embeddings
 from jaxir.media.embedding.texts import Reader, Text, Tokens, checked_texts
 from jaxir.progress import track
@@ -20,6 +20,12 @@ from jaxir.text import Tokenizer
 Ids = Int[np.ndarray, "batch rows"]
 Lengths = Int[np.ndarray, " batch"]
 
+POOLINGS: dict[str, Callable[[Float32[np.ndarray, "tokens width"]], Float32[np.ndarray, " width"]]] = {
+    "mean": lambda rows: rows.mean(0),
+    "first": lambda rows: rows[0],
+    "last": lambda rows: rows[-1],
+    "max": lambda rows: rows.max(0),
+}
 _QUIET_BATCHES = 16  # so few are done before a progress bar could be read
 
 

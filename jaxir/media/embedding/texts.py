@@ -6,9 +6,9 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from jaxir.convert.checkpoint import Metadata
+from jaxir.convert.embedding_recipe import Recipe
 from jaxir.engine.checks import token_ids
 from jaxir.errors import ContextError, JaxirError
-from jaxir.media.embedding.recipe import Recipe
 from jaxir.text import Tokenizer
 from jaxir.text.framing import Framing, framing_of
 from jaxir.text.lengths import long_start

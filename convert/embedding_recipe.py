@@ -1,14 +1,12 @@
 """How a model's files say that its vectors are made: sentence-transformers' settings, or GGUF's keys."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast, get_args
 
 import gguf
 import numpy as np
-from jaxtyping import Float32
 
 from jaxir.convert.architectures.config import Config
 from jaxir.convert.checkpoint import Checkpoint
@@ -19,14 +17,10 @@ from jaxir.files import read_text
 
 Pooling = Literal["mean", "first", "last", "max"]
 
-POOLINGS: dict[str, Callable[[Float32[np.ndarray, "tokens width"]], Float32[np.ndarray, " width"]]] = {
-    "mean": lambda rows: rows.mean(0),
-    "first": lambda rows: rows[0],
-    "last": lambda rows: rows[-1],
-    "max": lambda rows: rows.max(0),
-}
 MAX_TOKENS = 2**15
 
+_KEY = "jaxir.embedding"
+"""A folder's recipe as JSON, or why it has none, so that converting the folder changes no vector."""
 _MODULES = ("Transformer", "Pooling", "Normalize")
 _MODES: dict[str, Pooling] = {"mean": "mean", "cls": "first", "lasttoken": "last", "max": "max"}
 _TYPES: dict[int, Pooling | None] = {
@@ -54,6 +48,8 @@ class Recipe:
 def gguf_recipe(checkpoint: Checkpoint) -> Recipe:
     if any(name.startswith("cls.") for name in checkpoint.tensors):
         raise reranker_error(checkpoint.path)
+    if _KEY in checkpoint.metadata:
+        return _stored_recipe(checkpoint)
     key = f"{checkpoint.metadata.get('general.architecture')}.pooling_type"
     kind = checkpoint.metadata.get(key, 0)
     if not isinstance(kind, int | np.integer) or int(kind) not in _TYPES:
@@ -61,6 +57,36 @@ def gguf_recipe(checkpoint: Checkpoint) -> Recipe:
             f"{key} is {kind} in {checkpoint.path}; an embedding model has 0 to 3, and 4 marks a reranker"
         )
     return Recipe(_TYPES[int(kind)])
+
+
+def recipe_keys(folder: Path, architecture: str) -> dict[str, Any]:
+    """What a sentence-transformers folder says, for `gguf_recipe`, and its pooling for llama.cpp."""
+    if not (folder / "modules.json").exists():
+        return {}
+    try:
+        recipe, _ = folder_recipe(folder)
+    except JaxirError as error:  # it may still generate
+        return {_KEY: json.dumps({"refusal": str(error).replace(str(folder), "its folder")})}
+    pooling = {f"{architecture}.pooling_type": np.uint32(n) for n in _TYPES if _TYPES[n] == recipe.pooling}
+    return {_KEY: json.dumps(asdict(recipe)), **pooling}
+
+
+def _stored_recipe(checkpoint: Checkpoint) -> Recipe:
+    try:
+        stored = Config(checkpoint.path, dict(json.loads(checkpoint.metadata[_KEY])))
+    except (ValueError, TypeError, RecursionError):
+        raise JaxirError(f"{_KEY} in {checkpoint.path} must be a JSON object") from None
+    if stored.has("refusal"):
+        raise JaxirError(f"{checkpoint.path} cannot embed text: {stored.text('refusal')}")
+    stored.require("pooling", *get_args(Pooling))
+    return Recipe(
+        cast(Pooling, stored.text("pooling")),
+        bool(stored.flag("normalize", True)),
+        min(int(stored.count("max_tokens")), MAX_TOKENS),
+        int(stored.count("dimensions")) if stored.has("dimensions") else None,
+        stored.text("prompt", ""),
+        bool(stored.flag("lowercase", False)),
+    )
 
 
 def folder_recipe(folder: Path) -> tuple[Recipe, Path]:
