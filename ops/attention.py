@@ -86,8 +86,7 @@ def attention(
     ):
         raise ValueError(f"the shapes {q.shape}, {k.shape} and {v.shape} do not fit the rows or the pool")
     kernel = backend.kernels.attention if extras is None else None
-    fast = kernel or partial(_definition, skip_unseen=True)
-    compute = with_gradient_of(_definition, fast, chunk=chunk, backend=backend)
+    compute = with_gradient_of(_definition, kernel or plain_attention, chunk=chunk, backend=backend)
     scoring = Scoring(jnp.float32(scale), None if softcap is None else jnp.float32(softcap), sink_logits)
     return compute(q, k, v, pool, jnp.int32(layer), table, cells, scoring, extras)
 
@@ -127,6 +126,9 @@ def _definition(
     else:
         out = attend(grouped, cells)
     return out.reshape(*q.shape[:2], -1), pool
+
+
+plain_attention = partial(_definition, skip_unseen=True)
 
 
 def _attend(

@@ -3,16 +3,17 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxir.ops.packed import Planar, Tiled
 
 Kernel = Callable[..., Any]
+T = TypeVar("T")
 
 
 class Kernels(NamedTuple):
@@ -28,6 +29,8 @@ class Kernels(NamedTuple):
     delta_rule: Kernel | None = None
     mask: Kernel | None = None
     advance: Kernel | None = None
+    cut: Kernel | None = None
+    top_ids: Kernel | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Backend:
     kernels: Kernels = field(default=Kernels(), repr=False)
     batch_invariant: bool = field(default=False, repr=False)
     """A row's result does not depend on what else is in the call."""
+    branches: bool = field(default=True, repr=False)
+    """Work that the data does not need is skipped. On a GPU, each such branch would wait for the host."""
     activations: Literal["f32", "bf16", "int8"] = "f32"
     """What a matrix multiplies. Only the CPU's kernels take int8."""
     mesh: Mesh | None = None
@@ -52,6 +57,10 @@ class Backend:
             kernels = self.kernels._replace(linear=None, attention=None)
             return replace(self, activations="f32", kernels=kernels)
         return replace(self, activations="f32")
+
+    def unless_idle(self, needed: Bool[Array, ""], work: Callable[[], T], idle: Callable[[], T]) -> T:
+        """`work()`, for which the cheaper `idle()` will do where it is not needed."""
+        return jax.lax.cond(needed, work, idle) if self.branches else work()
 
     def einsum(self, subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
         if self.activations == "bf16":

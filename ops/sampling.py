@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
+from jaxir.ops.backend import XLA, Backend
+
 MAX_ALTERNATIVES = 20
 _SHORTLIST = 128
 
@@ -53,30 +55,35 @@ def sample(
     history: Int[Array, "batch ctx"],
     length: Int[Array, " batch"],
     amend: Callable[[Logits], Logits] | None = None,
+    backend: Backend = XLA,
 ) -> Int[Array, " batch"]:
     """The token for position `length` of each row, given the tokens before it in `history`.
 
     Penalties and bias come first, then temperature, top-k, top-p and min-p. Temperature 0 is greedy.
     `amend` may change the log-odds that result, before the draw, which is the best after adding noise.
     """
-    logits, drawing = adjust(logits, sampler, history, length), sampler.temperature > 0
+    logits, drawing = adjust(logits, sampler, history, length, backend), sampler.temperature > 0
 
     def perturb() -> Logits:
-        odds = temper(logits, sampler)
+        odds = temper(logits, sampler, backend)
         odds = amend(odds) if amend else odds
         return jnp.where(drawing[:, None], odds + noise(sampler, length, odds.shape[1]), logits)
 
-    return best(jax.lax.cond(drawing.any(), perturb, lambda: logits))
+    return best(backend.unless_idle(drawing.any(), perturb, lambda: logits))
 
 
 def adjust(
-    logits: Logits, sampler: Sampler, history: Int[Array, "batch ctx"], length: Int[Array, " batch"]
+    logits: Logits,
+    sampler: Sampler,
+    history: Int[Array, "batch ctx"],
+    length: Int[Array, " batch"],
+    backend: Backend,
 ) -> Logits:
     """Penalties, then bias."""
     penalised = (
         (sampler.repeat_penalty != 1) | (sampler.presence_penalty != 0) | (sampler.frequency_penalty != 0)
     )
-    logits = jax.lax.cond(
+    logits = backend.unless_idle(
         penalised.any(), lambda: _penalise(logits, sampler, history, length), lambda: logits
     )
     return logits + sampler.bias
@@ -98,9 +105,18 @@ def best(scores: Logits) -> Int[Array, " batch"]:
     return jnp.where(scores == scores.max(1, keepdims=True), ids, vocab).min(1) % vocab
 
 
-def logprobs(logits: Logits, tokens: Int[Array, " batch"]) -> Logprobs:
-    """The log-probabilities of the tokens and of the likeliest alternatives."""
-    _, top_ids = jax.lax.top_k(logits, min(MAX_ALTERNATIVES, logits.shape[1]))
+def logprobs(
+    logits: Logits,
+    tokens: Int[Array, " batch"],
+    backend: Backend = XLA,
+    wanted: Bool[Array, ""] | bool = True,
+) -> Logprobs:
+    """The log-probabilities of the tokens and of the likeliest alternatives. Unless `wanted`, any will do."""
+    count = min(MAX_ALTERNATIVES, logits.shape[1])
+    if kernel := backend.kernels.top_ids:
+        top_ids = kernel(logits, jnp.bool_(wanted), count=count, backend=backend)
+    else:
+        _, top_ids = jax.lax.top_k(logits, count)
     scores = log_softmax(logits)
     return Logprobs(
         jnp.take_along_axis(scores, tokens[:, None], 1)[:, 0],
@@ -131,37 +147,56 @@ def _penalise(
     return jnp.where(counts > 0, logits - cost, logits)
 
 
-def temper(logits: Logits, sampler: Sampler) -> Logits:
+def temper(logits: Logits, sampler: Sampler, backend: Backend) -> Logits:
     """Log-odds after temperature and the filters, with 0 for the best."""
     vocab = logits.shape[1]
     drawing = sampler.temperature > 0
     scaled = (logits - logits.max(1, keepdims=True)) / jnp.where(drawing, sampler.temperature, 1)[:, None]
 
     def top_k() -> Logits:
-        return _keep_top(scaled, jnp.ones(scaled.shape, jnp.int32), sampler.top_k, by_k)
+        return _keep_top(scaled, None, sampler.top_k, by_k, backend)
 
     def top_p() -> Logits:
         odds = jnp.exp(scaled)
         shares = jnp.rint(odds / _sum(odds) * 2.0**30).astype(jnp.int32)
         needed = jnp.ceil(sampler.top_p * shares.sum(1).astype(jnp.float32)).astype(jnp.int32)
-        return _keep_top(scaled, shares, jnp.maximum(needed, 1), by_p)
+        return _keep_top(scaled, shares, jnp.maximum(needed, 1), by_p, backend)
 
     by_k = drawing & (sampler.top_k > 0) & (sampler.top_k < vocab)
-    scaled = jax.lax.cond(by_k.any(), top_k, lambda: scaled)
+    scaled = backend.unless_idle(by_k.any(), top_k, lambda: scaled)
     by_p = drawing & (sampler.top_p < 1)
-    scaled = jax.lax.cond(by_p.any(), top_p, lambda: scaled)
+    scaled = backend.unless_idle(by_p.any(), top_p, lambda: scaled)
     return jnp.where(scaled >= jnp.log(sampler.min_p)[:, None], scaled, -jnp.inf)
 
 
 def _keep_top(
     scaled: Logits,
-    weights: Int[Array, "batch vocab"],
+    weights: Int[Array, "batch vocab"] | None,
     needed: Int[Array, " batch"],
     rows: Bool[Array, " batch"],
+    backend: Backend,
 ) -> Logits:
-    """In `rows`, keep the fewest best tokens whose weights reach `needed`, and any that tie with them."""
-    # No score is positive, so the bits of its magnitude order the tokens from best to worst.
-    rank = jnp.abs(scaled).view(jnp.int32)
+    """In `rows`, keep the fewest best tokens whose weights, or number, reach `needed`, and any that tie."""
+    last = cut(scaled, weights, needed, rows, backend)
+    return jnp.where(rows[:, None] & (_rank(scaled) > last), -jnp.inf, scaled)
+
+
+def _rank(scaled: Float[Array, "batch n"]) -> Int[Array, "batch n"]:
+    """No score is positive, so the bits of its magnitude order the tokens from best to worst."""
+    return jnp.abs(scaled).view(jnp.int32)
+
+
+def cut(
+    scaled: Logits,
+    weights: Int[Array, "batch vocab"] | None,
+    needed: Int[Array, " batch"],
+    rows: Bool[Array, " batch"],
+    backend: Backend,
+) -> Int[Array, "batch 1"]:
+    """For each of `rows`, the rank of the last token to keep."""
+    if kernel := backend.kernels.cut:
+        return kernel(jax.lax.stop_gradient(scaled), weights, needed, rows, backend=backend)
+    rank, weights = _rank(scaled), jnp.ones(scaled.shape, jnp.int32) if weights is None else weights
 
     def refine(step: Int[Array, ""], cut: Shaped[Array, "batch 1"]) -> Shaped[Array, "batch 1"]:
         trial = cut | (1 << 30 >> step.astype(jnp.int32))
@@ -172,12 +207,11 @@ def _keep_top(
     # The cut nearly always falls among the best few, which are much quicker to find.
     best, ids = jax.lax.top_k(scaled, min(_SHORTLIST, scaled.shape[1]))
     enough = jnp.cumsum(jnp.take_along_axis(weights, ids, 1), 1) >= needed[:, None]
-    cut = jax.lax.cond(
+    return jax.lax.cond(
         (enough[:, -1] | ~rows).all(),
-        lambda: jnp.abs(jnp.where(enough, best, -jnp.inf).max(1, keepdims=True)).view(jnp.int32),
+        lambda: _rank(jnp.where(enough, best, -jnp.inf).max(1, keepdims=True)),
         lambda: jax.lax.fori_loop(0, 31, refine, jnp.zeros((len(scaled), 1), jnp.int32)),
     )
-    return jnp.where(rows[:, None] & (rank > cut), -jnp.inf, scaled)
 
 
 def _sum(odds: Logits) -> Float[Array, "batch 1"]:

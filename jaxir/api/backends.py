@@ -1,12 +1,13 @@
 """Chooses the back end for a device and a precision."""
 
+import warnings
 from dataclasses import replace
 from typing import Literal, get_args
 
 import jax
 from jax.sharding import Mesh
 
-from jaxir.errors import JaxirError
+from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.host import check_not_forked
 from jaxir.ops import native
 from jaxir.ops.backend import XLA, Backend
@@ -21,14 +22,43 @@ def choose_backend(precision: str, mesh: Mesh | None = None, name: BackendName |
         raise JaxirError(f'precision must be "fast" or "exact", not {precision!r}')
     if name not in (None, *get_args(BackendName)):
         raise JaxirError(f"backend must be one of {', '.join(get_args(BackendName))}, not {name!r}")
-    platform = mesh.devices.flat[0].platform if mesh else jax.default_backend()
-    if name in (None, "cpu") and platform == "cpu" and mesh is None and native.available():
+    device = mesh.devices.flat[0] if mesh else jax.local_devices()[0]
+    plain = replace(XLA, activations="f32" if device.platform == "cpu" else "bf16", mesh=mesh)
+    if name == "cuda" or (name is None and _is_nvidia(device)):
+        backend = _cuda(device, plain)
+    elif name != "xla" and device.platform == "cpu" and mesh is None and native.available():
         backend = CPU
     elif name == "cpu":
-        raise JaxirError('backend="cpu" needs its kernels built, a CPU as the default device, and no mesh')
+        raise JaxirError(
+            'backend="cpu" needs jaxir\'s kernels built, no mesh, and JAX on the CPU, as with JAX_PLATFORMS=cpu'
+        )
     else:
-        backend = replace(XLA, activations="f32" if platform == "cpu" else "bf16", mesh=mesh)
+        backend = plain
     return backend.in_f32() if precision == "exact" else backend
+
+
+def _is_nvidia(device: jax.Device) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+def _cuda(device: jax.Device, plain: Backend) -> Backend:
+    """Imported here, so that starting on a CPU does not pay for it."""
+    from jaxir.api.self_check import fault_on
+    from jaxir.ops.cuda.backend import on_mesh
+    from jaxir.ops.cuda.launch import connect
+
+    if device.platform == "cpu":
+        connect()
+        warnings.warn(
+            "there is no GPU, so the CUDA kernels are emulated, very slowly", JaxirWarning, stacklevel=4
+        )
+    elif not _is_nvidia(device):
+        raise JaxirError(f'backend="cuda" cannot run on a {device.device_kind}')
+    elif fault := fault_on(device):
+        message = f"jaxir runs on plain XLA, which is much slower than its CUDA kernels, because {fault}"
+        warnings.warn(message, JaxirWarning, stacklevel=4)
+        return plain
+    return on_mesh(plain.mesh)
 
 
 def default_kv_format(backend: Backend, precision: str) -> str:

@@ -161,7 +161,10 @@ class Burst(NamedTuple):
             logits, now.state, position, self.model.backend, pick(limits.forced, now.counts), amend
         )
         unscored = jax.tree.map(lambda a: a[:, 0], now.scores)
-        scores = jax.lax.cond(limits.wants_logprobs, logprobs, lambda *_: unscored, logits, token)
+        backend, wanted = self.model.backend, limits.wants_logprobs
+        scores = backend.unless_idle(
+            wanted, lambda: logprobs(logits, token, backend, wanted), lambda: unscored
+        )
 
         def put(at: Int[Array, " batch"], past: Array, new: Array) -> Array:
             return past.at[sequence, at].set(new, mode="drop", wrap_negative_indices=False)

@@ -117,7 +117,7 @@ def head(model: Model, hidden: Hidden) -> Float[Array, "rows vocab"]:
 def score(model: Model, hidden: Hidden, targets: Int[Array, " rows"]) -> Logprobs:
     """`chosen` is NaN where any of the row's logits is not finite."""
     logits = run_head(model, hidden)
-    scores = logprobs(logits, targets)
+    scores = logprobs(logits, targets, model.backend)
     return scores._replace(chosen=jnp.where(jnp.isfinite(logits).all(1), scores.chosen, jnp.nan))
 
 

@@ -42,7 +42,7 @@ class Steering(NamedTuple):
     ) -> tuple[Tokens, State]:
         """The token for each position that is not negative, which the grammar then moves past."""
         sampler = self.masked(state.grammar, backend)
-        tokens = sample(logits, sampler, state.tokens, position, amend)
+        tokens = sample(logits, sampler, state.tokens, position, amend, backend)
         legal = jnp.take_along_axis(sampler.bias, tokens[:, None], 1)[:, 0] > -jnp.inf
         tokens = jnp.where(legal, tokens, NO_LEGAL_TOKEN)
         tokens = tokens if forced is None else jnp.where(forced >= 0, forced, tokens)

@@ -35,7 +35,7 @@ class _Rows(NamedTuple):
 def mask(tables: Tables, state: State, backend: Backend = XLA) -> Mask:
     """The legal tokens of each row. End tokens are legal exactly where the output is complete."""
     kernel = backend.kernels.mask
-    return kernel(tables, state, backend) if kernel else _mask(tables, state)
+    return kernel(tables, state, backend=backend) if kernel else _mask(tables, state)
 
 
 @jax.jit

@@ -83,7 +83,7 @@ def initial_state(batch: int) -> State:
 def advance(tables: Tables, state: State, tokens: Int[Array, " batch"], backend: Backend = XLA) -> State:
     """The states after these tokens. An end token, a rejected one or one out of range changes nothing."""
     kernel = backend.kernels.advance
-    return kernel(tables, state, tokens, backend) if kernel else _advance(tables, state, tokens)
+    return kernel(tables, state, tokens, backend=backend) if kernel else _advance(tables, state, tokens)
 
 
 @jax.jit

@@ -22,7 +22,7 @@ _HANDLERS = ("linear", "conv2d", "norm", "rope", "attention", "convolution", "de
 @functools.cache
 def _library() -> ctypes.CDLL | None:
     try:
-        library = _open()
+        library = open_library("kernels")
     except OSError as error:
         message = f"jaxir runs on plain XLA, which is several times slower on a CPU, because {error}"
         warnings.warn(message, JaxirWarning, stacklevel=2)
@@ -35,17 +35,18 @@ def _library() -> ctypes.CDLL | None:
     return library
 
 
-def _find() -> Path | None:
+def _find(name: str) -> Path | None:
     """Beside this file or, as an editable install leaves this file in the checkout, where pip put it."""
-    path = Path(__file__).with_name("libkernels.so")
+    path = Path(__file__).with_name(f"lib{name}.so")
     if not path.is_file():
         with suppress(metadata.PackageNotFoundError):
             path = Path(str(metadata.distribution("jaxir").locate_file(f"jaxir/ops/native/{path.name}")))
     return path if path.is_file() else None
 
 
-def _open() -> ctypes.CDLL:
-    if not (path := _find()):
+def open_library(name: str) -> ctypes.CDLL:
+    """One of those that the install builds."""
+    if not (path := _find(name)):
         raise OSError("its kernels were not built. Reinstall it with GCC or Clang present")
     library = ctypes.CDLL(str(path))
     library.jaxir_jaxlib_version.restype = ctypes.c_char_p

@@ -174,15 +174,16 @@ Tables tables(ffi::RemainingArgs leaves) {
   return {o, o, o, o, o, o, o, o, o, o, o, o, o, o, o, o, o};
 }
 
+Cursor* cursors(Ints states) { return static_cast<Cursor*>(states.untyped_data()); }
+
 ffi::Error mask(Ints states, ffi::RemainingArgs leaves, Out<Any> allowed) {
-  run(Mask{tables(leaves), states.typed_data(), states.dimensions()[0],
+  run(Mask{tables(leaves), cursors(states), states.dimensions()[0],
            static_cast<uint8_t*>(allowed->untyped_data())});
   return ffi::Error::Success();
 }
 
 ffi::Error advance(Ints states, Ints tokens, ffi::RemainingArgs leaves, Out<Ints> out) {
-  run(Advance{tables(leaves), states.typed_data(), tokens.typed_data(), states.dimensions()[0],
-              out->typed_data()});
+  run(Advance{tables(leaves), cursors(states), tokens.typed_data(), states.dimensions()[0], cursors(*out)});
   return ffi::Error::Success();
 }
 

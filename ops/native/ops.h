@@ -5,12 +5,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "../grammar/automaton.h"
+
 namespace jaxir {
 
 constexpr int kTile = 32;  // output rows of a matrix that are interleaved in memory
 constexpr int kPage = 32;  // cells of a cache page
 constexpr int kRun = 32;   // consecutive values that share an activation or cache scale
-constexpr int kGrammarState = 35;
 
 // In the order of FORMATS in formats.py.
 enum class Format : int32_t {
@@ -113,35 +114,19 @@ struct DeltaRule : Fold {
   int64_t heads, key_dim, value_dim;
 };
 
-// An array that an index out of range cannot leave.
-template <class T>
-struct Clamped {
-  const T* data;
-  int64_t size;
-  T operator[](int64_t i) const { return data[i < 0 ? 0 : i < size ? i : size - 1]; }
-};
-
-// The leaves of Tables in grammar/walk.py, in order.
-struct Tables {
-  Clamped<uint8_t> data;
-  Clamped<int32_t> start, length, characters;
-  Clamped<uint8_t> kinds, is_control, is_end;
-  Clamped<int32_t> order, group_first, group_second, group_kinds, group_longest, group_start, group_size;
-  Clamped<int32_t> pool, suspects, base;
-};
-
 struct Mask {
   Tables tables;
-  const int32_t* states;  // [rows, kGrammarState]
+  const Cursor* states;
   int64_t rows;
   uint8_t* allowed;  // [rows, vocab]
 };
 
 struct Advance {
   Tables tables;
-  const int32_t *states, *tokens;
+  const Cursor* states;
+  const int32_t* tokens;
   int64_t rows;
-  int32_t* out;
+  Cursor* out;
 };
 
 void run(const Linear&);

@@ -153,7 +153,7 @@ def test_a_file_labelled_llama_must_embed_llamas_graph(tmp_path, tiny):
 def test_without_kernels_it_runs_and_says_so_once(tiny_file, monkeypatch):
     expected = jaxir.load(tiny_file, precision="exact").logits(IDS)
     with monkeypatch.context() as patch, pytest.warns(jaxir.JaxirWarning, match="plain XLA") as caught:  # noqa: PT031
-        patch.setattr(native, "_find", lambda: None)
+        patch.setattr(native, "_find", lambda _: None)
         patch.setattr(native, "_library", native.functools.cache(native._library.__wrapped__))
         llm, _ = jaxir.load(tiny_file, precision="exact"), jaxir.load(tiny_file)
     assert len(caught) == 1

@@ -112,7 +112,8 @@ class DraftPass(NamedTuple):
         # Each pass has noise of its own: what an earlier one drew for this position has had its effects.
         salt = jnp.where(self.sampled, target.length + 1, 0).astype(jnp.uint32)[:, None]
         sampler = sampler._replace(key=sampler.key ^ salt)
-        odds = sampling.temper(sampling.adjust(logits, sampler, history, position), sampler)
+        backend = self.model.backend
+        odds = sampling.temper(sampling.adjust(logits, sampler, history, position, backend), sampler, backend)
         drawing = sampler.temperature > 0
         scores = jax.lax.cond(
             drawing.any(),

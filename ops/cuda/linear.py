@@ -1,0 +1,163 @@
+"""Launches the product with packed matrices."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxir.ops.backend import Backend
+from jaxir.ops.cuda.launch import ENOUGH_BLOCKS, Out, launch, template
+from jaxir.ops.formats import RUN, Format
+from jaxir.ops.fused import Gated, Normed, Products, Rows, computed
+from jaxir.ops.packed import Index, Planar, Stack
+
+MOST_ROWS = 128
+"""With more, decoding a matrix once and leaving the product to XLA is the cheaper way."""
+
+_WARPS, _THREADS, _STEP = 8, 256, 4 * RUN
+_LONGEST_SHARED_ROW = 20480  # which a block's shared memory holds beside its sums
+
+
+class _Tiling(NamedTuple):
+    """The parameters of `Product`."""
+
+    tiles: int
+    strips: int
+    across: int
+
+    @property
+    def band(self) -> int:
+        return 16 * self.strips * self.across
+
+
+def linear(
+    rows: Rows | Normed | Gated,
+    stacks: tuple[Stack, ...],
+    member: Index,
+    choice: Int[Array, " rows"],
+    residual: Float[Array, "rows _"] | None = None,
+    *,
+    backend: Backend,
+) -> Products:
+    x = rows.x if isinstance(rows, Normed | Gated) else rows
+    (count, columns), choices = x.shape, stacks[0].shape[0]
+    if choices == 1 and count > MOST_ROWS:
+        x, live = computed(rows, backend), choice[:, None] >= 0
+        first, *others = (
+            jnp.where(live, backend.einsum("ri,oi->ro", x, _bf16(s, member)), 0) for s in stacks
+        )
+        return (first if residual is None else residual + first, *others)
+
+    choice, tiling, batches = choice.astype(jnp.int32), *_choose_tiling(count, stacks)
+    operands: dict[str, Any] = {"rows": _rows(rows), "choice": choice}
+    if tiling.tiles:
+        prepared = Out((-(-count // 8) * 8, -(-columns // _STEP) * _STEP), jnp.bfloat16)
+        lists = Out((choices + 1, count + 1), jnp.int32)
+        kernel, grid = template("Prepare", columns), (count + choices + 1,)
+        launch(
+            "linear",
+            kernel,
+            grid,
+            _THREADS,
+            **operands,
+            count=count,
+            choices=choices,
+            prepared=prepared,
+            lists=lists,
+        )
+        operands = {"prepared": prepared.value, "lists": lists.value}
+
+    outs, parts, bands = [Out((count, stack.shape[1])) for stack in stacks], [], 0
+    for stack, out in zip(stacks, outs, strict=True):
+        blocks = -(-stack.shape[1] // tiling.band)
+        place = {"first_block": bands, "blocks": blocks, "residual": None if parts else residual, "out": out}
+        parts += [part | place for part in _parts(stack, stacks)]
+        bands += blocks
+    matrices, members = _stacks(stacks, member, parts)
+    grid = (batches, bands, choices + 1 if tiling.tiles else 1)
+    kernel = template("Product", columns, *tiling, matrices)
+    launch("linear", kernel, grid, _THREADS, **operands, count=count, stacks=members)
+    return tuple(out.value for out in outs)
+
+
+def _choose_tiling(count: int, stacks: tuple[Stack, ...]) -> tuple[_Tiling, int]:
+    """The widest bands that still fill the device, and the batches of rows to launch for each choice."""
+    choices, _, columns = stacks[0].shape
+    outputs, each = sum(stack.shape[1] for stack in stacks), -(-count // choices)
+    if 2 * count <= choices + 1 and columns <= _LONGEST_SHARED_ROW:  # so few that they seldom share a matrix
+        tiles, batches, matrices = 0, count, 1
+    else:
+        tiles = min(1 << (-(-each // 8) - 1).bit_length(), 8)
+        batches, matrices = -(-each // (8 * tiles)), min(choices, count)
+    # Two strips halve the reads of the rows, where there are many, but floats leave no registers for them.
+    strips = 2 if tiles >= 4 and all(format.low_bits for format in _formats(stacks)) else 1
+    across = _WARPS
+    while across > 1:
+        bands = outputs // _Tiling(tiles, strips, across).band
+        has_columns_to_share = _WARPS // across * _STEP < columns
+        if bands * batches * matrices >= ENOUGH_BLOCKS or not has_columns_to_share:
+            break
+        across //= 2
+    return _Tiling(tiles, strips, across), batches
+
+
+def _bf16(stack: Stack, member: Index) -> Float[Array, "outputs columns"]:
+    if [part.format.name for part in stack.parts] == ["BF16"]:
+        return stack.bf16_matrix(member)
+    _, outputs, columns = stack.shape
+    runs = -(-columns // RUN)
+    out = Out((outputs, runs * RUN), jnp.bfloat16)
+    matrices, members = _stacks((stack,), member, [part | {"blocks": 1} for part in _parts(stack, (stack,))])
+    launch(
+        "linear",
+        template("Widen", matrices),
+        (-(-outputs * runs // _THREADS),),
+        _THREADS,
+        stacks=members,
+        out=out,
+    )
+    return out.value[:, :columns]
+
+
+def _rows(rows: Rows | Normed | Gated) -> dict[str, Any]:
+    if isinstance(rows, Normed):
+        gains = {"gains": rows.gains, "member": jnp.int32(rows.member), "members": len(rows.gains)}
+        return {"x": rows.x, **gains, "eps": rows.eps}
+    return {"x": rows.x, "up": rows.up} if isinstance(rows, Gated) else {"x": rows}
+
+
+def _parts(stack: Stack, stacks: tuple[Stack, ...]) -> list[dict[str, Any]]:
+    places = jnp.asarray(np.array(stack.places, np.int32)) if len(stack.parts) > 1 else None
+    return [
+        {
+            "fields": {name: part.fields[name] for name in part.format.fields},
+            "format": _formats(stacks).index(part.format),
+            "places": places,
+            "number": number,
+            "outputs": stack.shape[1],
+        }
+        for number, part in enumerate(stack.parts)
+        if isinstance(part, Planar)
+    ]
+
+
+def _stacks(
+    stacks: tuple[Stack, ...], member: Index, parts: list[dict[str, Any]]
+) -> tuple[str, dict[str, Any]]:
+    """The type and the members of a `Stacks`."""
+    choices, _, columns = stacks[0].shape
+    sizes = {"members": len(stacks[0].places), "choices": choices, "columns": columns}
+    kind = template("Stacks", len(parts), *map(_reader, _formats(stacks)))
+    return kind, {"member": jnp.int32(member), **sizes, "parts": parts}
+
+
+def _formats(stacks: tuple[Stack, ...]) -> list[Format]:
+    return list(dict.fromkeys(part.format for stack in stacks for part in stack.parts))
+
+
+def _reader(f: Format) -> str:
+    if not f.low_bits:
+        return template("Floats", f.name)
+    sizes = f.block, f.group, f.low_bits, f.high_bits, f.zero
+    return template("Quantised", *sizes, f.has_base, f.factor_bits, f.has_exponent, *f.levels)
