@@ -1,7 +1,7 @@
 """Packs a file's tensors into a Model's stacks, a few rows at a time."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -31,15 +31,17 @@ _MOST_THREADS = 4  # each has a whole tensor open
 
 
 def pack_model(
-    checkpoint: Checkpoint, plan: Plan, backend: Backend, kv_format: str, widen: bool = False
+    checkpoint: Checkpoint, plan: Plan, backend: Backend, kv_format: str, widen: Collection[str] = ()
 ) -> Model:
-    """`widen` turns quantised matrices into bf16."""
+    """`widen` names the stacks whose quantised matrices become bf16."""
     matrices, arrays, mesh = {}, {}, backend.mesh
     splits = _splits(checkpoint.tensors, plan, mesh)
     for name, spec in track(plan.stacks.items(), "Loading weights", len(plan.stacks)):
         tensors = [checkpoint.tensors[each] for each in spec.tensors]
         if spec.matrix:
-            matrices[name] = pack_stack(tensors, spec.matrix, backend.tiled, widen, mesh, splits.get(name))
+            matrices[name] = pack_stack(
+                tensors, spec.matrix, backend.tiled, name in widen, mesh, splits.get(name)
+            )
         else:
             values = np.stack([tensor.values().ravel() for tensor in tensors])
             arrays[name] = jax.device_put(values, placement(mesh) if mesh else None)
@@ -52,7 +54,7 @@ def packed_bytes(tensors: Mapping[str, Tensor], plan: Plan) -> int:
 
 
 def stack_bytes(
-    tensors: Mapping[str, Tensor], plan: Plan, backend: Backend, widen: bool = False
+    tensors: Mapping[str, Tensor], plan: Plan, backend: Backend, widen: Collection[str] = ()
 ) -> Iterator[int]:
     """The memory that each stack takes on one device."""
     for name in (name for spec in plan.stacks.values() for name in spec.tensors):
@@ -62,15 +64,15 @@ def stack_bytes(
                 f"these are: {', '.join(FORMATS)}"
             )
 
-    def size(tensor: Tensor, shape: Shape | None) -> int:
+    def size(tensor: Tensor, shape: Shape | None, widened: bool) -> int:
         if not shape:
             return 4 * math.prod(tensor.shape)
-        choices, tiles, blocks, tile_bytes = _tiled_shape(_format(tensor, widen), shape)
+        choices, tiles, blocks, tile_bytes = _tiled_shape(_format(tensor, widened), shape)
         return choices * (tiles * TILE if backend.tiled else shape[1]) * blocks * tile_bytes // TILE
 
     splits = _splits(tensors, plan, backend.mesh)
     for name, spec in plan.stacks.items():
-        total = sum(size(tensors[each], spec.matrix) for each in spec.tensors)
+        total = sum(size(tensors[each], spec.matrix, name in widen) for each in spec.tensors)
         yield total // backend.mesh.shape[TENSOR] if backend.mesh and name in splits else total
 
 

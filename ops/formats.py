@@ -94,8 +94,8 @@ class Format:
             whole = widen(fields[name])[..., None, None]
             if (factors := fields.get(f"{name}_factors")) is None:
                 return whole
-            if self.factor_bits == 4:
-                factors = jnp.stack([factors, factors >> 4], -1) & 15
+            if self.factor_bits == 4:  # by a broadcast, since XLA would not fuse a `stack`
+                factors = factors[..., None] >> np.array([0, 4], np.int8, ndmin=factors.ndim + 1) & 15
             return whole * widen(factors).reshape(*whole.shape[:-2], -1, 1)
 
         levels = jnp.array(self.levels, jnp.float32)[codes] if self.levels else widen(codes) - self.zero

@@ -1,6 +1,7 @@
 """Rows times packed matrices."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -85,6 +86,15 @@ def _definition(
     backend: Backend,
 ) -> tuple[Float[Array, "rows _"], ...]:
     def multiply(rows: Float[Array, "n columns"], chosen: Index) -> tuple[Float[Array, "n _"], ...]:
+        if len(rows) > 1:
+            return dot(rows, chosen)
+        return jax.lax.platform_dependent(rows, chosen, cpu=dot, default=multiply_and_sum)
+
+    def multiply_and_sum(row: Float[Array, "1 columns"], chosen: Index) -> tuple[Float[Array, "1 _"], ...]:
+        dtype = jnp.bfloat16 if backend.activations == "bf16" else jnp.float32
+        return tuple(stack.times(row[0], member, chosen, dtype)[None] for stack in stacks)
+
+    def dot(rows: Float[Array, "n columns"], chosen: Index) -> tuple[Float[Array, "n _"], ...]:
         matrix = Stack.bf16_matrix if backend.activations == "bf16" else Stack.matrix
         return tuple(backend.einsum("ri,oi->ro", rows, matrix(stack, member, chosen)) for stack in stacks)
 
@@ -100,10 +110,13 @@ def _definition(
     count = min(len(x) // size + choices, len(x))
     place, chosen = _place_in_blocks(choice, choices, size, count)
     blocks = jnp.zeros((count * size, x.shape[1]), x.dtype).at[place].set(x, mode="drop")
-    products = jax.lax.map(
-        lambda block: jax.lax.cond(block[1] < choices, multiply, nothing, *block),
-        (blocks.reshape(count, size, -1), chosen),
-    )
+
+    def if_used(rows: Float[Array, "n columns"], chosen: Index) -> tuple[Float[Array, "n _"], ...]:
+        return jax.lax.cond(chosen < choices, multiply, nothing, rows, chosen)
+
+    # A branch makes a GPU wait for the host. Among single rows, it would only save the work of padding.
+    run = if_used if size > 1 else partial(jax.lax.platform_dependent, cpu=if_used, default=multiply_and_sum)
+    products = jax.lax.map(lambda block: run(*block), (blocks.reshape(count, size, -1), chosen))
     return tuple(y.reshape(count * size, -1).at[place].get(mode="fill", fill_value=0) for y in products)
 
 

@@ -13,6 +13,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped, UInt8
 
 from jaxir.ops.formats import Format
@@ -124,6 +125,19 @@ class Stack:
             return matrix[: self.shape[1], : self.shape[2]]
 
         return self._on_part(member, read)
+
+    def times(
+        self, vector: Float[Array, " columns"], member: Index, choice: Index, dtype: DTypeLike
+    ) -> Float[Array, " rows"]:
+        """With operands of `dtype`, summed in f32. Before a dot, a GPU would write the decoded matrix to
+        memory; a multiply and a sum fuse with the decoding. On a CPU they are the slower."""
+        (_, rows, columns), bits = self.shape, jnp.finfo(dtype)
+        rounded = partial(jax.lax.reduce_precision, exponent_bits=bits.nexp, mantissa_bits=bits.nmant)
+
+        def product(part: Planar | Tiled, index: Index) -> Float[Array, " rows"]:
+            return (rounded(part.matrix(index, choice)[:rows, :columns]) * rounded(vector[None])).sum(1)
+
+        return self._on_part(member, product)
 
     def rows(self, member: Index, ids: Int[Array, " n"]) -> Float[Array, "n columns"]:
         """Look up rows, as an embedding does. An id out of range reads the nearest row."""

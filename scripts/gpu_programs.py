@@ -102,7 +102,7 @@ def _loop_operands(model: Model, state: Any, grammar: bool) -> tuple[programs.Ba
 
 def events_of(case: Case, model: Model, text: str) -> list[Event]:
     """Those of one token."""
-    tables = {step.places["weight"].name for step, _ in model.plan.steps() if step.node.op == "embedding"}
+    tables = model.plan.tables
     shapes = {
         part.fields["low"].sharding.shard_shape((1, *stack.shape))[-2:]
         for stack in model.matrices.values()

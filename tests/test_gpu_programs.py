@@ -71,6 +71,13 @@ def compiled(*arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("model", [*MODELS, "llama-8b:Q2_K", "llama-8b:MXFP4"])
+def test_plain_xla_widens_no_matrix_for_one_sequence(model):
+    (step,) = compiled("--backend", "xla", "--model", model, "--program", "step", "--batch", "1")
+    assert step["widened_bytes"] < 2**25, step  # a few scales; in bf16, one 4096 by 4096 matrix is as much
+
+
+@pytest.mark.slow
 def test_the_counter_sees_plain_xla_widen_every_matrix_and_wait_in_every_layer():
     (step,) = compiled("--backend", "xla", "--model", "llama-8b:Q4_K", "--program", "step", "--batch", "32")
     assert step["widened_bytes"] == pytest.approx(2 * (8_030_261_248 - 128256 * 4096), rel=0.01)

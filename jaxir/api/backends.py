@@ -61,5 +61,10 @@ def _cuda(device: jax.Device, plain: Backend) -> Backend:
     return on_mesh(plain.mesh)
 
 
+def prefers_bf16(backend: Backend) -> bool:
+    """Plain XLA on an accelerator decodes a whole matrix into memory for each product of several rows."""
+    return backend.activations == "bf16" and backend.kernels.linear is None
+
+
 def default_kv_format(backend: Backend, precision: str) -> str:
     return "f32" if precision == "exact" else "bf16" if backend.activations == "bf16" else "f16"

@@ -1,7 +1,7 @@
 """A model that has been read and planned, but that takes no memory yet."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -24,7 +24,12 @@ class Blueprint:
     plan: Plan
     backend: Backend
     kv_format: str
-    widen: bool
+    widen: frozenset[str] = frozenset()
+    """The stacks whose quantised matrices become bf16."""
+
+    def in_bf16(self, tables: bool) -> "Blueprint":
+        """Where products round their operands to bf16 anyway, only widening `tables` changes a value."""
+        return replace(self, widen=frozenset(self.plan.stacks.keys() - (() if tables else self.plan.tables)))
 
     def footprint(self) -> Footprint:
         stacks = list(stack_bytes(self.checkpoint.tensors, self.plan, self.backend, self.widen))

@@ -82,7 +82,7 @@ def _open_file(source: ModelSource, path: Path, backend: Backend, kv_format: str
 def _causal(checkpoint: Checkpoint, backend: Backend, kv_format: str) -> CausalNetwork:
     checkpoint, plan = open_model(checkpoint)
     plan = without_output_matrix(plan)
-    admit([Blueprint(checkpoint, plan, backend, kv_format, widen=False).footprint()], 1, None)
+    admit([Blueprint(checkpoint, plan, backend, kv_format).footprint()], 1, None)
     return CausalNetwork(pack_model(checkpoint, plan, backend, kv_format))
 
 

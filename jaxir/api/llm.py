@@ -16,6 +16,7 @@ from jaxir.api.prompts import Ids, Mixed, Prompt, Prompts, naming
 from jaxir.api.scoring import Pairs
 from jaxir.api.session import Session
 from jaxir.api.warming import warm
+from jaxir.convert.checkpoint import Checkpoint
 from jaxir.engine import session_file
 from jaxir.engine.checks import as_flag, check_integer
 from jaxir.engine.memory import Admission
@@ -48,12 +49,13 @@ class LLM:
         drafts: Defaults | None = None,
         vision: "Vision | None" = None,
         sources: Sequence[Path] = (),
+        stored: Checkpoint | None = None,
     ) -> None:
         self.admission = admission
         """Whether the context that was configured fits in memory, and which does."""
         self._scheduler = Scheduler(runner, drafts or Defaults())
         self._prompts = Prompts(runner, vision)
-        self._fingerprint = cache(partial(session_file.fingerprint, runner.model))
+        self._fingerprint = cache(partial(session_file.fingerprint, runner.model, stored))
         self._sources = sources
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
-from jaxir.api.backends import BackendName, choose_backend, default_kv_format
+from jaxir.api.backends import BackendName, choose_backend, default_kv_format, prefers_bf16
 from jaxir.api.blueprint import Blueprint
 from jaxir.api.llm import LLM
 from jaxir.api.mesh import MeshSource, make_mesh
@@ -18,7 +18,7 @@ from jaxir.convert.model_files import paths_among
 from jaxir.convert.projectors import locate_projector, projector_beside
 from jaxir.convert.sources import ModelSource, locate, named_type, open_model
 from jaxir.engine.checks import check_integer
-from jaxir.engine.memory import admit
+from jaxir.engine.memory import Footprint, admit, has_room
 from jaxir.engine.speculation.drafters import DraftFunction, check_vocabulary, request_draft
 from jaxir.engine.speculation.policy import Policy
 from jaxir.engine.speculation.speculator import Defaults
@@ -44,7 +44,7 @@ def load(
     draft: ModelSource | DraftFunction | None = None,
     draft_policy: str = "auto",
     mesh: MeshSource | None = None,
-    weights: Literal["packed", "bf16"] = "packed",
+    weights: Literal["packed", "bf16"] | None = None,
     mmproj: ModelSource | None = None,
     backend: BackendName | None = None,
 ) -> LLM:
@@ -62,7 +62,8 @@ def load(
         draft_policy: How large a draft is: "auto", "adaptive" or "fixed", as in "fixed:width=2,depth=3".
         mesh: Devices to share the work: a `jax.sharding.Mesh` with the axes "data" and "tensor" or one of
             them, or their sizes as a mapping or as text such as "data=2,tensor=2".
-        weights: "bf16" widens quantised matrices as they are loaded. "packed" keeps them as stored.
+        weights: "bf16" widens quantised matrices as they are loaded. "packed" keeps them as stored,
+            as does the default, except on an accelerator that runs plain XLA and has room to spare.
         mmproj: The image encoder: llama.cpp's projector file, or a folder or hub name that has it. A model
             that can see finds its own, in its folder or repository or beside its file.
         backend: "cpu" and "cuda" are jaxir's kernels, and "xla" is plain XLA. By default, the device's best.
@@ -74,29 +75,43 @@ def load(
     for name, value in (("ctx", ctx), ("cache_bytes", cache_bytes)):
         if value is not None:
             check_integer(name, value, 1)
-    if weights not in ("packed", "bf16"):
+    if weights not in (None, "packed", "bf16"):
         raise JaxirError(f'weights must be "packed" or "bf16", not {weights!r}')
 
     policy = Policy.parse(draft_policy)
 
-    target = Blueprint(*open_model(source, ir), chosen, cache_format, widen=weights == "bf16")
-    footprints, small, drafter = [target.footprint()], None, None
+    target = Blueprint(*open_model(source, ir), chosen, cache_format)
+    models, drafter = [target], None
     if isinstance(draft, str | os.PathLike) and draft != "ngram":
         with naming("the draft model"):
-            small = Blueprint(*open_model(draft, None), chosen, cache_format, target.widen)
-        check_vocabulary(*(Lexicon(each.checkpoint.metadata, each.plan.vocab) for each in (target, small)))
-        # Its cache comes on top of the target's, so that it does not shorten the context.
-        footprints.append(
-            small.footprint()._replace(whole_page=0) if target.plan.pools else small.footprint()
-        )
+            models.append(Blueprint(*open_model(draft, None), chosen, cache_format))
+        check_vocabulary(*(Lexicon(each.checkpoint.metadata, each.plan.vocab) for each in models))
     else:
         drafter = request_draft(draft)
 
     vision = _vision(source, mmproj, target)  # which takes its memory before the cache is sized
-    admission, pages = admit(footprints, ctx, cache_bytes, chosen.mesh)
-    runner = target.build(admission.effective_ctx, pages, admission.states)
-    drafts = small.build(min(runner.ctx, small.plan.ctx), pages, admission.states) if small else drafter
-    return LLM(runner, admission, Defaults(drafts, policy), vision, paths_among(source, ir, draft, mmproj))
+    widened, stored = [each.in_bf16(tables=weights == "bf16") for each in models], None
+    if weights == "bf16":
+        models = widened
+    elif (
+        weights is None
+        and prefers_bf16(chosen)
+        and has_room(_footprints(widened), ctx, cache_bytes, chosen.mesh)
+    ):
+        models, stored = widened, target.checkpoint
+
+    admission, pages = admit(_footprints(models), ctx, cache_bytes, chosen.mesh)
+    runner, *small = (
+        each.build(min(admission.effective_ctx, each.plan.ctx), pages, admission.states) for each in models
+    )
+    drafts = Defaults(small[0] if small else drafter, policy)
+    return LLM(runner, admission, drafts, vision, paths_among(source, ir, draft, mmproj), stored)
+
+
+def _footprints(models: list[Blueprint]) -> list[Footprint]:
+    """A draft model's cache comes on top of the target's, so that it does not shorten the context."""
+    target, *drafts = (each.footprint() for each in models)
+    return [target, *(each._replace(whole_page=0) if target.plan.pools else each for each in drafts)]
 
 
 def _vision(

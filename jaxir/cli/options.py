@@ -32,8 +32,9 @@ def loader(
     draft_policy: Annotated[str, Option(help="auto, adaptive, or such as fixed:width=2,depth=3.")] = "auto",
     mesh: Annotated[str | None, Option(help="Devices to share the work, such as data=2,tensor=2.")] = None,
     weights: Annotated[
-        Literal["packed", "bf16"], Option(help="bf16 widens quantised matrices as they are loaded.")
-    ] = "packed",
+        Literal["packed", "bf16"] | None,
+        Option(help="bf16 widens quantised matrices as they are loaded. [default: the back end's best]"),
+    ] = None,
     mmproj: Annotated[str | None, Option(help="The image encoder, where the model has not its own.")] = None,
     backend: Annotated[
         BackendName | None, Option(help="jaxir's kernels, or plain XLA. [default: the device's best]")

@@ -130,6 +130,16 @@ def admit(
     ), pages
 
 
+def has_room(
+    models: Sequence[Footprint], ctx: int | None, cache_bytes: int | None, mesh: Mesh | None
+) -> bool:
+    """Whether they would be admitted with nothing cut, and leave a third of the free memory."""
+    weights, page, state, whole_page, staging = map(sum, zip(*(each[1:] for each in models), strict=True))
+    pages = size_pool([each.plan for each in models], whole_page, ctx, cache_bytes).pages
+    needed = weights + pages * page + MOST_STATES * state
+    return needed <= free_memory(mesh)[0] * 2 // 3 and staging <= host.free_memory()
+
+
 def free_memory(mesh: Mesh | None) -> tuple[int, str]:
     """The bytes that the fullest device can still give, and what to call it."""
     devices = list(mesh.devices.flat) if mesh else jax.local_devices()[:1]

@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Bool, Int, UInt32
 
+from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.packing import pack_stack
 from jaxir.engine import programs
 from jaxir.engine.context import Private
 from jaxir.engine.runner import Runner
@@ -118,20 +120,37 @@ def _checksum(arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def fingerprint(model: Model) -> str:
-    """Identifies the graph and the weights' values, whatever their layout, device or file."""
+def fingerprint(model: Model, stored: Checkpoint | None = None) -> str:
+    """Identifies the graph and the weights' values, whatever their layout, device or file.
+
+    A model that was widened unasked is the same model, and goes by the values that are `stored`.
+    """
     sums: dict[str, Any] = {}
     for name, spec in model.plan.stacks.items():
         for member, tensor in enumerate(spec.tensors):
             if spec.matrix:
-                parts = [
-                    _matrix_sum(model.matrices[name], member, choice) for choice in range(spec.matrix[0])
-                ]
+                stack, index = model.matrices[name], member
+                if stored:
+                    stack, index = _as_stored(stored, tensor, stack, member), 0
+                parts = [_matrix_sum(stack, index, choice) for choice in range(spec.matrix[0])]
                 sums[f"matrix {tensor}"] = [int(part) for part in parts]
             else:
                 sums[f"array {tensor}"] = hashlib.sha256(np.asarray(model.arrays[name])[member]).hexdigest()
     graph = {key: model.plan.document.json[key] for key in ("model", "embed", "block", "head")}
     return hashlib.sha256(json.dumps([without_prose(graph), sums], sort_keys=True).encode()).hexdigest()
+
+
+def _as_stored(stored: Checkpoint, tensor: str, loaded: Stack, member: int) -> Stack:
+    with suppress(OSError, ValueError):
+        stack = pack_stack([stored.tensors[tensor]], loaded.shape, tiled=False)
+        if _same_in_bf16(stack, loaded, member):
+            return stack
+    raise JaxirError(f"{stored.path} has changed since it was loaded, and is needed to identify the model")
+
+
+@jax.jit
+def _same_in_bf16(single: Stack, stack: Stack, member: Int[Array, ""]) -> Bool[Array, ""]:
+    return jnp.array_equal(single.bf16_matrix(0), stack.bf16_matrix(member), equal_nan=True)
 
 
 @jax.jit

@@ -4,12 +4,11 @@ import hashlib
 from typing import Any
 
 from jaxir.api.llm import LLM
-from jaxir.engine.session_file import fingerprint
 
 
 def model_digest(llm: LLM) -> str:
     """Of the graph, the weights, the tokenizer and the chat template, wherever their file is."""
-    return hashlib.sha256(fingerprint(llm.model).encode() + llm.model.lexicon._identity).hexdigest()
+    return hashlib.sha256(llm._fingerprint().encode() + llm.model.lexicon._identity).hexdigest()
 
 
 def arithmetic(llm: LLM) -> dict[str, Any]:

@@ -93,10 +93,10 @@ def checkpoint(shape: Shape, type: str = "Q8_0") -> Checkpoint:
     return Checkpoint(Path("<synthetic>"), _metadata(shape), tensors)
 
 
-def abstract_model(shape: Shape, type: str, backend: Backend, widen: bool = False) -> Model:
+def abstract_model(shape: Shape, type: str, backend: Backend) -> Model:
     """With a `jax.ShapeDtypeStruct` for each array. It takes no memory, and is enough to compile with."""
     made_up, kv_format = checkpoint(shape, type), default_kv_format(backend, "fast")
-    return jax.eval_shape(lambda: pack_model(made_up, plan_for(made_up), backend, kv_format, widen))
+    return jax.eval_shape(lambda: pack_model(made_up, plan_for(made_up), backend, kv_format))
 
 
 def _metadata(shape: Shape) -> dict[str, object]:

@@ -125,5 +125,11 @@ class Plan:
             raise JaxirError("the model has state tokens or several embeddings, so it takes only ids")
         return readers[0].writes[0].width
 
+    @property
+    def tables(self) -> set[str]:
+        """The stacks in which rows are looked up."""
+        steps = [step for step, _ in self.steps() if step.node.op in ("embedding", "pos_embedding")]
+        return {place.name for step in steps for place in step.places.values()}
+
     def steps(self) -> Iterator[tuple[Step, Loop]]:
         return ((step, loop) for loop in self.trunk for step in loop.steps)

@@ -12,6 +12,7 @@ from jaxir.ops.formats import FORMATS
 from jaxir.ops.fused import Gated, Normed, fused_linear
 from jaxir.ops.linear import linear
 from jaxir.ops.native.backend import CPU
+from jaxir.ops.packed import Stack
 from tests.support.models import assert_close, random_blocks
 
 EXACT, INT8 = CPU.in_f32(), CPU
@@ -74,6 +75,23 @@ def test_plain_product(name):
     x = inputs(5, odd_columns(name))
     (y,) = jax.jit(lambda *operands: linear(*operands, XLA))(x, (packed,), 0, first(5))
     assert_close(y, np.float64(x) @ values[0, 0].T)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_one_row_as_a_multiply_and_a_sum(dtype):
+    packed, values = stack(["Q2_K", "BF16", "Q6_K"], 37, 256, tiled=False, choices=2)
+    (x,), times = inputs(1, 256), jax.jit(Stack.times, static_argnames="dtype")
+    for member in range(3):
+        matrix, row = (np.float64(np.asarray(each).astype(dtype)) for each in (values[member, 1], x))
+        assert_close(times(packed, x, member, 1, dtype), matrix @ row)
+
+
+def test_an_accelerators_single_rows_take_their_choices(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *operands, cpu, default: default(*operands))
+    stacks, values, x, _ = mixed_case(tiled=False)
+    choice = jnp.array([4, -1, 0, 4])
+    products = jax.jit(lambda *operands: linear(*operands, XLA))(x[:4], stacks, 1, choice)
+    assert_chosen_products(products, values, 1, x[:4], choice)
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 1), (3, 37), (131, 70)])

@@ -1,5 +1,7 @@
 """What an accelerator would run: lowered for one, or compiled for the CPU with the same settings."""
 
+import shutil
+import sys
 from dataclasses import replace
 
 import gguf
@@ -9,7 +11,9 @@ import numpy as np
 import pytest
 
 import jaxir
-from jaxir.engine import decode
+from jaxir.engine import decode, memory
+from jaxir.evaluate.batch.job import run_job
+from jaxir.ops.backend import XLA
 from tests.support import meshes, models
 
 TOKENS = np.random.default_rng(0).integers(256, size=(4, 16)).astype(np.int32)
@@ -79,3 +83,56 @@ def test_weights_are_widened_to_bf16_on_request(path, backend, mesh):
         expected = gguf.dequantize(tensor.data, tensor.tensor_type).astype(ml_dtypes.bfloat16)
         read = jax.jit(lambda stack, member: stack.bf16_matrix(member))
         np.testing.assert_array_equal(read(llm.model.matrices[name], member), expected)
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    backend = replace(XLA, activations="bf16")
+    monkeypatch.setattr(sys.modules["jaxir.api.load"], "choose_backend", lambda *_: backend)
+
+
+def packed_stacks(llm):
+    return {name for name, stack in llm.model.matrices.items() if stack.parts[0].format.low_bits}
+
+
+@pytest.mark.usefixtures("accelerator")
+def test_plain_xla_on_an_accelerator_widens_weights_that_fit_with_room_to_spare(tiny_file, monkeypatch):
+    packed, widened = jaxir.load(tiny_file, weights="packed"), jaxir.load(tiny_file)
+    assert packed_stacks(widened) == {"token_embd.weight"} < packed_stacks(packed)
+    monkeypatch.setattr(memory, "free_memory", lambda _: (widened.admission.needed_bytes * 5 // 4, "it"))
+    assert packed_stacks(jaxir.load(tiny_file)) == packed_stacks(packed)
+
+
+def test_a_cpu_keeps_weights_packed(tiny, tiny_file):
+    assert (
+        packed_stacks(jaxir.load(tiny_file, backend="xla")) == packed_stacks(tiny) == set(tiny.model.matrices)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("accelerator")
+def test_a_model_that_was_widened_unasked_goes_on_with_the_jobs_and_sessions_of_the_packed_one(
+    tiny_file, tmp_path
+):
+    packed, widened = jaxir.load(tiny_file, weights="packed"), jaxir.load(tiny_file)
+    session = packed.session()
+    session.forward([1, 2, 3])
+    session.save(tmp_path / "session")
+    (restored := widened.session()).load(tmp_path / "session")
+    assert list(restored.tokens) == [1, 2, 3]
+
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text('{"context": "a", "choices": ["b", "c"]}\n' * 2)
+    run_job(lambda: packed, source, target, {})
+    whole = target.read_text()
+    target.write_text(whole.splitlines(keepends=True)[0])
+    run_job(lambda: widened, source, target, {})
+    assert target.read_text() == whole
+
+
+@pytest.mark.usefixtures("accelerator")
+def test_a_widened_model_never_takes_the_identity_of_a_file_that_replaced_its_own(tiny_file, tmp_path):
+    llm = jaxir.load(path := shutil.copy(tiny_file, tmp_path / "model.gguf"))
+    models.write_llama(tmp_path / "other.gguf", seed=1).replace(path)
+    with pytest.raises(jaxir.JaxirError, match="has changed since it was loaded"):
+        llm.session().save(tmp_path / "session")
