@@ -1,6 +1,7 @@
 import json
 import math
 import statistics
+import weakref
 from collections import Counter
 
 import gguf
@@ -13,6 +14,7 @@ import jaxir
 from jaxir.cli import app
 from jaxir.convert.noise import Noise
 from jaxir.convert.packing import pack_stack
+from jaxir.engine import memory
 from jaxir.evaluate import speed, synthetic
 from jaxir.ops.backend import XLA
 from jaxir.ops.formats import FORMATS
@@ -87,6 +89,45 @@ def test_bench_reports_decode_as_a_share_of_bandwidth():
     assert speed.device_bandwidth(jax.devices()[0], 2**20) > 0
     with pytest.raises(jaxir.JaxirError, match="leave out --model"):
         bench("-m", "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--type", "Q4"], "one of F32, .*Q4_K_M, not 'Q4'"),
+        (["--compare", "--weights", "bf16"], "leave out --backend"),
+    ],
+)
+def test_bench_refuses_what_it_cannot_time(arguments, message):
+    with pytest.raises(jaxir.JaxirError, match=message):
+        bench(*arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small")
+def test_bench_compares_three_settings_with_one_model_in_memory_at_a_time(monkeypatch):
+    loaded, rate = weakref.WeakSet(), speed.prefill_rate
+
+    def alone(llm, tokens):
+        loaded.add(llm._scheduler.runner)
+        assert len(loaded) == 1
+        return rate(llm, tokens)
+
+    monkeypatch.setattr(speed, "prefill_rate", alone)
+    report = json.loads(bench("--json", "--compare", "--type", "q4_0"))
+    packed, widened = MATRIX_VALUES * 18 // 32 + GAIN_BYTES, MATRIX_VALUES * 2 + GAIN_BYTES
+    settings = report.pop("settings")
+    assert [(each["backend"], each["weights"], each["bytes_per_step"]) for each in settings] == [
+        ("cpu", "packed", packed),
+        ("xla", "packed", packed),
+        ("xla", "bf16", widened),
+    ]
+    assert report == settings[0]
+
+    monkeypatch.setattr(memory, "free_memory", lambda _: (packed * 3, "it"))
+    with pytest.warns(jaxir.JaxirWarning, match="bf16 weights is left out"):
+        table = bench("--compare", "--type", "q4_0")
+    assert [line.split()[:2] for line in table.splitlines()[1:]] == [["cpu", "packed"], ["xla", "packed"]]
 
 
 @pytest.mark.slow
