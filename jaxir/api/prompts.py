@@ -57,9 +57,11 @@ class Prompts:
         return turns.insert(ids, after) if turns else ids
 
     def refuse_long(self, prompt: Any) -> None:
-        """For a text that has to fit the context whole, before it is encoded."""
+        """Before a prompt that has to fit the context whole is encoded, or its ids are checked."""
         if isinstance(prompt, str):
             refuse_long(self.model.lexicon.tokenizer, prompt, self.runner.ctx)
+        elif isinstance(prompt, list) and len(prompt) > 2 * self.runner.ctx and isinstance(prompt[0], int):
+            self.runner.check_fits(len(prompt), "the prompt")
 
     def requests(self, prompt: Mixed, draws: Sequence[Options], streaming: bool = False) -> list[Request]:
         """One for each of the options."""

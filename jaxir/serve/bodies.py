@@ -111,14 +111,21 @@ async def _aside(request: Request, places: Places, parse: Callable[[], Json]) ->
 
 
 def _has_more_values(text: str, most: int) -> bool:
-    """Parsing stops every thread, for a time that grows with their number. A list or object is as five."""
-    unescaped = text.replace("\\\\", "").replace('\\"', "")
-    if (count := unescaped.count('"') // 2) > most:
-        return True
-    pace(count)
-    outside = "".join(unescaped.split('"')[::2])
-    count += outside.count(",") + 4 * (outside.count("[") + outside.count("{"))
-    return count > most
+    """Parsing stops every thread, for a time that grows with their number. A list, an object or a key is as
+    five, and a long number as half its digits."""
+    count, quotes, escape = 0, 0, ""
+    for start in range(0, len(text), _SMALL):
+        piece = (escape + text[start : start + _SMALL]).replace("\\\\", "").replace('\\"', "")
+        runs, escape = piece.split('"'), "\\" * piece.endswith("\\")
+        outside = "".join(runs[quotes % 2 :: 2])
+        quotes += len(runs) - 1
+        count += max(
+            outside.count(",") + 4 * sum(map(outside.count, "[{:")), len(outside.replace(" ", "")) // 2
+        )
+        if count + quotes // 2 > most:
+            return True
+        pace(len(runs))
+    return False
 
 
 def _characters(value: Any) -> int:

@@ -19,7 +19,7 @@ from jaxir.serve.app import make_app
 from jaxir.serve.models import load_all
 from jaxir.serve.settings import Settings
 
-_SWITCH_SECONDS = 0.0005  # how long the engine's thread waits for Python while another prepares a request
+_SWITCH_SECONDS = 0.0002  # how long the engine's thread waits for Python while another prepares a request
 
 
 def run(

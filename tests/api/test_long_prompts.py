@@ -34,6 +34,11 @@ def test_little_of_it_is_tokenised(llm, call, monkeypatch):
     assert 0 < sum(map(len, seen)) < 20_000
 
 
+def test_too_many_ids_are_refused_unread(llm):
+    with pytest.raises(ContextError, match="the prompt has 100,001 tokens"):
+        llm.generate([1] * 100_000 + ["never reached"])
+
+
 def test_a_text_that_just_fits_is_never_refused_for_its_cuts():
     tokenizer = Tokenizer(models.byte_vocabulary())
     for text in ("<|endoftext|>" * 20_000, "é" * 40_000):

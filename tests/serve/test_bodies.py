@@ -43,7 +43,11 @@ def test_only_images_may_pass_the_limit():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize(("value", "count"), [("[]", MOST // 8), ("1", MOST * 3 // 4), ('""', MOST // 2)])
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [("[]", MOST // 8), ("1", MOST * 3 // 4), ('""', MOST // 2), ("7" * 999, 1500)],
+    ids=range(4),
+)
 def test_too_many_values_are_refused_unparsed(value, count, encoding):
     with pytest.raises(HttpError, match="too many JSON values"):
         read(('{"a":"\\"\\\\","b":[' + f"{value}," * count + "not JSON").encode(encoding))
