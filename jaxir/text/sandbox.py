@@ -15,11 +15,11 @@ from jaxir.errors import JaxirError
 from jaxir.pacing import pace
 from jaxir.workers import EndedError, WorkerProcess
 
-MAX_STEPS = 10_000_000
+MAX_STEPS = 5_000_000
 MAX_CHARACTERS = 8 * 2**20
 MAX_MEMORY = 512 * 2**20
 STUCK_SECONDS = 60.0
-"""Of processor time: many times what the steps can take. It ends only a call into C that does not return."""
+"""Of processor time, and far more than the steps take. It is for built-in functions, which count none."""
 _LONG = 2**16  # characters of variables, from which they have another worker, so as to hold up no short chat
 
 # Bare scripts, which find Jinja where this process does and import little else.

@@ -7,14 +7,13 @@ import json
 import resource
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
-from types import FrameType
+from functools import lru_cache, wraps
 from typing import Any, NoReturn
 
-from jinja2 import TemplateSyntaxError, nodes
+from jinja2 import Template, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -22,7 +21,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_ERROR_CHARACTERS = 500
 MAX_INTEGER_BITS = 2**14
-ITEMS_A_STEP = 256  # of a string or a list that an operator or a method makes
+ITEMS_A_STEP = 256  # of a string or a list that an operator, a filter or a method makes
+_TURNS = "counted turns"  # a filter that no template can spell
 
 
 class RefusalError(Exception):
@@ -39,12 +39,25 @@ class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])  # which also keeps them from running at compilation
     steps_left = 0
 
-    def trace(self, frame: FrameType, event: str, _: Any) -> Callable[..., Any] | None:
-        """A step is a line of the compiled template, or a call of any Python function."""
-        self.steps_left -= 1
-        if self.steps_left < 0:
-            raise OutOfStepsError
-        return self.trace if event != "call" or frame.f_code.co_filename == "<template>" else None
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationBlocks, loopcontrols])
+        self.globals.update(raise_exception=raise_exception, strftime_now=strftime_now)
+        filters = self.filters | {"tojson": to_json}
+        self.filters = {name: self._counting(each) for name, each in filters.items()} | {_TURNS: self._turns}
+
+    def template(self, source: str) -> Template:
+        tree = self.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Filter(loop.iter, _TURNS, [], [], None, None, lineno=loop.lineno)
+        return self.from_string(tree.set_environment(self))
+
+    def getattr(self, value: Any, attribute: str) -> Any:
+        self._spend(1)
+        return super().getattr(value, attribute)
+
+    def getitem(self, value: Any, key: Any) -> Any:
+        self._spend(1)
+        return super().getitem(value, key)
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         return self._counted(super().call(context, function, *arguments, **keywords))
@@ -56,10 +69,29 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 raise OverflowError("the integer is too large")
         return self._counted(super().call_binop(context, operator, left, right))
 
+    @pass_context  # so that a loop over a constant is not run at compilation
+    def _turns(self, _: Context, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            self._spend(1)
+            yield item
+
+    def _counting(self, filter: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(filter)
+        def counted(*arguments: Any, **keywords: Any) -> Any:
+            if filter is not len:
+                self._spend(sum(len(each) for each in arguments if isinstance(each, list | range)) // 8)
+            return self._counted(filter(*arguments, **keywords))
+
+        return counted
+
     def _counted(self, result: Any) -> Any:
-        if isinstance(result, str | list | tuple):
-            self.steps_left -= len(result) // ITEMS_A_STEP
+        self._spend(1 + len(result) // ITEMS_A_STEP if isinstance(result, str | list) else 1)
         return result
+
+    def _spend(self, steps: int) -> None:
+        self.steps_left -= steps
+        if self.steps_left < 0:
+            raise OutOfStepsError
 
 
 class GenerationBlocks(Extension):
@@ -93,10 +125,8 @@ def strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
 
 
-SANDBOX = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationBlocks, loopcontrols])
-SANDBOX.filters["tojson"] = to_json
-SANDBOX.globals.update(raise_exception=raise_exception, strftime_now=strftime_now)
-compile_template = lru_cache(maxsize=8)(SANDBOX.from_string)
+SANDBOX = Sandbox()
+compile_template = lru_cache(maxsize=8)(SANDBOX.template)
 
 
 def answer(source: str, variables: dict[str, Any], limits: dict[str, Any]) -> dict[str, str]:
@@ -104,9 +134,9 @@ def answer(source: str, variables: dict[str, Any], limits: dict[str, Any]) -> di
     with suppress(ValueError, OSError):  # refused on macOS, and under a hard limit that is lower still
         resource.setrlimit(resource.RLIMIT_AS, (limits["memory"], resource.getrlimit(resource.RLIMIT_AS)[1]))
     try:
-        template, chunks, size = compile_template(source), [], 0
         SANDBOX.steps_left = limits["steps"]
-        sys.settrace(SANDBOX.trace)
+        template, chunks, size = compile_template(source), [], 0
+        SANDBOX.steps_left = limits["steps"]  # the same whether or not it had been compiled
         for chunk in template.generate(variables):
             chunks.append(chunk)
             if (size := size + len(chunk)) > limits["characters"]:
@@ -122,8 +152,6 @@ def answer(source: str, variables: dict[str, Any], limits: dict[str, Any]) -> di
         problem = f"refuses these messages: {error}"
     except Exception as error:  # a template is a program, and can raise anything
         problem = f"failed: {type(error).__name__}: {error}"
-    finally:
-        sys.settrace(None)
     return {"error": problem[:MAX_ERROR_CHARACTERS]}
 
 
