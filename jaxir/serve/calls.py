@@ -33,13 +33,13 @@ class Generation:
 
     def __init__(self, llm: LLM, settings: Settings, url: str, body: Json) -> None:
         self._llm, self._settings = llm, settings
-        self.echoes = url == openai_format.COMPLETIONS_URL and flag(body, "echo")
+        self._echo = url == openai_format.COMPLETIONS_URL and flag(body, "echo")
         self.streams = flag(body, "stream")
         options = body.get("stream_options") or {}
         if not isinstance(options, dict):
             raise JaxirError("stream_options must be an object")
         self._reports_usage = flag(options, "include_usage")
-        call = openai_format.read_request(url, body | {"echo": None} if self.echoes else body)
+        call = openai_format.read_request(url, body | {"echo": None} if self._echo else body)
         self._call = replace(call, model=settings.name)
         self.size = len(call.prompts) * call.n
         if self.size > settings.max_n:
@@ -65,16 +65,19 @@ class Generation:
             self._requests += self._choices(prompt, keywords)
             request = self._requests[-1]
             self._check(request)
-            if self.echoes and request.options.logprobs is not None and len(ids := _ids(request)) > 1:
+            if self._echo and request.options.logprobs is not None and len(ids := _ids(request)) > 1:
                 self._scorings[number] = Scoring(ids[:1], [ids[1:]], request.options.logprobs)
         return [*self._scorings.values(), *self._requests]
+
+    def owes_echo(self, index: int) -> bool:
+        return self._echo and not self._chunks[index]
 
     def add(self, index: int, chunk: Chunk) -> list[Json]:
         """Take a chunk of one choice, and give the events that stream it."""
         if chunk.finish_reason == "error":
             raise JaxirError("the schema and logit_bias together left no legal token")
         is_first = not self._chunks[index]
-        if is_first and self.echoes:
+        if self.owes_echo(index):
             chunk = self._echoed(index, chunk)
         self._chunks[index].append(chunk)
         if not self.streams:

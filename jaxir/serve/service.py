@@ -140,7 +140,7 @@ class Service:
             for _, chunk in update:
                 if chunk.usage:
                     self.metrics.count(chunk.usage)
-            if generation.echoes:  # a first chunk is as long as its prompt
+            if any(generation.owes_echo(index) for index, _ in update):  # which is as long as a prompt
                 for index, chunk in update:
                     yield await self._places.aside(request, partial(generation.add, index, chunk))
             else:
