@@ -94,7 +94,8 @@ def launch(header: str, kernel: str, grid: tuple[int, ...], threads: int, /, **m
         input_output_aliases={len(inputs) + i: outs.index(each) for i, each in enumerate(updated)},
     )
     results = call(
-        *inputs,
+        # XLA fails to compile a call that takes a slice and, as a scalar, the index of that slice.
+        *(each if each.ndim else each[None] for each in inputs),
         *(each.value for each in updated),
         name=kernel.partition("<")[0],
         source=source,
