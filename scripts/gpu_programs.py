@@ -10,6 +10,7 @@ import itertools
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -186,6 +187,7 @@ def main() -> None:
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # reading a program back needs its device
+    warnings.filterwarnings("ignore", "there is no GPU")
     jax.devices()  # which loads the CUDA plug-in
 
     if options.show == "table":

@@ -83,3 +83,22 @@ def test_the_counter_sees_plain_xla_widen_every_matrix_and_wait_in_every_layer()
     assert step["widened_bytes"] == pytest.approx(2 * (8_030_261_248 - 128256 * 4096), rel=0.01)
     assert step["waits"] == 32
     assert step["layer_launches"] > 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", MODELS)
+def test_a_step_on_the_kernels_writes_no_weights_and_never_waits_for_the_host(model):
+    steps = compiled("--model", model, "--program", "step")
+    assert [step["batch"] for step in steps] == [1, 8, 128]
+    for step in steps:
+        assert (step["widened_bytes"], step["copied_bytes"], step["waits"]) == (0, 0, 0), step
+        assert step["layer_launches"] <= 12 or not model.startswith("llama"), step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["loop", "grammar"])
+@pytest.mark.parametrize("model", MODELS)
+def test_the_engines_loop_on_the_kernels_waits_once_a_token(model, program):
+    (loop,) = compiled("--model", model, "--program", program)
+    assert loop["waits"] <= 1, loop
+    assert loop["widened_bytes"] == 0, loop
