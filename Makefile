@@ -1,6 +1,9 @@
 PYTHON ?= python3
-# JAX 0.11 needs Python 3.12. Under pyenv, the variable makes its shim find that version.
+# The oldest JAX is tested on the oldest Python, and the newest needs 3.12. The variable is for pyenv's shims.
+PYTHON_OLDEST ?= PYENV_VERSION=3.11 python3.11
 PYTHON_NEXT ?= PYENV_VERSION=3.12 python3.12
+# JAX has CUDA wheels only for Linux.
+NEXT_EXTRAS ?= $(shell test "$$(uname)" = Linux && echo dev,cuda || echo dev)
 PROMPT ?= Explain in two sentences why the sky is blue.
 
 # Many tests compile the same programs, and start Python again, so both are cached. Each worker takes
@@ -14,7 +17,7 @@ PYTEST_OPTIONS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 BIN := .venv/bin
 KERNELS := $(wildcard ops/native/*.cc ops/native/*.h) ops/native/CMakeLists.txt
 
-.PHONY: run test test-full test-slow test-next lint references clean
+.PHONY: run test test-full test-slow test-oldest test-next lint references clean
 
 run: .venv/.installed
 	$(BIN)/jaxir run "$$PROMPT"
@@ -27,13 +30,18 @@ test: .venv/.dev $(if $(REFERENCES),references)
 # LLAMA_CPP=FOLDER, a checkout built in FOLDER/build, adds the comparisons with llama.cpp.
 test-full: REFERENCES := 1
 test-full: QUICK_XLA :=
-test-full: references test test-slow test-next
+test-full: references test test-slow test-oldest test-next
 
 test-slow: .venv/.dev references
 	JAXIR_TEST_REFERENCES=1 $(TEST_ENV) $(BIN)/pytest $(PYTEST_OPTIONS) -m slow
 
+test-oldest: .venv-oldest/.installed
+	$(TEST_ENV) .venv-oldest/bin/pytest $(PYTEST_OPTIONS)
+
+# Only this environment has CUDA's compilers, so the slow tests named for GPUs run here too.
 test-next: .venv-next/.installed
-	$(TEST_ENV) .venv-next/bin/pytest $(PYTEST_OPTIONS)
+	JAX_PLATFORMS=cpu $(TEST_ENV) .venv-next/bin/pytest $(PYTEST_OPTIONS)
+	JAX_PLATFORMS=cpu $(TEST_ENV) .venv-next/bin/pytest $(PYTEST_OPTIONS) -m slow -k "gpu or cuda"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -44,7 +52,7 @@ lint: .venv/.dev
 references: .venv/.references
 
 clean:
-	rm -rf .venv .venv-next build dist
+	rm -rf .venv .venv-oldest .venv-next build dist
 
 .venv/.installed: pyproject.toml $(KERNELS)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -64,7 +72,14 @@ clean:
 		rwkv rwkv-x==0.2.7 onnxruntime scikit-image sentence-transformers
 	touch $@
 
+.venv-oldest/.installed: pyproject.toml $(KERNELS)
+	test -x .venv-oldest/bin/python || $(PYTHON_OLDEST) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet "pip>=25.2"
+	.venv-oldest/bin/pip install --quiet --no-compile --editable ".[dev]" jax==0.10.0 flax==0.12.6
+	touch $@
+
 .venv-next/.installed: pyproject.toml $(KERNELS)
 	test -x .venv-next/bin/python || $(PYTHON_NEXT) -m venv .venv-next
-	.venv-next/bin/pip install --quiet --editable ".[dev]" "jax>=0.11"
+	.venv-next/bin/pip install --quiet "pip>=25.2"
+	.venv-next/bin/pip install --quiet --no-compile --upgrade --editable ".[$(NEXT_EXTRAS)]" "jax>=0.12" flax
 	touch $@

@@ -1,7 +1,6 @@
 import jax
 import pytest
 from hypothesis import settings
-from jaxtyping import install_import_hook
 
 from tests.support import shapes
 
@@ -11,7 +10,7 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-with install_import_hook("jaxir.ops", f"{shapes.__name__}.check_functions"):
+with shapes.checked("jaxir.ops"):
     import jaxir
     from jaxir.ops import native
 
