@@ -8,8 +8,10 @@ import socket
 import sys
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
+import psutil
 import uvicorn
 
 from jaxir.api.llm import LLM
@@ -75,6 +77,9 @@ def run(
         server.run([listener])
     if failures:
         raise failures[0]
+    for child in psutil.Process().children():  # a busy one would finish its schema first
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
     os._exit(0)  # the engine's thread may be inside XLA, which cannot be interrupted or outlived
 
 

@@ -49,7 +49,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         tree = self.parse(source)
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, _TURNS, [], [], None, None, lineno=loop.lineno)
-        return self.from_string(tree.set_environment(self))
+        tree.set_environment(self)
+        return self.from_string(tree)
 
     def getattr(self, value: Any, attribute: str) -> Any:
         self._spend(1)
