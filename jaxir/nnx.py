@@ -23,8 +23,8 @@ class LanguageModel(nnx.Module):
         self, tokens: Int[ArrayLike, "batch rows"], **keywords: Any
     ) -> Float[Array, "batch n vocab"]:
         """As `jaxir.forward`."""
-        logits, state = forward(self.model.get_value(), self.state.get_value(), tokens, **keywords)
-        self.state.set_value(state)
+        logits, state = forward(self.model.get_value(), self.state.get_raw_value(), tokens, **keywords)
+        self.state.set_raw_value(state)  # not a copy, which would lack what a gradient needs
         return logits
 
     def decode(
@@ -32,7 +32,7 @@ class LanguageModel(nnx.Module):
     ) -> Int[Array, "batch steps"]:
         """As `jaxir.decode`."""
         tokens, state = decode(
-            self.model.get_value(), self.state.get_value(), last_tokens, key, steps, **sampling
+            self.model.get_value(), self.state.get_raw_value(), last_tokens, key, steps, **sampling
         )
-        self.state.set_value(state)
+        self.state.set_raw_value(state)
         return tokens

@@ -61,6 +61,15 @@ class Pool:
         scaled = slice(None if format in _CODE_BITS else 0)
         return Pool(keys, key_scales[:, scaled], values, value_scales[:, scaled], format)
 
+    def converted(self, format: str) -> "Pool":
+        """The same cells in another format. Those that came from that format keep their numbers."""
+        layers, pages = map(jnp.arange, self.keys.shape[:2])
+        k, v = (x[:, 0].swapaxes(2, 3) for x in jax.vmap(self.read, (0, None))(layers, pages[None]))
+        pool = Pool.holding(k, v, format)
+        if self.values.size:
+            return pool
+        return replace(pool, values=pool.values[:, :0, ..., :0], value_scales=self.value_scales)
+
     def write(
         self,
         layer: Index,

@@ -16,6 +16,7 @@ from jaxir.errors import JaxirError
 from jaxir.ops.grammar import Tables
 from jaxir.ops.sampling import Sampler
 from jaxir.trace.forward import DEAD_END, NON_FINITE, admit
+from jaxir.trace.gradients import through_cache
 from jaxir.trace.model import Model
 from jaxir.trace.state import State
 from jaxir.trace.step import run_head, run_trunk
@@ -64,15 +65,9 @@ def decode(
         grammar = bind_grammars(model, grammar if isinstance(grammar, list | tuple) else [grammar] * batch)
     if grammar is not None and len(grammar.base) != batch:
         raise JaxirError(f"there are {len(grammar.base)} grammars for {batch} sequences")
-    return _scan(
-        model,
-        state.without_tree(),
-        tokens.astype(jnp.int32).ravel(),
-        key,
-        _settings(model, sampling),
-        grammar,
-        steps,
-    )
+    operands = tokens.astype(jnp.int32).ravel(), key, _settings(model, sampling), grammar
+    run, definition = (partial(each, steps=steps) for each in (_donating_scan, _scan))
+    return through_cache(run, model, state, *operands, definition=definition)
 
 
 def _settings(model: Model, sampling: dict[str, Any]) -> Sampler:
@@ -84,7 +79,6 @@ def _settings(model: Model, sampling: dict[str, Any]) -> Sampler:
     return row._replace(**{name: jnp.asarray(sampling[name], getattr(row, name).dtype) for name in arrays})
 
 
-@partial(jax.jit, static_argnames="steps", donate_argnames="state", inline=True)
 def _scan(
     model: Model,
     state: State,
@@ -117,5 +111,9 @@ def _scan(
             state,
         ), drawn
 
-    (_, state), generated = jax.lax.scan(body, (tokens, state), length=steps)
+    (_, state), generated = jax.lax.scan(body, (tokens, state.without_tree()), length=steps)
     return generated.T, state
+
+
+# Not for differentiation, which reads the old state again on the way back.
+_donating_scan = jax.jit(_scan, static_argnames="steps", donate_argnames="state", inline=True)

@@ -12,6 +12,7 @@ from jaxir.errors import JaxirError
 from jaxir.ops import grammar
 from jaxir.ops import tree as trees
 from jaxir.ops.tree import Tree
+from jaxir.trace.gradients import is_differentiated, through_cache
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
 from jaxir.trace.state import Embedded, Rows, State, empty_pools, next_rows, table_width
@@ -29,16 +30,17 @@ def init_state(model: Model, batch: int = 1, ctx: int | None = None) -> State:
         raise JaxirError(
             f"a state needs a batch of 1 or more and a ctx of 1 to {plan.ctx}, not {batch} and {ctx}"
         )
-    pages = batch * table_width(plan, ctx)
+    pages, format = batch * table_width(plan, ctx), "f32" if is_differentiated(model) else model.kv_format
     return State(
         length=jnp.zeros(batch, jnp.int32),
         error=jnp.zeros(batch, jnp.int32),
         tokens=jnp.zeros((batch, ctx), jnp.int32),
         depths=jnp.zeros((batch, ctx), jnp.int32) if plan.routes_depth else None,
         table=jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1),
-        pools=empty_pools(plan, pages, model.kv_format),
+        pools=empty_pools(plan, pages, format),
         recurrent=initial_recurrent(model, batch),
         grammar=grammar.initial_state(batch),
+        witness=jnp.zeros(batch, jnp.float32) if plan.pools and format != "f32" else None,
     )
 
 
@@ -77,7 +79,6 @@ def forward(
     if last is not None and not 1 <= last <= tokens.shape[1]:
         raise JaxirError(f"last must be from 1 to the {tokens.shape[1]} rows given, not {last}")
     lengths = jnp.broadcast_to(jnp.asarray(tokens.shape[1] if lengths is None else lengths, jnp.int32), batch)
-    state = state.without_tree()
     if parents is not None:
         if last is not None:
             raise JaxirError("last cannot be used with parents: a tree has no last rows")
@@ -88,15 +89,13 @@ def forward(
             _parents(parents, tokens.shape, lengths),
             jnp.clip(lengths, 0, tokens.shape[1]),
         )
-        return _forward_tree(model, state, tree)
-    tokens = tokens.astype(jnp.int32)
+        return through_cache(_forward_tree, model, state, tree, definition=partial(_forward_tree, fixed=True))
+    tokens, vectors = tokens.astype(jnp.int32), None
     if embeddings is not None:
         vectors = jnp.asarray(embeddings, jnp.float32)
         if vectors.shape != (shape := (*tokens.shape, model.plan.embedding_width)):
             raise JaxirError(f"embeddings must have the shape {list(shape)}, not {list(vectors.shape)}")
-        state = replace(state, embedded=Embedded(vectors, tokens == -1, state.length))
-        tokens = jnp.where(tokens == -1, 0, tokens)
-    return _forward(model, state, tokens, lengths, last and int(last))
+    return through_cache(partial(_forward, last=last and int(last)), model, state, tokens, lengths, vectors)
 
 
 @partial(jax.jit, static_argnames="last", inline=True)
@@ -105,10 +104,14 @@ def _forward(
     state: State,
     tokens: Int[Array, "batch rows"],
     lengths: Int[Array, " batch"],
+    vectors: Float[Array, "batch rows width"] | None,
     last: int | None,
 ) -> tuple[Float[Array, "batch n vocab"], State]:
     batch, span = tokens.shape
-    lengths = jnp.clip(lengths, 0, span)
+    lengths, state = jnp.clip(lengths, 0, span), state.without_tree()
+    if vectors is not None:
+        state = replace(state, embedded=Embedded(vectors, tokens == -1, state.length))
+        tokens = jnp.where(tokens == -1, 0, tokens)
     rows, state = admit(model, state, tokens, lengths)
     restarted = jnp.where(rows.positions[:, :1] >= 0, grammar.initial_state(batch), state.grammar)
     hidden, state = run_trunk(model, replace(state, grammar=restarted), rows)
@@ -143,14 +146,17 @@ def check_parents(parents: Sequence[int]) -> None:
             )
 
 
-@partial(jax.jit, inline=True)
-def _forward_tree(model: Model, state: State, tree: Tree) -> tuple[Float[Array, "batch rows vocab"], State]:
+@partial(jax.jit, static_argnames="fixed", inline=True)
+def _forward_tree(
+    model: Model, state: State, tree: Tree, fixed: bool = False
+) -> tuple[Float[Array, "batch rows vocab"], State]:
     extent = state.length + trees.depths(tree).max(1) + 1
     error = jnp.where(
         trees.is_well_formed(tree), _errors(model, state, tree.tokens, tree.count, extent), BAD_TREE
     )
     tree = tree._replace(count=jnp.where(error == 0, tree.count, 0))
-    hidden, state = run_tree(model, open_tree(model, replace(state, error=state.error | error), tree))
+    state = open_tree(model, replace(state, error=state.error | error), tree)
+    hidden, state = run_tree(model, state, fixed=fixed)
     return run_head(model, hidden).reshape(*tree.tokens.shape, -1), state
 
 
@@ -166,17 +172,17 @@ def commit(model: Model, state: State, nodes: Int[ArrayLike, " batch"]) -> State
         raise JaxirError(
             f"nodes must be {len(state.length)} signed integers, not {nodes.dtype}{list(nodes.shape)}"
         )
-    return _commit(model, state, nodes.astype(jnp.int32))
+    return through_cache(_commit, model, state, nodes.astype(jnp.int32))[1]
 
 
 @partial(jax.jit, inline=True)
-def _commit(model: Model, state: State, nodes: Int[Array, " batch"]) -> State:
+def _commit(model: Model, state: State, nodes: Int[Array, " batch"]) -> tuple[None, State]:
     assert state.tree
     known = (nodes >= -1) & (nodes < state.tree.count)
     nodes = jnp.where(known, nodes, -1)
     restarted = jnp.where(nodes[:, None] >= 0, grammar.initial_state(len(nodes)), state.grammar)
     state = replace(state, error=state.error | jnp.where(known, 0, BAD_TREE), grammar=restarted)
-    return close_tree(model, state, nodes)
+    return None, close_tree(model, state, nodes)
 
 
 def admit(

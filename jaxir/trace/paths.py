@@ -27,7 +27,7 @@ class Paths(NamedTuple):
     nodes: Int[Array, "batch span"] | None
     """Each row's node, or None where the rows are the whole tree."""
     paths: Int[Array, "batch span nodes"]
-    needed: Int[Array, ""]
+    needed: Int[Array, ""] | int
     first: Int[Array, "batch span"]
     """The first path through each row, which gives it its result."""
     depth: Int[Array, "batch span"]

@@ -53,6 +53,8 @@ class State:
     tape: Tape = field(default_factory=dict)
     embedded: Embedded | None = None
     """Set for the length of a call."""
+    witness: Float[Array, " batch"] | None = None
+    """Beside pools that are not f32: zeros, which have a tangent whenever the pools ought to."""
 
     def with_tokens(self, rows: "Rows") -> "State":
         at = jnp.where(rows.positions < 0, self.tokens.shape[1], rows.positions)

@@ -28,11 +28,15 @@ def open_tree(model: Model, state: State, tree: Tree) -> State:
 
 
 def run_tree(
-    model: Model, state: State, nodes: Int[Array, "batch span"] | None = None
+    model: Model, state: State, nodes: Int[Array, "batch span"] | None = None, fixed: bool = False
 ) -> tuple[Hidden, State]:
-    """Run all of the open tree, or only `nodes` (-1 for padding), whose ancestors have been run."""
+    """Run all of the open tree, or only `nodes` (-1 for padding), whose ancestors have been run.
+
+    `fixed` runs as many paths as there could be, since reverse differentiation needs a loop of known length.
+    """
     assert state.tree
     paths = Paths.through(state.tree, nodes)
+    paths = paths._replace(needed=paths.depth.shape[1]) if fixed else paths
     rows = Rows(
         state.tree.tokens if nodes is None else trees.pick(state.tree.tokens, nodes),
         jnp.where(paths.depth >= 0, state.length[:, None] + paths.depth, -1),
