@@ -21,6 +21,7 @@ def choose_experts(
     """The experts for one row and their gates. `bias` sways the choice alone. Ties go to the lower index."""
     scores = jax.nn.sigmoid(logits) if routing.sigmoid else jax.nn.softmax(logits)
     merit = scores if bias is None else scores + bias
+    sound = (jnp.isfinite(logits) & ~jnp.isnan(merit)).all()  # or the fault could pass as an unchosen expert
     if routing.kept_groups < routing.groups:
         grouped = merit.reshape(routing.groups, -1)
         _, kept = jax.lax.top_k(
@@ -29,7 +30,7 @@ def choose_experts(
         is_kept = (jnp.arange(routing.groups)[:, None] == kept[None]).any(1, keepdims=True)
         merit = jnp.where(is_kept, grouped, -jnp.inf).ravel()
     _, experts = jax.lax.top_k(merit, routing.top_k)
-    gates = scores[experts]
+    gates = jnp.where(sound, scores[experts], jnp.nan)
     return experts, gates / gates.sum() if routing.renormalise else gates
 
 

@@ -1,8 +1,8 @@
 """Decides how much of a draft tree to keep. Node 0 is the root: a token that is certain, and has been run.
 
 Every way of verifying is one descent: draw a token at a node, and go on from the child that holds it.
-They differ in the draw, and each draw has exactly the target's distribution. Logits that are not finite
-give no token, and so end it.
+They differ in the draw, and each draw has exactly the target's distribution. Logits that hold a NaN or
+plus infinity give no token, and so end it.
 """
 
 from collections.abc import Callable

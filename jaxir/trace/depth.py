@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxir.ir import Document, Frozen, Node
 from jaxir.ops.rowwise import rowwise
+from jaxir.trace import expressions
 from jaxir.trace.frame import Frame, Rule, Value
 from jaxir.trace.plan import Step
 
@@ -71,6 +72,8 @@ def depth_route(
 def depth_merge(frame: Frame, step: Step, x: Value, entry: Value, depth: Value, gate: Value) -> Value:
     if step.node["gate"] == "score":
         x = jnp.where(frame.number(step.node["closes"]), entry + gate * (x - entry), x)
+    else:
+        x = expressions.keeping_nan(x, [gate])
     active, frame.choice = frame.live, jnp.where(frame.rows.positions >= 0, 0, -1).ravel()
     return jnp.where(active[:, None], x, entry)
 

@@ -1,7 +1,7 @@
 """Traces the bodies of `expr` and `recurrence` nodes."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,13 @@ _ROW_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "rowmean": lambda x: _row_sum(x) / x.shape[1],
     "rowmax": lambda x: jnp.take_along_axis(x, x.argmax(1, keepdims=True), 1),
 }
+
+
+def keeping_nan(result: Tensor, sources: Iterable[Tensor]) -> Tensor:
+    """The IR's selections drop a NaN, and so would hide a damaged weight behind plausible logits."""
+    for source in sources:
+        result = jnp.where(jnp.isnan(source), jnp.nan, result)
+    return result
 
 
 def evaluate_rows(

@@ -36,7 +36,8 @@ def experts(frame: Frame, step: Step, x: Value, routed: Value) -> Value:
     def expert(rows: Value, choice: Int[Array, " rows"]) -> Value:
         up = project(rows, "up", choice)
         halves = [project(rows, "gate", choice), up] if node["gate"] else jnp.split(up, 2, 1)
-        return project(expressions.evaluate_rows(parse_expr(node["expr"], 2), halves), "down", choice)
+        gated = expressions.evaluate_rows(parse_expr(node["expr"], 2), halves)
+        return project(expressions.keeping_nan(gated, halves), "down", choice)
 
     logits = project(routed, "router", frame.choice)
     routing = Routing(node["top_k"], sigmoid=False, renormalise=True)

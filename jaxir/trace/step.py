@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxir.trace import attention, basic, depth, extensions, mixtures, recurrent, sharding
+from jaxir.trace import attention, basic, depth, expressions, extensions, mixtures, recurrent, sharding
 from jaxir.trace.frame import Frame
 from jaxir.trace.model import Model
 from jaxir.trace.paths import over_paths
@@ -68,7 +68,7 @@ def run_head(model: Model, hidden: Hidden) -> Float[Array, "rows vocab"]:
 
 
 def run_steps(frame: Frame, steps: Iterable[Step], values: Values) -> Values:
-    values = dict(values)
+    values, made_by = dict(values), dict[str, str]()
     for index, step in enumerate(steps):
         rule, inputs = RULES[step.node.op], [values[name] for name in step.node.inputs]
         with jax.named_scope(step.node.op):
@@ -76,7 +76,11 @@ def run_steps(frame: Frame, steps: Iterable[Step], values: Values) -> Values:
                 results = over_paths(rule, frame, step, index, *inputs)
             else:
                 results = rule(frame, step, *inputs)
+        if step.node.op in ("relu", "expr"):
+            products = [values[name] for name in step.node.inputs if made_by.get(name) == "linear"]
+            results = expressions.keeping_nan(results, products)
         names = [name for each in (step, *step.siblings) for name in each.node.outputs]
+        made_by |= dict.fromkeys(names, step.node.op)
         values |= zip(names, results if isinstance(results, tuple) else (results,), strict=True)
     return values
 

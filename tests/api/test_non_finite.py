@@ -3,11 +3,16 @@
 The poisoned model is the tiny one but for a token that gives NaN, so the tiny one has the right answers.
 """
 
+import json
+
 import jax
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import jaxir
+from jaxir.cli import app
+from jaxir.evaluate.batch.job import run_job
 from jaxir.evaluate.perplexity import perplexity
 from jaxir.ops.tree import Tree
 from jaxir.ops.verify import verify_greedy, verify_sampled
@@ -15,6 +20,7 @@ from tests.reference import weights as reference_weights
 from tests.support import models
 from tests.support.hybrid import hybrid_document
 from tests.support.models import POISON, assert_close
+from tests.support.server import serving
 
 TEXT = "The same forty or so bytes begin each prompt"
 SHORT = {"max_tokens": 8, "ignore_eos": True, "banned_tokens": [POISON]}
@@ -191,3 +197,46 @@ def test_keys_or_values_too_large_for_the_cache_are_an_error(tmp_path, format, l
     with pytest.raises(jaxir.JaxirError, match=f"non-finite logits.*too large for the {format} cache"):
         jaxir.load(path, kv_format=format).logits([1, 2, 3])
     np.testing.assert_array_equal(jaxir.load(path, kv_format="bf16").logits([1, 2, 3]), expected)
+
+
+@pytest.mark.parametrize("command", [["run", "a~"], ["run", "--raw", "~"], ["perplexity", "TEXT", "--json"]])
+def test_a_command_prints_no_result_and_fails(poisoned_file, tmp_path, command):
+    (text := tmp_path / "text.txt").write_text("one ~ two")
+    arguments = [str(text) if each == "TEXT" else each for each in command]
+    result = CliRunner().invoke(app, [*arguments, "-m", str(poisoned_file)])
+    assert (result.exit_code, result.stdout.strip()) == (1, "")
+    assert "non-finite logits" in str(result.exception)
+
+
+def test_a_job_fails_those_rows_alone(tiny, poisoned, tmp_path):
+    rows = [{"prompt": "a~"}, {"prompt": "ab"}, {"context": "a", "choices": ["b", "~b"]}]
+    (source := tmp_path / "in.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    run_job(lambda: poisoned, source, target := tmp_path / "out.jsonl", {"max_tokens": 1})
+    answers = list(map(json.loads, target.read_text().splitlines()))
+    assert ["non-finite logits" in each.get("error", "") for each in answers] == [True, False, True]
+    assert answers[1]["text"] == tiny.generate("ab", max_tokens=1).text
+
+
+@pytest.mark.slow
+def test_the_harness_grades_nothing(poisoned):
+    from lm_eval.api.instance import Instance
+
+    from jaxir.evaluate.harness import JaxirLM
+
+    asked = {"loglikelihood": ("~", "a"), "loglikelihood_rolling": ("~a",), "generate_until": ("~", {})}
+    for kind, arguments in asked.items():
+        with failing():
+            getattr(JaxirLM(poisoned), kind)([Instance(kind, {}, arguments, 0)])
+
+
+@pytest.mark.slow
+def test_the_server_fails_that_request_and_goes_on(tiny, poisoned_file, tmp_path):
+    with serving(poisoned_file, tmp_path, "--max-batch", 1) as server:
+        for more in ({}, {"echo": True, "logprobs": 1}):
+            status, body, _ = server.call("/v1/completions", {"prompt": TEXT + "~ and", **more})
+            assert status == 400
+            assert "non-finite logits" in body["error"]["message"]
+        _, events, _ = server.call("/v1/completions", {"prompt": "~", "stream": True})
+        assert "non-finite logits" in events
+        _, body, _ = server.call("/v1/completions", {"prompt": TEXT, "max_tokens": 1, "temperature": 0})
+        assert body["choices"][0]["text"] == tiny.generate(TEXT, max_tokens=1).text

@@ -282,3 +282,10 @@ def test_the_manual(tmp_path):
 
 def test_a_forked_child_is_refused(speaker):
     assert_refused_in_a_fork(lambda: speaker.speak("Hello."), speaker.warm)
+
+
+def test_samples_that_are_not_finite_are_an_error(path):
+    voice = vits.Vits(read_graph(path), XLA)
+    voice.decoder = jax.tree.map(lambda weight: weight * 1e30, voice.decoder)
+    with pytest.raises(jaxir.JaxirError, match="non-finite samples"):
+        voice([1, 0, 2], 1.0, 0.5, 0.5, np.random.default_rng(0))

@@ -21,6 +21,7 @@ from tests.support.compilations import compilations
 from tests.support.data import reference
 from tests.support.forks import assert_refused_in_a_fork
 from tests.support.listeners import WINDOW, babble, encoded
+from tests.support.models import damaged
 
 
 @pytest.fixture(scope="module")
@@ -227,3 +228,11 @@ def test_the_command(ours, folder, tmp_path):
 
 def test_a_forked_child_is_refused(ours):
     assert_refused_in_a_fork(lambda: ours.transcribe(listeners.babble(1), 16000), ours.warm)
+
+
+def test_a_nan_logit_is_an_error_even_where_its_token_is_ruled_out(folder, theirs, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    with damaged(tmp_path) as tensors:
+        tensors["model.decoder.embed_tokens.weight"][-1, 0] = np.nan  # the latest time
+    with pytest.raises(JaxirError, match="non-finite logits"):
+        jaxir.load_transcriber(tmp_path, precision="exact").transcribe(babble(1.5), 16000, timestamps=False)

@@ -17,6 +17,7 @@ from jaxir.media.vision import seeing
 from jaxir.media.vision.tiling import Tiling
 from tests.support.compilations import compilations
 from tests.support.data import ROOT, hub_folder, reference
+from tests.support.models import damaged
 from tests.support.transformers_models import llama_cpp_convert
 from tests.support.vision import SMOLVLM, Reference, asking, blotches, data_url, write_tiny
 from tests.test_docs import run_page
@@ -262,3 +263,15 @@ def test_the_manual(tmp_path):
     )
     assert "cat" in printed.splitlines()[0]
     assert "(13, 64, 576) 3 4" in printed
+
+
+def test_a_damaged_encoder_fails_images_and_not_text(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    with damaged(tmp_path) as tensors:
+        tensors["model.vision_model.post_layernorm.weight"][0] = np.nan
+    llm, image = jaxir.load_describer(tmp_path, precision="exact"), np.zeros((9, 9, 3), np.uint8)
+    with pytest.raises(JaxirError, match="non-finite vectors"):
+        llm.encode_image(image)
+    with pytest.raises(JaxirError, match="non-finite logits"):
+        llm.describe(image, max_tokens=1)
+    assert llm.generate("a", max_tokens=1).tokens

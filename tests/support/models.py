@@ -7,6 +7,7 @@ from unittest import mock
 import gguf
 import numpy as np
 import pytest
+import safetensors.numpy
 from gguf import GGMLQuantizationType as Storage
 from tokenizers.pre_tokenizers import ByteLevel
 
@@ -112,6 +113,14 @@ def write_poisoned(path, token=POISON):
     embedding = gguf.quantize(tensors["token_embd.weight"], Storage.Q8_0)
     embedding[token, :2] = np.float16([np.nan]).view(np.uint8)  # the first block's scale
     return write(path, keys, tensors | {"token_embd.weight": embedding}, storages)
+
+
+@contextmanager
+def damaged(folder):
+    """The tensors of a folder's one safetensors file, which is then written again."""
+    tensors = safetensors.numpy.load_file(path := folder / "model.safetensors")
+    yield tensors
+    safetensors.numpy.save_file(tensors, path)
 
 
 def write_document(path, document, seed=0, metadata=None, weights=None):

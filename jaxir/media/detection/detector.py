@@ -8,13 +8,13 @@ from jaxtyping import Array, Float, Int, UInt8
 from jaxir.convert.sources import ModelSource
 from jaxir.convert.tasks import DETECT
 from jaxir.engine.checks import check_number
-from jaxir.errors import JaxirError
 from jaxir.extras import from_extra
 from jaxir.host import check_not_forked
 from jaxir.media.detection.detr import Detr
 from jaxir.media.detection.preparation import read_preparation
 from jaxir.media.detection.results import THRESHOLD, Box, Detection
 from jaxir.media.images import ImageSource, open_image
+from jaxir.media.outputs import check_finite
 from jaxir.media.sources import open_folder
 from jaxir.ops.backend import Backend
 from jaxir.ops.conv2d import Grid
@@ -40,8 +40,7 @@ class Detector:
         check_number("threshold", threshold, 0, 1)
         upright = open_image(image)
         probabilities, boxes = self._run(self._preparation.pixels(upright))
-        if not (np.isfinite(probabilities).all() and np.isfinite(boxes).all()):
-            raise JaxirError(f"{self._path} gives results that are not numbers; its weights may be corrupt")
+        check_finite(self._path, "scores or boxes", probabilities, boxes)
         scores, centres, sizes = probabilities.max(1).tolist(), boxes[:, :2], boxes[:, 2:]
         corners = np.hstack([centres - sizes / 2, centres + sizes / 2]) * np.tile(upright.size, 2)
         found = [

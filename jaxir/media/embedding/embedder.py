@@ -14,6 +14,7 @@ from jaxir.host import check_not_forked
 from jaxir.media.embedding.batches import all_shapes, plan_batches
 from jaxir.media.embedding.results import Embeddings
 from jaxir.media.embedding.texts import Reader, Text, Tokens, checked_texts
+from jaxir.media.outputs import check_finite
 from jaxir.progress import track
 from jaxir.text import Tokenizer
 
@@ -78,8 +79,7 @@ class Embedder:
                 raise JaxirError(f"{name} must be True or False, not {value!r}")
         read = self._read(checked_texts(texts), truncate)
         vectors = self._pooled([each.ids for each in read])
-        if not np.isfinite(vectors).all():
-            raise JaxirError("the model gave numbers that are not finite, so its weights may be corrupt")
+        check_finite("the model", "vectors", vectors)
         return Embeddings(
             unit_vectors(vectors) if normalize else vectors,
             tuple(len(each.ids) for each in read),

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32, Int
 
 from jaxir.errors import JaxirError
+from jaxir.media.outputs import check_finite
 from jaxir.media.speak.convolution import Live, Rows
 from jaxir.media.speak.decoder import Decoder
 from jaxir.media.speak.durations import DurationPredictor
@@ -64,7 +65,9 @@ class Vits(nnx.Module):
         mean, deviation = (np.repeat(each, frames.astype(int), 0) for each in (mean, deviation))
         z = mean + random.standard_normal(mean.shape, np.float32) * deviation * np.float32(frame_noise)
         z = _in_windows(self.flow, z, FLOW_WINDOW)[: len(z)]
-        return _in_windows(self.decoder, z, DECODER_WINDOW)[: len(z) * self.decoder.hop]
+        samples = _in_windows(self.decoder, z, DECODER_WINDOW)[: len(z) * self.decoder.hop]
+        check_finite(self.path, "samples", samples)
+        return samples
 
     def warm(self) -> None:
         for size in BUCKETS:

@@ -10,6 +10,7 @@ from jaxir.engine.checks import check_integer, float_rows
 from jaxir.engine.inserts import Embeddings, Vectors
 from jaxir.errors import JaxirError
 from jaxir.media.images import ImageSource
+from jaxir.media.outputs import check_finite
 from jaxir.media.vision.pictures import EncodedImage, Picture
 from jaxir.media.vision.tiling import Grid, Tiling
 from jaxir.media.vision.tower import Tower, encode_tile
@@ -34,6 +35,7 @@ class Vision:
     def encode(self, source: ImageSource) -> EncodedImage:
         image, size = self.open(source)
         vectors = np.stack([self._encode(tile) for tile in self.tiling.cut(image, size)])
+        check_finite("the image encoder", "vectors", vectors)
         return EncodedImage(vectors, *self.tiling.grid(size))
 
     def picture(self, source: "ImageSource | EncodedImage") -> Picture:

@@ -33,7 +33,7 @@ class Written(NamedTuple):
     length: Int[Array, ""]
     """With the opening, and with the end token if it came."""
     logprob: Float[Array, ""]
-    """The sum over the tokens that were drawn."""
+    """The sum over the tokens that were drawn, or NaN if any logit was not finite."""
 
 
 spectrogram = jax.jit(log_mel, static_argnames="bands")
@@ -77,7 +77,9 @@ def write(
     def step(carry: tuple[Written, Pool]) -> tuple[Written, Pool]:
         (tokens, length, logprob), cache = carry
         hidden, cache = writer(tokens[length - 1][None], (length - 1)[None], cache, memory)
-        logits = writer.head(hidden)[0] + sampler.bias[0]
+        (logits,) = writer.head(hidden)
+        logprob = jnp.where(jnp.isfinite(logits).all(), logprob, jnp.nan)
+        logits += sampler.bias[0]
         logits += jnp.where(length == opening, _ruled_out(markers.never_first, writer.vocab), 0)
         allowed = _by_timestamps(logits, markers, tokens, opening, length) | ~timed
         logits = jnp.where(allowed, logits, -jnp.inf)

@@ -14,6 +14,7 @@ from jaxir.convert.tasks import TRANSCRIBE
 from jaxir.engine.checks import as_flag, check_number, generator
 from jaxir.errors import JaxirError
 from jaxir.host import check_not_forked
+from jaxir.media.outputs import check_finite
 from jaxir.media.recordings import RATE, AudioSource, Samples, open_recording
 from jaxir.media.sources import open_folder
 from jaxir.media.whisper.markers import read_markers
@@ -178,7 +179,6 @@ class Transcriber:
         draws = np.float32(task.temperature), task.random.integers(2**32, size=2, dtype=np.uint32)
         written = write(self._model, self._markers, heard.memory, padded, np.int32(len(opening)), *draws)
         tokens, length, logprob = jax.device_get(written)
-        if np.isnan(logprob):
-            raise JaxirError(f"{self._path} gives results that are not numbers; its weights may be corrupt")
+        check_finite(self._path, "logits", logprob, heard.no_speech)
         drawn = tokens[len(opening) : length].tolist()
         return [token for token in drawn if token != self._markers.end], float(logprob) / max(len(drawn), 1)
