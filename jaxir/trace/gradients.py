@@ -66,6 +66,7 @@ def _on_copy(
 ) -> tuple[Result, State, Pools]:
     result, after = run(model, replace(state, pools=copy or _in_f32(state.pools)), *operands)
     copy = after.pools
+    assert after.witness is not None
     pools = {name: jax.lax.stop_gradient(copy[name]).converted(state.pools[name].format) for name in copy}
     witness = sum((0 * array.ravel()[0] for array in jax.tree.leaves(copy) if array.size), after.witness)
     return result, replace(after, pools=pools, witness=witness), copy
