@@ -75,7 +75,7 @@ clean:
 .venv-oldest/.installed: pyproject.toml $(KERNELS)
 	test -x .venv-oldest/bin/python || $(PYTHON_OLDEST) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet "pip>=25.2"
-	.venv-oldest/bin/pip install --quiet --no-compile --editable ".[dev]" jax==0.10.0 flax==0.12.6
+	.venv-oldest/bin/pip install --quiet --no-compile --editable ".[dev]" jax==0.10.0
 	touch $@
 
 .venv-next/.installed: pyproject.toml $(KERNELS)

@@ -174,7 +174,8 @@ def _frames(packets: Iterable[Any], name: str) -> Iterator[Any]:
 
 def _silence_for(packet: Any) -> Iterator[Any]:
     """So that what follows keeps its times."""
-    seconds, rate = min((packet.duration or 0) * (packet.time_base or 0), 1), packet.stream.sample_rate
+    seconds = min((packet.duration or 0) * (packet.time_base or 0), 1)
+    rate = packet.stream.codec_context.sample_rate
     if count := round(seconds * rate):
         samples = np.zeros((1, count), np.float32)
         frame = from_extra("av", "media").AudioFrame.from_ndarray(samples, "flt", "mono")

@@ -66,7 +66,8 @@ def test_files_as_people_save_them(read, form, encoding, newline):
 
 def test_a_bad_line_spoils_only_itself(read, monkeypatch):
     monkeypatch.setattr(json_rows, "MAX_CHARACTERS", 30_000)
-    bad = ['{"prompt": "a', "[1]", '{"a":' * 300 + "1" + "}" * 300, "[" * 20_000, "x" * 70_000, '{"a": "é"}']
+    deep = ['{"a":' + "[" * depth + "]" * depth + "}" for depth in (300, 14_000)]
+    bad = ['{"prompt": "a', "[1]", *deep, "x" * 70_000, '{"a": "é"}']
     rows = read("\n\n".join(['{"prompt": "a"}', *bad, '{"prompt": "z", "top_k": NaN}']), "cp1252")
     causes = ["not valid JSON", "a JSON object", "200 deep", "200 deep", "30,000 characters", "as UTF-8"]
     assert all(cause in row.problem for cause, row in zip(causes, rows[1:-1], strict=True))
