@@ -49,7 +49,7 @@ _CHUNK_VALUES = 2**20
 
 
 def to_gguf(
-    source: ModelSource,
+    source: ModelSource | Checkpoint,
     output: str | os.PathLike[str],
     *,
     type: str = "q8_0",
@@ -64,7 +64,7 @@ def to_gguf(
     if str(type).lower() not in TYPES:
         raise JaxirError(f"the type {type!r} cannot be written; these can: {', '.join(TYPES)}")
     storage, file_type = TYPES[type.lower()]
-    checkpoint = open_checkpoint(source)
+    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
     check_outputs([path := as_path("output", output)], model_files(checkpoint.path, ir))
     plan = plan_for(checkpoint, ir)
     packed_bytes(loadable(checkpoint.tensors), plan)

@@ -1,20 +1,20 @@
 """Downloads models from the Hugging Face hub."""
 
-import hashlib
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from jaxir import host
-from jaxir.convert.gguf_writer import TYPES, to_gguf
+from jaxir.convert import hub_cache
+from jaxir.convert.gguf_writer import TYPES
 from jaxir.convert.hf_reader import ADAPTER, INDEX, WEIGHTS, read_config, shard_names
 from jaxir.convert.hub_files import choose_gguf, choose_voice, gguf_models
 from jaxir.convert.hub_names import HubName
 from jaxir.convert.projectors import choose_projector
 from jaxir.convert.tasks import task_of
-from jaxir.errors import JaxirError
+from jaxir.errors import JaxirError, JaxirWarning
 
 _SETTINGS = (
     *("*.json", "*.jinja", "merges.txt", "vocab.txt", "rwkv_vocab*.txt", "tokenizer.model"),
@@ -22,13 +22,20 @@ _SETTINGS = (
 )
 
 
+class _UnavailableError(JaxirError):
+    """Neither the hub nor its cache has the files."""
+
+
 def download(name: HubName, weights: bool, check: Callable[[Path], object] = read_config) -> Path:
     """The repository's safetensors, or with a tag its GGUF of that type, which is made if there is none.
 
     `check` sees the folder of settings before any safetensors are fetched.
     """
-    if (tag := name.tag) and tag.lower() in TYPES and (converted := _converted(name, tag)).exists():
-        return converted
+    if (tag := name.tag) and tag.lower() in TYPES:
+        if (converted := hub_cache.conversion(name, tag)).exists():
+            return converted
+        if older := hub_cache.older_conversions(name, tag):
+            return _renew(name, older[-1], weights, check)
     files = _list_files(name)
     if voice := choose_voice(name.repository, files, tag):
         return _fetch(name, [voice, f"{voice}.json"]) / voice
@@ -38,14 +45,7 @@ def download(name: HubName, weights: bool, check: Callable[[Path], object] = rea
         return _fetch(name, [*parts, sidecar] if sidecar in files else parts) / parts[0]
     if not has_safetensors or (tag and tag.lower() not in TYPES):
         raise _nothing_to_load(name, files, has_safetensors)
-    folder = _fetch_settings(name, files)
-    if weights:
-        _fetch_weights(name, files, folder, check)
-    if not (tag and weights) or task_of(folder):  # other kinds of model are converted as they load
-        return folder
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "llama.cpp will not run")  # this copy is only for jaxir
-        return to_gguf(folder, _converted(name, tag), type=tag)
+    return _from_safetensors(name, name.revision, files, weights, check)
 
 
 def download_projector(name: HubName) -> Path:
@@ -59,11 +59,26 @@ def download_projector(name: HubName) -> Path:
     return folder
 
 
-def _converted(name: HubName, tag: str) -> Path:
-    model = name.repository.replace("/", "--")
-    if name.revision or name.folder:
-        model += "@" + hashlib.sha256(ascii((name.revision, name.folder)).encode()).hexdigest()[:16]
-    return host.cache_folder() / "models" / f"{model}.{tag.upper()}.gguf"
+def _from_safetensors(
+    name: HubName, revision: str | None, files: Sequence[str], weights: bool, check: Callable[[Path], object]
+) -> Path:
+    folder = _fetch_settings(source := name._replace(revision=revision), files)
+    if weights:
+        _fetch_weights(source, files, folder, check)
+    if not (name.tag and weights) or task_of(folder):  # other kinds of model are converted as they load
+        return folder
+    return hub_cache.convert(folder, name, name.tag)
+
+
+def _renew(name: HubName, older: Path, weights: bool, check: Callable[[Path], object]) -> Path:
+    """From the commit that was downloaded, if that is known, so that the weights stay the same."""
+    revision = snapshot.name if (snapshot := _cached_snapshot(name)).is_dir() else name.revision
+    with suppress(_UnavailableError):
+        if WEIGHTS in (files := _list_files(name._replace(revision=revision))) or INDEX in files:
+            return _from_safetensors(name, revision, files, weights, check)
+    message = f"{older} is an older jaxir's conversion; it is made again once the hub gives {name.repository}"
+    warnings.warn(message, JaxirWarning, stacklevel=2)
+    return older
 
 
 def _nothing_to_load(name: HubName, files: Sequence[str], has_safetensors: bool) -> JaxirError:
@@ -151,7 +166,7 @@ def _revision(name: HubName) -> dict[str, Any]:
 
 def _failure(name: HubName, error: Exception) -> JaxirError:
     cause = str(error).strip().partition("\n")[0] or type(error).__name__
-    return JaxirError(
+    return _UnavailableError(
         f"{name.repository}{f'@{name.revision}' if name.revision else ''} is not a file or folder, and the "
         f"Hugging Face hub did not give it: {cause} (a private or gated model needs `hf auth login`)"
     )

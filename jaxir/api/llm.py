@@ -55,7 +55,7 @@ class LLM:
         """Whether the context that was configured fits in memory, and which does."""
         self._scheduler = Scheduler(runner, drafts or Defaults())
         self._prompts = Prompts(runner, vision)
-        self._fingerprint = cache(partial(session_file.fingerprint, runner.model, stored))
+        self._fingerprints = cache(partial(session_file.fingerprints, runner.model, stored))
         self._sources = sources
 
     def __repr__(self) -> str:
@@ -208,7 +208,7 @@ class LLM:
         """
         check_not_forked()
         return Session(
-            self._scheduler, self._prompts, self._fingerprint, self._sources, as_flag("evict", evict)
+            self._scheduler, self._prompts, self._fingerprints, self._sources, as_flag("evict", evict)
         )
 
     def _options(self, keywords: Mapping[str, Any]) -> Options:

@@ -35,14 +35,14 @@ class Session:
         self,
         scheduler: Scheduler,
         prompts: Prompts,
-        fingerprint: Callable[[], str],
+        fingerprints: Callable[[], list[str]],
         sources: Sequence[Path],
         evict: bool,
     ) -> None:
         self._scheduler = scheduler
         self._runner = scheduler.runner
         self._prompts = prompts
-        self._fingerprint = fingerprint
+        self._fingerprints = fingerprints
         self._sources = sources
         self._context = self._runner.context(evict)
 
@@ -131,18 +131,20 @@ class Session:
 
     def fork(self) -> "Session":
         """An independent copy."""
-        copy = Session(self._scheduler, self._prompts, self._fingerprint, self._sources, self._context.evicts)
+        copy = Session(
+            self._scheduler, self._prompts, self._fingerprints, self._sources, self._context.evicts
+        )
         copy.restore(self.snapshot())
         return copy
 
     def save(self, path: str | os.PathLike[str]) -> None:
         check_outputs([path := as_path("path", path)], model_files(*self._sources))
-        session_file.save(path, self.snapshot(), self._fingerprint())
+        session_file.save(path, self.snapshot(), self._fingerprints()[0])
 
     def load(self, path: str | os.PathLike[str]) -> Self:
         """Become the session that was saved there, which must be of the same weights and graph."""
         check_not_forked()
-        self.restore(session_file.load(as_path("path", path), self._runner, self._fingerprint()))
+        self.restore(session_file.load(as_path("path", path), self._runner, self._fingerprints()))
         return self
 
     def _current(self) -> Context:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -56,11 +56,11 @@ def save(path: Path, snapshot: Snapshot, fingerprint: str) -> None:
         temporary.write_bytes(safetensors.numpy.save(arrays, metadata))
 
 
-def load(path: Path, runner: Runner, fingerprint: str) -> Snapshot:
+def load(path: Path, runner: Runner, fingerprints: Sequence[str]) -> Snapshot:
     try:
         with safetensors.safe_open(path, "np") as file:
             metadata = file.metadata() or {}
-            _check_header(path, metadata, fingerprint)
+            _check_header(path, metadata, fingerprints)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  # not iterable
     except FileNotFoundError:
         raise JaxirError(f"there is no file {path}") from None
@@ -76,20 +76,20 @@ def load(path: Path, runner: Runner, fingerprint: str) -> Snapshot:
         raise JaxirError(f"{path} is damaged: its contents do not match its checksum")
     runner.check_fits(len(ids), f"the session in {path}")
     cache = None
-    if metadata.get("cache") == _cache_kind(runner.model):
+    if metadata["model"] == fingerprints[0] and metadata.get("cache") == _cache_kind(runner.model):
         with suppress(LookupError, ValueError):
             cache = _read_cache(arrays, runner)
     return Snapshot(runner, ids, cache)
 
 
-def _check_header(path: Path, metadata: Mapping[str, str], fingerprint: str) -> None:
+def _check_header(path: Path, metadata: Mapping[str, str], fingerprints: Sequence[str]) -> None:
     if metadata.get("format") != FORMAT:
         raise JaxirError(f"{path} is not a saved session")
     if metadata.get("version") != str(VERSION):
         raise JaxirError(
             f"{path} has the format version {metadata.get('version')}, which needs a later jaxir"
         )
-    if metadata.get("model") != fingerprint:
+    if metadata.get("model") not in fingerprints:
         raise JaxirError(f"{path} was saved with another model: the weights or the document differ")
 
 
@@ -120,9 +120,10 @@ def _checksum(arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def fingerprint(model: Model, stored: Checkpoint | None = None) -> str:
-    """Identifies the graph and the weights' values, whatever their layout, device or file.
+def fingerprints(model: Model, stored: Checkpoint | None = None) -> list[str]:
+    """The first identifies the graph and the weights' values, whatever their layout, device or file.
 
+    Any others are those of the conversions that the model's file replaced.
     A model that was widened unasked is the same model, and goes by the values that are `stored`.
     """
     sums: dict[str, Any] = {}
@@ -136,8 +137,10 @@ def fingerprint(model: Model, stored: Checkpoint | None = None) -> str:
                 sums[f"matrix {tensor}"] = [int(part) for part in parts]
             else:
                 sums[f"array {tensor}"] = hashlib.sha256(np.asarray(model.arrays[name])[member]).hexdigest()
-    graph = {key: model.plan.document.json[key] for key in ("model", "embed", "block", "head")}
-    return hashlib.sha256(json.dumps([without_prose(graph), sums], sort_keys=True).encode()).hexdigest()
+    documents = [model.plan.document.json, *(document for document, _ in model.lexicon.replaced)]
+    graphs = ({key: each.get(key) for key in ("model", "embed", "block", "head")} for each in documents)
+    texts = (json.dumps([without_prose(graph), sums], sort_keys=True) for graph in graphs)
+    return [hashlib.sha256(text.encode()).hexdigest() for text in texts]
 
 
 def _as_stored(stored: Checkpoint, tensor: str, loaded: Stack, member: int) -> Stack:

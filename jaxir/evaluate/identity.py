@@ -8,7 +8,14 @@ from jaxir.api.llm import LLM
 
 def model_digest(llm: LLM) -> str:
     """Of the graph, the weights, the tokenizer and the chat template, wherever their file is."""
-    return hashlib.sha256(llm._fingerprint().encode() + llm.model.lexicon._identity).hexdigest()
+    return model_digests(llm)[0]
+
+
+def model_digests(llm: LLM) -> list[str]:
+    """Its own, and then those of the conversions that its file replaced."""
+    lexicons = [llm.model.lexicon._identity, *(identity for _, identity in llm.model.lexicon.replaced)]
+    pairs = zip(llm._fingerprints(), lexicons, strict=True)
+    return [hashlib.sha256(fingerprint.encode() + lexicon).hexdigest() for fingerprint, lexicon in pairs]
 
 
 def arithmetic(llm: LLM) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Everything about a model's tokens, each part built when it is first needed."""
 
 import hashlib
+import json
 import warnings
 from collections.abc import Mapping
 from functools import cached_property
@@ -17,6 +18,8 @@ from jaxir.text.state_tokens import StateTokens
 from jaxir.text.tokenizer import Tokenizer
 from jaxir.text.vocabulary import PREFIX, SUPPRESSED_KEY
 from jaxir.text.vocabulary import Vocabulary as TokenList
+
+REPLACED_KEY = "jaxir.replaced_conversions"
 
 
 class Lexicon:
@@ -37,6 +40,15 @@ class Lexicon:
         keys = sorted(key for key in self._metadata if "token" in key or "chat_template" in key)
         values = [v.tobytes() if isinstance(v := self._metadata[key], np.ndarray) else v for key in keys]
         return hashlib.sha256(ascii([self._size, keys, values]).encode()).digest()
+
+    @cached_property
+    def replaced(self) -> list[tuple[dict[str, Any], bytes]]:
+        """The document and the identity that each earlier conversion of the same weights had."""
+        try:
+            records = [json.loads(record) for record in self._metadata.get(REPLACED_KEY, ())]
+            return [(dict(record["document"]), bytes.fromhex(record["lexicon"])) for record in records]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise JaxirError(f"the model's {REPLACED_KEY} is damaged") from None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 
 import jaxir
-from jaxir import JaxirError
+from jaxir import JaxirError, host
+from jaxir.convert import to_gguf
 from jaxir.convert.hub_files import choose_gguf
 from jaxir.convert.hub_names import HubName, parse_hub_name
 from jaxir.convert.sources import locate, open_checkpoint
+from jaxir.evaluate.batch.job import run_job
 from tests.convert.test_hf_reader import INDEX, WEIGHTS, edit_config
 from tests.support import models
 from tests.support.embedders import save_encoder
@@ -182,6 +185,48 @@ def test_each_revision_is_its_own_model_converted_or_offline(hub, folder):
     for absent in ("org/other", "org/name@v3"):
         with pytest.raises(JaxirError, match=f"{absent} is not a file or folder.*404"):
             jaxir.load(absent)
+
+
+@pytest.fixture
+def older(hub, folder):
+    """As the first converter left it, which overlooked two of these settings."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    path = host.cache_folder() / "models" / "org--name.F32.gguf"
+    to_gguf(edit_config(folder, rope_scaling=yarn), path, type="f32")
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [7]}')
+    hub.publish(edit_config(folder, rope_scaling=yarn | {"attn_factor": 0.5}))
+    return path
+
+
+def test_an_older_conversion_is_made_again_and_its_session_and_job_go_on(hub, folder, older, tmp_path):
+    rows, answers, saved = tmp_path / "rows.jsonl", tmp_path / "answers.jsonl", tmp_path / "session"
+    rows.write_text('{"context": [1, 2], "continuation": [3]}\n' * 2)
+    load = partial(jaxir.load, precision="exact")
+    (session := (before := load(older)).session()).forward([1, 2, 3])
+    session.save(saved)
+    run_job(lambda: before, rows, answers, {})
+    first, _ = answers.read_text().splitlines(keepends=True)
+    answers.write_text(first)
+
+    llm = load("org/name:F32")
+    assert [path.name for path in older.parent.iterdir()] == [locate("org/name:F32").name] != [older.name]
+    assert 7 in llm.model.lexicon.suppressed_ids
+    right = load(folder).logits([1, 2, 3, 4])[-1:]
+    assert np.abs(before.logits([1, 2, 3, 4])[-1:] - right).max() > 0.1
+    models.assert_close(llm.session().load(saved).forward([4]), right)
+    assert run_job(lambda: llm, rows, answers, {}).rows == 2
+    assert answers.read_text().startswith(first)
+
+
+def test_an_older_conversion_is_made_again_offline_or_else_serves(hub, older):
+    hub.is_down = True
+    with pytest.warns(jaxir.JaxirWarning, match="is an older jaxir's conversion"):
+        assert locate("org/name:F32") == older
+    hub.is_down = False
+    locate("org/name")
+    hub.is_down = True
+    assert locate("org/name:F32").exists()
+    assert not older.exists()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import sys
 import tracemalloc
 
 import numpy as np
@@ -274,7 +275,7 @@ def test_it_harms_no_file(job):
     assert job.target.read_bytes() == edited
 
 
-@pytest.mark.parametrize("text", ["precious", "precious\n", '{"id": "a", "prompt": "one"}\n', "a copy"])
+@pytest.mark.parametrize("text", ["", "precious", "precious\n", '{"id": "a", "prompt": "one"}\n', "a copy"])
 def test_it_harms_no_side_file_that_it_did_not_write(job, text):
     manifest, retry = (job.target.with_name(f"out.jsonl.{each}") for each in ("manifest", "retry"))
     manifest.write_text(text)
@@ -289,6 +290,17 @@ def test_it_harms_no_side_file_that_it_did_not_write(job, text):
         job(retry_errors=True)
     job(MIXED[:1], overwrite=True)
     assert retry.read_text() == text
+
+
+def test_a_retry_that_was_killed_before_its_first_line_goes_on(job, monkeypatch):
+    before = job(MIXED[2::-2])
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "append", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            job(retry_errors=True)
+    (retry := job.target.with_name("out.jsonl.retry")).touch()  # which only a kill leaves
+    assert job(retry_errors=True) == before
+    assert not retry.exists()
 
 
 def test_a_retry_runs_only_the_failures_and_may_cure_them(job, ran, monkeypatch):

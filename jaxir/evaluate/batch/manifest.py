@@ -24,6 +24,8 @@ class Manifest:
     settings: Json
     answered: str | None = None
     """Once the job has finished, a digest of the rows that did not fail."""
+    retrying: bool = False
+    """Whether a retry has begun, since its file cannot show whose it is while it is empty."""
 
     @staticmethod
     def read(path: Path) -> "Manifest":
@@ -33,7 +35,9 @@ class Manifest:
                 raise JaxirError(
                     f"{path} has the format version {stored['version']}, which needs a later jaxir"
                 )
-            manifest = Manifest(**{each.name: stored[each.name] for each in fields(Manifest)})
+            manifest = Manifest(
+                **{each.name: stored[each.name] for each in fields(Manifest) if each.name in stored}
+            )
             if stored["format"] == FORMAT and isinstance(manifest.settings, dict):
                 return manifest
         except (ValueError, LookupError, TypeError, RecursionError):

@@ -43,14 +43,22 @@ class Storage:
             and target.stat().st_size > 0
             and not _beside(self._retry, "manifest").exists()  # which makes it another job's output
             and output.is_retry_of(target, self._retry)
+            and (self._stored.retrying or self._retry.stat().st_size > 0)
         )
 
-    def resume(self, manifest: Manifest, retry_errors: bool) -> tuple[int, int, list[int]]:
-        """How many rows are written, how many were ever run, and the numbers of those to run again."""
+    def resume(
+        self, manifest: Manifest, replaced: list[str], retry_errors: bool
+    ) -> tuple[int, int, list[int]]:
+        """How many rows are written, how many were ever run, and the numbers of those to run again.
+
+        `replaced` has the digests that the model went by before it was converted again.
+        """
         if not (before := self._stored if self.resumes else None):
             found = Tally()
             self._output.truncate(0)
         else:
+            if before.model in replaced:
+                before = replace(before, model=manifest.model)
             found = output.tally(self._rows, self._target)
             changes = before.changes(manifest, found.answered if retry_errors else None) or self._new_image()
             if changes:
@@ -59,14 +67,16 @@ class Storage:
                     "Write to another file, or start again with --overwrite"
                 )
             self._drop_tail(self._output, found)
-        if not before or replace(before, answered=None) != manifest:
+        begun = replace(manifest, answered=before.answered if before else None)
+        if not before or replace(before, retrying=False) != begun:
             if self._owns_retry:
                 self._retry.unlink()
-            replace(manifest, answered=before.answered if before else None).write(self._manifest)
+            begun.write(self._manifest)
         if not (retry_errors and found.failed):
             return found.rows, found.rows, []
         if os.path.lexists(self._retry) and not self._owns_retry:
             raise JaxirError(f"a retry needs the name {self._retry}, which another file has; move that one")
+        replace(begun, retrying=True).write(self._manifest)
         self._journal = self._stack.enter_context(Journal(self._retry))
         self._drop_tail(self._journal, retried := output.tally(self._rows, self._retry))
         earlier = islice(enumerate(output.read_answers(self._target), 1), retried.rows, None)
