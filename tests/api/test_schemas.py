@@ -70,7 +70,8 @@ def test_pydantic_classes_patterns_and_choices(tiny):
 
 
 def test_a_new_schema_compiles_nothing(tiny):
-    tiny.generate("go", schema=SCHEMAS[0])
+    for _ in range(2):  # the second finds its prompt cached, and so copies a page
+        tiny.generate("go", schema=SCHEMAS[0])
     with compilations() as compiled:
         for schema in SCHEMAS[1:]:
             tiny.generate("go", schema=schema)
