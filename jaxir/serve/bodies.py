@@ -83,10 +83,10 @@ def choice(body: Json, name: str, allowed: tuple[str, ...]) -> str:
     return value
 
 
-def flag(body: Json, name: str) -> bool:
+def flag(body: Json, name: str, default: bool = False) -> bool:
     if not isinstance(value := body.get(name), bool | None):
         raise JaxirError(f"{name} must be true or false")
-    return bool(value)
+    return default if value is None else value
 
 
 async def _read(request: Request, most: int) -> bytes:

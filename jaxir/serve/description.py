@@ -124,7 +124,14 @@ def text_bodies(vocab: int, ctx: int, max_n: int) -> dict[str, Json]:
             {"prompt": {"anyOf": [prompt, _list(prompt)]}}, **shared, logprobs=alternatives, echo=_FLAG
         ),
         "/score": _object({"context": prompt, "continuations": _list(prompt)}, model=_TEXT),
-        "/tokenize": _object({}, prompt=_TEXT, messages=messages, add_special_tokens=_FLAG, model=_TEXT),
+        "/tokenize": _object(
+            {},
+            prompt=_TEXT,
+            messages=messages,
+            add_special_tokens=_FLAG,
+            add_generation_prompt=_FLAG,
+            model=_TEXT,
+        ),
         "/detokenize": _object({"tokens": ids}, model=_TEXT),
     }
     return {route: _body(schema) for route, schema in schemas.items()}

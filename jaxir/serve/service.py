@@ -17,6 +17,7 @@ from jaxir.engine.work import Work
 from jaxir.errors import JaxirError
 from jaxir.pacing import pace
 from jaxir.schema.grammar import COMPILER
+from jaxir.serve.bodies import flag
 from jaxir.serve.calls import Generation
 from jaxir.serve.compiler import Compiler
 from jaxir.serve.images import ImageDecoder
@@ -83,8 +84,10 @@ class Service:
         def encode() -> list[int]:
             lexicon = self.llm.model.lexicon
             if "messages" in body:
-                return lexicon.template.encode(openai_format.read_messages(body["messages"]))
-            add_bos = lexicon.tokenizer.adds_bos and body.get("add_special_tokens") is not False
+                opens = flag(body, "add_generation_prompt", default=True)
+                messages = openai_format.read_messages(body["messages"])
+                return lexicon.template.encode(messages, add_generation_prompt=opens)
+            add_bos = flag(body, "add_special_tokens", default=True) and lexicon.tokenizer.adds_bos
             return lexicon.tokenizer.encode(body.get("prompt"), add_bos=add_bos, special=True)  # type: ignore[arg-type]
 
         def answer() -> Response:

@@ -331,6 +331,23 @@ def test_a_retry_runs_only_the_failures_and_may_cure_them(job, ran, monkeypatch)
     assert after == job(overwrite=True, overflow="left")
 
 
+def test_a_job_goes_on_once_its_tokenizer_is_converted_rightly(tmp_path):
+    vocabulary = {name.rpartition(".")[2]: value for name, value in models.byte_vocabulary().items()}
+
+    def job(kind, **more):
+        keys = {
+            "tokens": [*vocabulary["tokens"][:-1], "▁▁"],
+            "token_type": [*vocabulary["token_type"][:-1], kind],
+        }
+        metadata = {f"tokenizer.ggml.{name}": value for name, value in (keys | more).items()}
+        return Job(tmp_path, jaxir.load(models.write_llama(tmp_path / f"{kind}.gguf", metadata=metadata)))
+
+    before = job(4)(MIXED[:1])
+    assert job(1, suppress_tokens=[7])() == before
+    with pytest.raises(JaxirError, match="the model has changed"):
+        job(3, eos_token_id=np.uint32(7))()
+
+
 def test_the_first_version_of_the_manifest_stays_readable(tmp_path):
     stored = {"format": "jaxir batch", "version": 1, "input": "i", "rows": 2, "model": "m"}
     stored |= {"settings": {"seed": 0}, "answered": None}

@@ -153,7 +153,10 @@ def test_echo_scores_the_prompt(server, llm):
 
 def test_tokenize_and_back(server, llm):
     assert server.call("/tokenize", {"prompt": "é<|im_end|>"})[1]["tokens"] == [195, 169, models.TURN_END]
+    assert server.call("/tokenize", {"prompt": "a", "add_special_tokens": "false"})[0] == 400
     ids = server.call("/tokenize", {"messages": HELLO})[1]["tokens"]
+    closed = server.call("/tokenize", {"messages": HELLO, "add_generation_prompt": False})[1]["tokens"]
+    assert ids == [*closed, models.TURN_END - 1, *b"assistant\n"]
     assert len(ids) == llm.chat(HELLO, max_tokens=0).usage.prompt_tokens
     assert server.call("/detokenize", {"tokens": ids})[1]["prompt"].startswith("<|im_start|>user\na secret")
 

@@ -20,7 +20,7 @@ from jaxir.evaluate.batch.reading import open_rows
 from jaxir.evaluate.batch.rows import Json
 from jaxir.evaluate.batch.storage import Storage, files_of_job
 from jaxir.evaluate.hosts import ALONE, Hosts
-from jaxir.evaluate.identity import arithmetic, model_digests
+from jaxir.evaluate.identity import arithmetic, former_digests, model_digest
 from jaxir.files import check_outputs
 from jaxir.progress import track
 
@@ -57,11 +57,10 @@ def run_job(
         settings = json.loads(json.dumps(defaults | arithmetic(llm) | {"overflow": overflow}))
         if vision := llm._prompts.vision:
             settings["image_encoder"] = vision.digest
-        model, *replaced = model_digests(llm)
-        manifest = Manifest(found.digest, found.count, model, settings)
+        manifest = Manifest(found.digest, found.count, model_digest(llm), settings)
         hosts.agree({"input": found.digest, "model": manifest.model, **settings})
 
-        progress = storage.resume(manifest, replaced, retry_errors) if hosts.leads else None
+        progress = storage.resume(manifest, former_digests(llm), retry_errors) if hosts.leads else None
         start, end, failed = hosts.gather(progress)[0]
         again = set(failed)
         due = (row for row in rows if row.number > end or row.number in again)

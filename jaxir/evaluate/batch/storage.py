@@ -46,18 +46,16 @@ class Storage:
             and (self._stored.retrying or self._retry.stat().st_size > 0)
         )
 
-    def resume(
-        self, manifest: Manifest, replaced: list[str], retry_errors: bool
-    ) -> tuple[int, int, list[int]]:
+    def resume(self, manifest: Manifest, former: list[str], retry_errors: bool) -> tuple[int, int, list[int]]:
         """How many rows are written, how many were ever run, and the numbers of those to run again.
 
-        `replaced` has the digests that the model went by before it was converted again.
+        `former` has the digests that the model went by under older converters.
         """
         if not (before := self._stored if self.resumes else None):
             found = Tally()
             self._output.truncate(0)
         else:
-            if before.model in replaced:
+            if before.model in former:
                 before = replace(before, model=manifest.model)
             found = output.tally(self._rows, self._target)
             changes = before.changes(manifest, found.answered if retry_errors else None) or self._new_image()
