@@ -25,19 +25,28 @@ class Cells(NamedTuple):
     """Where each row is stored, and what it sees: the cells below `prefix`, and `first` to its own.
 
     That covers causal masks, windows with sinks, and turns with their state tokens. The rows of a
-    group belong to one sequence.
+    group belong to one sequence. An array may have one entry for each group, or one in all.
     """
 
-    sequence: Int[Array, "groups span"]
+    sequence: Int[Array, "groups #span"]
     own: Int[Array, "groups span"]
     """Negative for padding, which is not stored and gives zeros."""
-    first: Int[Array, "groups span"]
+    first: Int[Array, "#groups #span"]
     """Past `own` for a row that is only stored, and whose output means nothing."""
-    prefix: Int[Array, "groups span"]
-    copy: Int[Array, "groups span"]
+    prefix: Int[Array, "#groups #span"]
+    copy: Int[Array, "#groups #span"]
     """A second cell to store the row in, or a negative number."""
     chunks: Bool[Array, "groups span chunks"] | None = None
     """Narrows what a row sees to these chunks of cells, and the one that it is in."""
+
+    @staticmethod
+    def causal(sequence: Int[Array, " groups"], own: Int[Array, "groups span"]) -> "Cells":
+        """Nothing here takes a launch, which XLA would repeat in every layer."""
+        zero = jnp.zeros((1, 1), jnp.int32)
+        return Cells(sequence[:, None], own, first=zero, prefix=zero, copy=zero - 1)
+
+    def by_row(self) -> "Cells":
+        return Cells._make([*jnp.broadcast_arrays(*self[:5]), self.chunks])
 
 
 class Scoring(NamedTuple):
@@ -112,6 +121,7 @@ def _definition(
     skip_unseen: bool = False,
 ) -> tuple[Outputs, Pool]:
     """`skip_unseen` makes the loop's length depend on the data, which reverse differentiation forbids."""
+    cells = cells.by_row()
     for cell in (cells.own, cells.copy) if len(k) else ():
         pages = jnp.where((cell >= 0) & (cells.own >= 0), table[cells.sequence, cell // PAGE], -1)
         pool = pool.write(layer, pages.ravel(), cell.ravel() % PAGE, k, v)

@@ -41,9 +41,7 @@ def full_attention(
     """Scores are scaled by `dim ** -0.5`. A row that is not live gives zeros."""
     batch, _, heads, dim = q.shape
     table = jnp.arange(memory.pool.keys.shape[1], dtype=jnp.int32).reshape(batch, -1)
-    zeros = jnp.zeros(live.shape, jnp.int32)
-    sequence = zeros + jnp.arange(batch, dtype=jnp.int32)[:, None]
-    cells = Cells(sequence, jnp.where(live, memory.lengths[:, None] - 1, -1), zeros, zeros, zeros - 1)
+    cells = Cells.causal(jnp.arange(batch, dtype=jnp.int32), jnp.where(live, memory.lengths[:, None] - 1, -1))
     flat = q.reshape(-1, heads, dim)
     out, _ = attention(
         flat, flat[:0], flat[:0], memory.pool, layer, table, cells, dim**-0.5, None, None, backend

@@ -30,7 +30,7 @@ def choose_backend(precision: str, mesh: Mesh | None = None, name: BackendName |
         backend = CPU
     elif name == "cpu":
         raise JaxirError(
-            'backend="cpu" needs jaxir\'s kernels built, no mesh, and JAX on the CPU, as with JAX_PLATFORMS=cpu'
+            'backend="cpu" needs its kernels built, no mesh, and JAX on the CPU, as with JAX_PLATFORMS=cpu'
         )
     else:
         backend = plain

@@ -38,7 +38,7 @@ _COLUMNS = 512
 
 @functools.cache
 def fault_on(device: jax.Device) -> str | None:
-    """Why the kernels cannot be used there, if so. A pass is remembered for that software and kind of device."""
+    """Why the kernels cannot be used there, if so. A pass is kept, by software and kind of device."""
     try:
         capability = round(10 * float(device.compute_capability))
         if capability < compiler.OLDEST_CAPABILITY:

@@ -24,7 +24,7 @@ class Scheduler:
 
     def __init__(self, runner: Runner, drafts: Defaults) -> None:
         self.runner = runner
-        self.decoder = Decoder(runner, Speculator(drafts))
+        self.decoder = Decoder(runner, Speculator(drafts, runner.model.backend))
         self._waiting: deque[Work] = deque()
         self._started: dict[Work, Context] = {}
         self._rows_since_decode = 0

@@ -67,9 +67,10 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads, chunks: Valu
 
 
 def _causal_cells(frame: Frame) -> Cells:
-    own = jnp.where(frame.live.reshape(frame.rows.positions.shape), frame.rows.positions, -1)
-    zeros = jnp.zeros_like(own)
-    return Cells(frame.rows.sequence[:, None] + zeros, own, first=zeros, prefix=zeros, copy=zeros - 1)
+    own = frame.rows.positions
+    if frame.model.plan.routes_depth:
+        own = jnp.where(frame.live.reshape(own.shape), own, -1)
+    return Cells.causal(frame.rows.sequence, own)
 
 
 def _window_cells(frame: Frame, step: Step) -> Cells:

@@ -43,7 +43,7 @@ def attention(
     chunk: int,
     backend: Backend,
 ) -> tuple[Outputs, Pool]:
-    """On a mesh, each device takes its heads. Every copy of the pool stores all rows, and attends for some."""
+    """On a mesh, a device takes its heads. Each copy of the pool stores all rows, and attends for some."""
     if q.shape[2] > _MOST_QUERY_RUNS * RUN:
         return plain_attention(q, k, v, pool, layer, table, cells, scoring, extras, chunk, backend)
     local = partial(_local, chunk)
@@ -53,7 +53,13 @@ def attention(
         queries, new, whole = PartitionSpec(*rows, heads), PartitionSpec(None, heads), PartitionSpec()
         pools = PartitionSpec(None, None, heads)
         numbers = Scoring(whole, whole, PartitionSpec(heads))  # type: ignore[arg-type]
-        specs = queries, new, new, pools, whole, whole, whole, PartitionSpec(*rows), numbers
+        mine = jax.tree.map(
+            lambda a: PartitionSpec(
+                *(axis if n > 1 else None for axis, n in zip(rows, a.shape[:2], strict=True))
+            ),
+            cells,
+        )
+        specs = queries, new, new, pools, whole, whole, whole, mine, numbers
         local = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=(queries, pools), check_vma=False)
     out, pool = local(
         q.reshape(*cells.own.shape, *q.shape[1:]), k, v, pool, layer, table, cells, cells, scoring
@@ -100,10 +106,7 @@ def _local(
         sharing=heads // kv_heads,
         key_dim=key_dim,
         value_dim=value_dim,
-        sequence=cells.sequence,
-        own=cells.own,
-        first=cells.first,
-        prefix=cells.prefix,
+        **_by_row(cells, "sequence", "own", "first", "prefix"),
         chunks=cells.chunks,
         chunk_count=0 if cells.chunks is None else cells.chunks.shape[2],
         chunk=max(chunk, 1),
@@ -127,13 +130,15 @@ def _store(k: Keys, v: Values, pool: Pool, layer: Index, table: Table, cells: Ce
         v=v,
         key_dim=k.shape[2],
         value_dim=v.shape[2],
-        sequence=cells.sequence,
-        own=cells.own,
-        copy=cells.copy,
+        **_by_row(cells, "sequence", "own", "copy"),
         tickets=tickets,
         ticket_count=tickets.shape[0],
     )
     return jax.tree.map(lambda plane: plane.value, planes)
+
+
+def _by_row(cells: Cells, *names: str) -> dict[str, Any]:
+    return {name: [array := getattr(cells, name), cells.own.size // array.size] for name in names}
 
 
 def _pool(pool: Pool, layer: Index, table: Table) -> dict[str, Any]:

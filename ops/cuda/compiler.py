@@ -1,15 +1,17 @@
-"""Compiles a kernel's entry point, for a GPU or for the emulator, and keeps the result in the cache folder."""
+"""Compiles a kernel's entry point, for a GPU or the emulator, and keeps the result in the cache folder."""
 
 import ctypes
 import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import subprocess
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxir import host
 from jaxir.errors import JaxirError
@@ -17,11 +19,18 @@ from jaxir.files import replacing
 
 OLDEST_CAPABILITY = 80
 
+_RESIDENT_THREADS = 512  # which leaves each 128 registers
 _NVRTC = "nvidia-cuda-nvrtc"
 _FOLDER = Path(__file__).resolve().parent
 _KERNELS, _EMULATOR = _FOLDER / "kernels", _FOLDER / "emulator"
 _HOST_OPTIONS = "-std=c++20 -O2 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -w"
 _EXPORT = 'extern "C" __global__ void emulated(void** given) { emulator::call(kernel, given); }\n'
+
+
+class Build(NamedTuple):
+    cubin: bytes
+    registers: int
+    spilled_bytes: int
 
 
 def for_gpu(source: str, capability: int) -> bytes:
@@ -33,14 +42,26 @@ def for_gpu(source: str, capability: int) -> bytes:
             return stored[32:]
     except OSError:
         pass
-    cubin, _ = run_nvrtc(source, capability)
+    cubin = build(source, capability).cubin
     with suppress(JaxirError), replacing(path) as temporary:
         temporary.write_bytes(hashlib.sha256(cubin).digest() + cubin)
     return cubin
 
 
-def run_nvrtc(source: str, capability: int) -> tuple[bytes, str]:
-    """The cubin and the compiler's log, which gives the registers and spills."""
+def build(source: str, capability: int) -> Build:
+    """With the most `RESIDENT` blocks on a multiprocessor that leave a thread the registers that it needs."""
+    threads = _figure(r"__launch_bounds__\((\d+)", source)
+    for resident in range(max(_RESIDENT_THREADS // max(threads, 128), 1), 0, -1):
+        if not (built := _run_nvrtc(source, capability, resident)).spilled_bytes:
+            break
+    return built
+
+
+def _figure(pattern: str, text: str) -> int:
+    return max(map(int, re.findall(pattern, text)), default=0)
+
+
+def _run_nvrtc(source: str, capability: int, resident: int) -> Build:
     library, program, size = _nvrtc(), ctypes.c_void_p(), ctypes.c_size_t()
     options = [
         "-std=c++20",
@@ -48,6 +69,7 @@ def run_nvrtc(source: str, capability: int) -> tuple[bytes, str]:
         f"-arch=sm_{capability}",
         f"-I{_KERNELS}",
         "--ptxas-options=-v",
+        "--no-cache",  # a hit in the driver's own would report no spills
     ]
 
     def result(name: str) -> bytes:
@@ -55,7 +77,7 @@ def run_nvrtc(source: str, capability: int) -> tuple[bytes, str]:
         getattr(library, f"nvrtcGet{name}")(program, buffer := ctypes.create_string_buffer(size.value))
         return buffer.raw
 
-    text = f'#include "device.cuh"\n{source}'.encode()
+    text = f'#define RESIDENT {resident}\n#include "device.cuh"\n{source}'.encode()
     library.nvrtcCreateProgram(ctypes.byref(program), text, b"kernel.cu", 0, None, None)
     try:
         words = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
@@ -63,7 +85,8 @@ def run_nvrtc(source: str, capability: int) -> tuple[bytes, str]:
         log = result("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             raise JaxirError(f"NVRTC failed with status {status} for sm_{capability}: {log}")
-        return result("CUBIN"), log
+        registers, spills = _figure(r"Used (\d+) registers", log), _figure(r"(\d+) bytes spill stores", log)
+        return Build(result("CUBIN"), registers, spills)
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -32,7 +32,7 @@ _kept: list[object] = []  # what the handler has pointers to
 
 @dataclass(eq=False)
 class Out:
-    """A buffer that a kernel writes. `launch` sets its value, and where it has one already, updates it in place."""
+    """A buffer that a kernel writes. `launch` sets its value, in place if it has one already."""
 
     shape: tuple[int, ...]
     dtype: Any = np.float32
@@ -84,7 +84,7 @@ def launch(header: str, kernel: str, grid: tuple[int, ...], threads: int, /, **m
         *(f"{pointer(each)} {name_of(each)}" for each in outs),
     ]
     source = (
-        f'#include "{header}.cuh"\nextern "C" __global__ void __launch_bounds__({threads}) '
+        f'#include "{header}.cuh"\nextern "C" __global__ void __launch_bounds__({threads}, RESIDENT) '
         f"kernel({', '.join(parameters)}) {{ {kernel}{initialiser}.run(); }}\n"
     )
     call = jax.ffi.ffi_call(
@@ -123,7 +123,7 @@ def replicated(kernel: Kernel) -> Kernel:
 
 @functools.cache
 def connect() -> None:
-    """Register the handler, for GPUs and for the emulator. Nothing is compiled or opened until it is called."""
+    """Register the handler, for GPUs and the emulator. It compiles and opens nothing until it is called."""
     try:
         library = native.open_library("launcher")
     except OSError as error:

@@ -1,6 +1,6 @@
 """Launches the product with packed matrices."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,20 +15,8 @@ from jaxir.ops.packed import Index, Planar, Stack
 MOST_ROWS = 128
 """With more, decoding a matrix once and leaving the product to XLA is the cheaper way."""
 
-_WARPS, _THREADS, _STEP = 8, 256, 4 * RUN
+_WARPS, _THREADS, _STRIP, _STEP = 8, 256, 16, 4 * RUN
 _LONGEST_SHARED_ROW = 20480  # which a block's shared memory holds beside its sums
-
-
-class _Tiling(NamedTuple):
-    """The parameters of `Product`."""
-
-    tiles: int
-    strips: int
-    across: int
-
-    @property
-    def band(self) -> int:
-        return 16 * self.strips * self.across
 
 
 def linear(
@@ -49,40 +37,31 @@ def linear(
         )
         return (first if residual is None else residual + first, *others)
 
-    choice, tiling, batches = choice.astype(jnp.int32), *_choose_tiling(count, stacks)
-    operands: dict[str, Any] = {"rows": _rows(rows), "choice": choice}
-    if tiling.tiles:
+    tiles, batches, across = _choose_tiling(count, stacks)
+    operands: dict[str, Any] = {"rows": _rows(rows), "choice": choice.astype(jnp.int32)}
+    if tiles:
         prepared = Out((-(-count // 8) * 8, -(-columns // _STEP) * _STEP), jnp.bfloat16)
         lists = Out((choices + 1, count + 1), jnp.int32)
-        kernel, grid = template("Prepare", columns), (count + choices + 1,)
-        launch(
-            "linear",
-            kernel,
-            grid,
-            _THREADS,
-            **operands,
-            count=count,
-            choices=choices,
-            prepared=prepared,
-            lists=lists,
-        )
+        operands |= {"count": count, "choices": choices, "prepared": prepared, "lists": lists}
+        launch("linear", template("Prepare", columns), (count + choices + 1,), _THREADS, **operands)
         operands = {"prepared": prepared.value, "lists": lists.value}
 
-    outs, parts, bands = [Out((count, stack.shape[1])) for stack in stacks], [], 0
+    outs, bands = [Out((count, stack.shape[1])) for stack in stacks], 0
+    parts: list[dict[str, Any]] = []
     for stack, out in zip(stacks, outs, strict=True):
-        blocks = -(-stack.shape[1] // tiling.band)
+        blocks = -(-stack.shape[1] // (_STRIP * across))
         place = {"first_block": bands, "blocks": blocks, "residual": None if parts else residual, "out": out}
         parts += [part | place for part in _parts(stack, stacks)]
         bands += blocks
     matrices, members = _stacks(stacks, member, parts)
-    grid = (batches, bands, choices + 1 if tiling.tiles else 1)
-    kernel = template("Product", columns, *tiling, matrices)
+    grid = (batches, bands, choices + 1 if tiles else 1)
+    kernel = template("Product", columns, tiles, across, matrices)
     launch("linear", kernel, grid, _THREADS, **operands, count=count, stacks=members)
     return tuple(out.value for out in outs)
 
 
-def _choose_tiling(count: int, stacks: tuple[Stack, ...]) -> tuple[_Tiling, int]:
-    """The widest bands that still fill the device, and the batches of rows to launch for each choice."""
+def _choose_tiling(count: int, stacks: tuple[Stack, ...]) -> tuple[int, int, int]:
+    """`Product`'s tiles, the batches to launch for each choice, and the widest band that fills the device."""
     choices, _, columns = stacks[0].shape
     outputs, each = sum(stack.shape[1] for stack in stacks), -(-count // choices)
     if 2 * count <= choices + 1 and columns <= _LONGEST_SHARED_ROW:  # so few that they seldom share a matrix
@@ -90,16 +69,13 @@ def _choose_tiling(count: int, stacks: tuple[Stack, ...]) -> tuple[_Tiling, int]
     else:
         tiles = min(1 << (-(-each // 8) - 1).bit_length(), 8)
         batches, matrices = -(-each // (8 * tiles)), min(choices, count)
-    # Two strips halve the reads of the rows, where there are many, but floats leave no registers for them.
-    strips = 2 if tiles >= 4 and all(format.low_bits for format in _formats(stacks)) else 1
+    enough = ENOUGH_BLOCKS // 2 if tiles >= 4 else ENOUGH_BLOCKS  # as every band reads all the rows
     across = _WARPS
-    while across > 1:
-        bands = outputs // _Tiling(tiles, strips, across).band
-        has_columns_to_share = _WARPS // across * _STEP < columns
-        if bands * batches * matrices >= ENOUGH_BLOCKS or not has_columns_to_share:
+    while across > 1 and outputs // (_STRIP * across) * batches * matrices < enough:
+        if _WARPS // across * _STEP >= columns:  # more warps along a row would have nothing to do
             break
         across //= 2
-    return _Tiling(tiles, strips, across), batches
+    return tiles, batches, across
 
 
 def _bf16(stack: Stack, member: Index) -> Float[Array, "outputs columns"]:

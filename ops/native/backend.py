@@ -122,7 +122,17 @@ def _attention(
     numbers = jnp.asarray([scoring.scale, 0 if scoring.softcap is None else scoring.softcap], jnp.float32)
     sinks = jnp.zeros(0, jnp.float32) if scoring.sink_logits is None else scoring.sink_logits
     chunks = jnp.zeros(0, jnp.int32) if cells.chunks is None else cells.chunks.astype(jnp.int32)
-    operands = (q, k, v, jnp.stack(cells[:5]).astype(jnp.int32), table, layer, numbers, sinks, chunks)
+    operands = (
+        q,
+        k,
+        v,
+        jnp.stack(cells.by_row()[:5]).astype(jnp.int32),
+        table,
+        layer,
+        numbers,
+        sinks,
+        chunks,
+    )
     results = [_floats(*q.shape[:2], v.shape[2])]
     results += [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays if len(k)]
     aliases = {len(operands) + i: 1 + i for i in range(len(results) - 1)}

@@ -18,6 +18,7 @@ from jaxir.engine.speculation.pace import Pace, Round
 from jaxir.engine.speculation.policy import AUTO, TREE_SIZES, Policy
 from jaxir.engine.speculation.proposals import FORCED_CHANCE, Drafting, host_tree
 from jaxir.engine.work import Work
+from jaxir.ops.backend import Backend
 from jaxir.ops.tree import Tree
 
 _TRIAL_PASSES = 2
@@ -48,8 +49,8 @@ class Setup(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, defaults: Defaults) -> None:
-        self.defaults = defaults
+    def __init__(self, defaults: Defaults, backend: Backend) -> None:
+        self.defaults, self._backend = defaults, backend
         self.runner = defaults.draft if isinstance(defaults.draft, Runner) else None
         self.costs: dict[tuple[int, int, bool], Costs] = {}
         """As measured, by lanes, tree size and whether the draft model takes part."""
@@ -130,9 +131,9 @@ class Speculator:
             options = request.options
             drafter = self.defaults.draft if options.draft is None else options.draft
             pace = Pace(options.draft_policy or self.defaults.policy, isinstance(drafter, Runner))
-            self._lanes[request] = (
-                _Lane(drafter, pace) if drafter or (drafter is None and options.schema) else None
-            )
+            # Where a branch waits for the host, looking for forced text would cost every token several waits.
+            may_force = drafter is None and (self._backend.branches or pace.policy.kind != "auto")
+            self._lanes[request] = _Lane(drafter, pace) if drafter or (may_force and options.schema) else None
         return self._lanes[request]
 
     def _side(self, running: Mapping[Request, Context], reach: Sequence[int], size: int, lanes: int) -> Side:

@@ -108,14 +108,14 @@ class Writer(nnx.Module):
     def _look_back(
         self, x: Rows, cache: Pool, positions: Int[Array, " rows"], live: Live, layer: Index
     ) -> tuple[Rows, Pool]:
-        own, zeros = self.attention, jnp.zeros(live.shape, jnp.int32)
+        own = self.attention
         normed = own.residual.norm(x, layer)
         (q,), ((k,), (v,)) = (
             own.split(own.query(normed, layer, live)),
             own.keys_and_values(normed, live, layer),
         )
         table = jnp.arange(cache.keys.shape[1], dtype=jnp.int32)[None]
-        cells = Cells(zeros, positions[None], zeros, zeros, zeros - 1)
+        cells = Cells.causal(jnp.zeros(1, jnp.int32), positions[None])
         seen, cache = attention(
             q, k, v, cache, layer, table, cells, q.shape[2] ** -0.5, None, None, own.backend
         )

@@ -29,8 +29,8 @@ struct Attend {
   Pool<Format> pool;
   const float* q;  // [groups, span, heads, sharing, key_dim]
   int span, sharing, key_dim, value_dim;
-  const int *sequence, *own, *first, *prefix;  // [groups, span]
-  const u8* chunks;                            // [groups, span, chunk_count]
+  ByRow sequence, own, first, prefix;
+  const u8* chunks;  // [groups, span, chunk_count]
   int chunk_count, chunk;
   const float *scale, *softcap, *sink_logits;
   int* tickets;     // one for each block of a split, at 0
@@ -90,9 +90,9 @@ struct Attend {
 
   Sight sight(int query) const {
     if (query >= queries()) return {0, -1, 0, 0};
-    const int row = row_of(query), start = first ? max(first[row], 0) : 0;
+    const int row = row_of(query), start = max(first[row], 0);
     if (!within(own[row], pool.width * kPage) || start > own[row]) return {0, -1, 0, 0};
-    return {row, own[row], start, prefix ? max(0, min(prefix[row], start)) : 0};
+    return {row, own[row], start, max(0, min(prefix[row], start))};
   }
 
   Pages pages_seen() const {

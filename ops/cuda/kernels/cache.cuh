@@ -96,13 +96,20 @@ struct Pool {
   }
 };
 
+// A number for each row, or for each `sharing` rows in turn.
+struct ByRow {
+  const int* numbers;
+  int sharing;
+  int operator[](int row) const { return numbers[row / sharing]; }
+};
+
 // The grid is (rows, heads). It also clears the tickets of the attention that follows, which saves a launch.
 template <class Format, int kWarps>
 struct Store {
   Pool<Format> pool;
   const float *k, *v;  // [rows, heads, key_dim or value_dim]
   int key_dim, value_dim;
-  const int *sequence, *own, *copy;
+  ByRow sequence, own, copy;
   int* tickets;
   int ticket_count;
 
@@ -113,7 +120,7 @@ struct Store {
     }
     if (own[row] < 0) return;
     write(row, head, own[row]);
-    if (copy) write(row, head, copy[row]);
+    write(row, head, copy[row]);
   }
 
   void write(int row, int head, int cell) const {

@@ -165,19 +165,24 @@ struct Stacks {
   int members, choices, columns;
   Part parts[kParts];
 
-  // Calls `use(part, matrix)` with what this block works on.
-  template <class Use>
-  void open(int block, int choice, Use use) const {
-    const int wanted = clamp(*member, members);
+  // The one that a block works on.
+  Part part(int block) const {
     Part chosen = parts[0];
 #pragma unroll
     for (int i = 1; i < kParts; ++i) {
-      const Part& part = parts[i];
-      const bool holds = !part.places || part.places[2 * wanted] == part.number;
-      if (holds && within(block - part.first_block, part.blocks)) chosen = part;
+      const Part& each = parts[i];
+      const bool holds = !each.places || each.places[2 * clamp(*member, members)] == each.number;
+      if (holds && within(block - each.first_block, each.blocks)) chosen = each;
     }
-    const i64 index = chosen.places ? chosen.places[2 * wanted + 1] : wanted;
-    const i64 first_row = (index * choices + clamp(choice, choices)) * chosen.outputs;
+    return chosen;
+  }
+
+  // Calls `use(part, matrix)`.
+  template <class Use>
+  void open(int block, int choice, Use use) const {
+    const Part chosen = part(block);
+    const i64 index = chosen.places ? chosen.places[2 * clamp(*member, members) + 1] : clamp(*member, members);
+    const i64 first_row = (index * choices + choice) * chosen.outputs;
     int format = 0;
     ((chosen.format == format++ ? use(chosen, Formats(chosen.fields, first_row, columns)) : void()), ...);
   }

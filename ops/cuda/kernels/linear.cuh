@@ -96,15 +96,15 @@ struct Prepare {
   }
 };
 
-// The grid is (batches of rows, bands of outputs, choices + 1). A batch is `kTiles` tiles of 8 listed rows. Each warp
-// takes `kStrips` strips of 16 outputs; `kAcross` warps lie side by side, and the others share the columns with them.
+// The grid is (batches of rows, bands of outputs, choices + 1). A batch is `kTiles` tiles of 8 listed rows. A warp
+// takes 16 outputs; `kAcross` warps lie side by side in a band, and the others share the columns with them.
 //
 // With no tiles, each block prepares one row for itself, with that row's choice, which saves a launch.
-template <int kColumns, int kTiles, int kStrips, int kAcross, class Matrices>
+template <int kColumns, int kTiles, int kAcross, class Matrices>
 struct Product {
   static constexpr bool kAlone = kTiles == 0;
-  static constexpr int kBatch = kAlone ? 8 : 8 * kTiles, kBand = 16 * kStrips * kAcross;
-  static constexpr int kAlong = kWarps / kAcross, kPadded = Rows<kColumns>::kPadded, kSteps = kPadded / kStep;
+  static constexpr int kBatch = kAlone ? 8 : 8 * kTiles, kBand = 16 * kAcross, kAlong = kWarps / kAcross;
+  static constexpr int kPadded = Rows<kColumns>::kPadded, kSteps = kPadded / kStep;
 
   Rows<kColumns> rows;
   const int* choice;
@@ -116,9 +116,9 @@ struct Product {
   struct Shared {
     alignas(16) u16 row[kAlone ? kPadded : 8];
     float squares[kWarps];
-    float sums[kAlong][kAcross][kBatch][20];  // 16 are used, and the rest spread them over the banks
+    float sums[kAlong][kBatch][kBand + 4];  // the spare ones spread them over the banks
   };
-  using Sums = float[kStrips][kBatch / 8][4];
+  using Sums = float[kBatch / 8][4];
 
   struct Batch {
     const int* listed;
@@ -129,50 +129,48 @@ struct Product {
   void run() const {
     const int chosen = kAlone ? choice[blockIdx.x] : blockIdx.z;
     const int* list = kAlone ? nullptr : lists + i64(chosen) * (count + 1);
-    const int size = kAlone ? 1 : list[0], first = kAlone ? 0 : blockIdx.x * kBatch;
-    if (first >= size) return;
-    stacks.open(blockIdx.y, chosen, [&](const Part& part, const auto& matrix) {
+    const int size = kAlone ? 1 : list[0];
 #pragma unroll 1
-      for (int start = first; start < size; start += gridDim.x * kBatch) {
-        const Batch batch = {kAlone ? nullptr : list + 1 + start, min(size - start, kBatch)};
-        Sums sums = {};
-        if (within(chosen, stacks.choices)) multiply(part, matrix, batch, sums);
-        write(part, batch, sums);
+    for (int start = kAlone ? 0 : blockIdx.x * kBatch; start < size; start += gridDim.x * kBatch) {
+      const Batch batch = {kAlone ? nullptr : list + 1 + start, min(size - start, kBatch)};
+      Sums sums = {};
+      if (within(chosen, stacks.choices)) {
+        stacks.open(blockIdx.y, chosen, [&](const Part& part, const auto& matrix) { multiply(part, matrix, batch, sums); });
       }
-    });
+      write(stacks.part(blockIdx.y), batch, sums);
+    }
   }
 
-  static int first_output(const Part& part, int strip, int across) {
-    return (blockIdx.y - part.first_block) * kBand + (strip * kAcross + across) * 16;
-  }
+  static int first_output(const Part& part) { return (blockIdx.y - part.first_block) * kBand; }
+  static int output_of_lane(int half) { return warp() % kAcross * 16 + half * 8 + lane() / 4; }
 
   template <class Matrix>
   void multiply(const Part& part, const Matrix& matrix, const Batch& batch, Sums& sums) const {
-    // Steps that are fetched ahead, to keep enough of memory's latency covered.
-    constexpr int kAhead = kStrips * Matrix::kWords <= 10 && kSteps > 2 * kAlong ? 2 : 1;
+    // Steps that are fetched ahead, to cover memory's latency, as far as there are registers.
+    constexpr int kAhead = Matrix::kWords <= 10 && kTiles <= 2 && kSteps > 2 * kAlong ? 2 : 1;
     constexpr int kStride = kAlone ? kRun : kPreparedStride;
-    const int g = lane() / 4, t = lane() % 4, along = warp() / kAcross;
-    using Runs = typename Matrix::Run[2 * kStrips];
+    const int t = lane() % 4, along = warp() / kAcross;
+    struct Runs {
+      typename Matrix::Run upper, lower;
+    };
     const auto fetch = [&](Runs& runs, int step) {
-      if (step >= kSteps) return;
-#pragma unroll
-      for (int i = 0; i < 2 * kStrips; ++i) {
-        const int output = first_output(part, i / 2, warp() % kAcross) + i % 2 * 8 + g;
-        runs[i] = matrix.fetch(min(output, part.outputs - 1), 4 * step + t);
-      }
+      const auto run = [&](int half) {
+        return matrix.fetch(min(first_output(part) + output_of_lane(half), part.outputs - 1), 4 * step + t);
+      };
+      if (step < kSteps) runs = {run(0), run(1)};
     };
     Runs ahead[kAhead] = {};
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) fetch(ahead[i], along + i * kAlong);
 
     const u16* x = kAlone ? shared<Shared>().row : prepared;
-    u32 starts[kBatch / 8] = {};
     if constexpr (kAlone) {
       rows.write(blockIdx.x, shared<Shared>().row, kStride, shared<Shared>().squares);
       __syncthreads();
     }
+    u32 starts[kBatch / 8] = {};  // in pieces
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) starts[tile] = prepared_start(batch.row(8 * tile + g), kPadded) / 8;
+    for (int tile = 0; tile < kTiles; ++tile) starts[tile] = prepared_start(batch.row(8 * tile + lane() / 4), kPadded) / 8;
 
 #pragma unroll 1
     for (int round = along; round < kSteps; round += kAhead * kAlong) {
@@ -180,33 +178,23 @@ struct Product {
       for (int i = 0; i < kAhead; ++i) {
         const int step = round + i * kAlong;
         if (step >= kSteps) break;
-        Runs runs;
-#pragma unroll
-        for (int j = 0; j < 2 * kStrips; ++j) runs[j] = ahead[i][j];
+        const Runs runs = ahead[i];
         fetch(ahead[i], step + kAhead * kAlong);
 #pragma unroll
-        for (int piece = 0; piece < 4; ++piece) absorb(runs, piece, x + (4 * step + piece) * kStride + 8 * t, starts, sums);
+        for (int piece = 0; piece < 4; ++piece) {
+          absorb(runs.upper.piece(piece), runs.lower.piece(piece), x + (4 * step + piece) * kStride + 8 * t, starts, sums);
+        }
       }
     }
   }
 
-  // `starts` are in pieces.
-  template <class Run>
-  static void absorb(const Run (&runs)[2 * kStrips], int piece, const u16* x, const u32* starts, Sums& sums) {
-    Vector<u32, 4> weights[2 * kStrips];
-#pragma unroll
-    for (int i = 0; i < 2 * kStrips; ++i) weights[i] = runs[i].piece(piece);
+  static void absorb(const Vector<u32, 4>& upper, const Vector<u32, 4>& lower, const u16* x, const u32* starts,
+                     Sums& sums) {
 #pragma unroll
     for (int tile = 0; tile < kBatch / 8; ++tile) {
       const auto b = load<u32, 4>(x + 8 * i64(starts[tile]));
-#pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-#pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) {
-          const auto &upper = weights[2 * strip], &lower = weights[2 * strip + 1];
-          mma(sums[strip][tile], {upper[i], lower[i], upper[i + 1], lower[i + 1]}, {b[i], b[i + 1]});
-        }
-      }
+      mma(sums[tile], {upper[0], lower[0], upper[1], lower[1]}, {b[0], b[1]});
+      mma(sums[tile], {upper[2], lower[2], upper[3], lower[3]}, {b[2], b[3]});
     }
   }
 
@@ -214,24 +202,20 @@ struct Product {
   static void write(const Part& part, const Batch& batch, const Sums& sums) {
     auto& shares = shared<Shared>().sums;
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-#pragma unroll
-      for (int i = 0; i < kBatch / 2; ++i) {
-        const int row = i / 4 * 8 + lane() % 4 * 2 + i % 2, output = lane() / 4 + i / 2 % 2 * 8;
-        shares[warp() / kAcross][warp() % kAcross][row][output] = sums[strip][i / 4][i % 4];
-      }
-      __syncthreads();
-      for (int i = threadIdx.x; i < batch.size * kAcross * 16; i += kThreads) {
-        const int row = i / 16 / kAcross, across = i / 16 % kAcross, output = first_output(part, strip, across) + i % 16;
-        if (output >= part.outputs) continue;
-        float sum = 0;
-#pragma unroll
-        for (int along = 0; along < kAlong; ++along) sum += shares[along][across][row][i % 16];
-        const i64 at = i64(batch.row(row)) * part.outputs + output;
-        part.out[at] = part.residual ? part.residual[at] + sum : sum;
-      }
-      __syncthreads();
+    for (int i = 0; i < kBatch / 2; ++i) {
+      shares[warp() / kAcross][i / 4 * 8 + lane() % 4 * 2 + i % 2][output_of_lane(i / 2 % 2)] = sums[i / 4][i % 4];
     }
+    __syncthreads();
+    for (int i = threadIdx.x; i < batch.size * kBand; i += kThreads) {
+      const int row = i / kBand, output = first_output(part) + i % kBand;
+      if (output >= part.outputs) continue;
+      float sum = 0;
+#pragma unroll
+      for (int along = 0; along < kAlong; ++along) sum += shares[along][row][i % kBand];
+      const i64 at = i64(batch.row(row)) * part.outputs + output;
+      part.out[at] = part.residual ? part.residual[at] + sum : sum;
+    }
+    __syncthreads();
   }
 };
 
