@@ -165,4 +165,5 @@ def assert_close(got, expected, tolerance=1e-5):
 
 def quick_and_slow(cases, quick):
     """Parameters of which only the first few run in the quick tests, since each compiles new programs."""
-    return [pytest.param(case, marks=() if n < quick else pytest.mark.slow) for n, case in enumerate(cases)]
+    values = (case if type(case) is tuple else (case,) for case in cases)
+    return [pytest.param(*each, marks=() if n < quick else pytest.mark.slow) for n, each in enumerate(values)]
