@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxir.ops.sampling import Logprobs
+from jaxir.text.call_delta import CallDelta as CallDelta
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 """An error means that the grammar and the token sets together left no legal token."""
@@ -61,6 +62,10 @@ class Chunk:
     """Whole, on the last chunk."""
     usage: Usage | None = None
     """On the last chunk."""
+    call_deltas: list[CallDelta] = field(default_factory=list)
+    """The calls as they come. They follow this chunk's reasoning and text."""
+    stop_string: str | None = None
+    """On the last chunk, if one ended the generation."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class Completion:
     reasoning: str
     """What a chat's reply had in its thinking block, which `text` leaves out, as it does the calls."""
     tool_calls: list[dict[str, Any]]
+    stop_string: str | None = None
+    """The one that ended the generation, if any did."""
 
     @staticmethod
     def of(chunks: Sequence[Chunk]) -> "Completion":
@@ -89,6 +96,7 @@ class Completion:
             last.usage,
             "".join(chunk.reasoning for chunk in chunks),
             last.tool_calls,
+            last.stop_string,
         )
 
 
