@@ -4,20 +4,22 @@ PYTHON_OLDEST ?= PYENV_VERSION=3.11 python3.11
 PYTHON_NEXT ?= PYENV_VERSION=3.12 python3.12
 # JAX has CUDA wheels only for Linux.
 NEXT_EXTRAS ?= $(shell test "$$(uname)" = Linux && echo dev,cuda || echo dev)
+GPU_PYTHON ?= .venv/bin/python
 PROMPT ?= Explain in two sentences why the sky is blue.
 
 # Many tests compile the same programs, and start Python again, so both are cached. Each worker takes
 # whole files, and the references' threads must not spin on another worker's core.
-TEST_ENV := JAX_COMPILATION_CACHE_DIR="$(CURDIR)/build/xla" JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.1 \
-	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
+TEST_ENV := JAX_PLATFORMS=cpu JAX_COMPILATION_CACHE_DIR="$(CURDIR)/build/xla" \
+	JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
 # LLVM's optimiser takes a third of the time of compiling, so the quick tests run it only in test-full.
 QUICK_XLA := --xla_backend_optimization_level=0
 PYTEST_OPTIONS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 BIN := .venv/bin
-KERNELS := $(wildcard ops/native/*.cc ops/native/*.h) ops/native/CMakeLists.txt
+KERNELS := $(wildcard ops/native/*.cc ops/native/*.h) ops/native/CMakeLists.txt ops/cuda/launcher.cc \
+	ops/grammar/automaton.h
 
-.PHONY: run test test-full test-slow test-oldest test-next lint references clean
+.PHONY: run test test-full test-slow test-oldest test-next test-gpu lint references clean
 
 run: .venv/.installed
 	$(BIN)/jaxir run "$$PROMPT"
@@ -40,8 +42,16 @@ test-oldest: .venv-oldest/.installed
 
 # Only this environment has CUDA's compilers, so the slow tests named for GPUs run here too.
 test-next: .venv-next/.installed
-	JAX_PLATFORMS=cpu $(TEST_ENV) .venv-next/bin/pytest $(PYTEST_OPTIONS)
-	JAX_PLATFORMS=cpu $(TEST_ENV) .venv-next/bin/pytest $(PYTEST_OPTIONS) -m slow -k "gpu or cuda"
+	$(TEST_ENV) .venv-next/bin/pytest $(PYTEST_OPTIONS)
+	$(TEST_ENV) .venv-next/bin/pytest $(PYTEST_OPTIONS) -m slow -k "gpu or cuda"
+
+# GPU_PYTHON= names an interpreter that has jaxir already, with CUDA and the tests' packages.
+test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/.cuda)
+	@$(GPU_PYTHON) -c 'import jax, sys; jax.default_backend() == "gpu" or sys.exit("JAX finds no GPU")'
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU_PYTHON) -m pytest --numprocesses=auto --maxprocesses=8 -m "" tests/cuda
+	$(GPU_PYTHON) -m jaxir bench --synthetic --type Q4_K_M
+	$(GPU_PYTHON) -m jaxir bench --synthetic --type Q4_K_M --backend cuda --batch 128
+	$(GPU_PYTHON) -m jaxir bench --synthetic --type Q8_0 --backend cuda
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -65,6 +75,10 @@ clean:
 	$(BIN)/pip install --quiet "pip>=25.2"
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@ .venv/.installed
+
+.venv/.cuda: | .venv/.dev
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev,cuda]"
+	touch $@
 
 # pip takes torch's CPU build wherever one of its indexes offers it.
 .venv/.references: Makefile | .venv/.dev

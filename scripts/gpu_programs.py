@@ -10,7 +10,6 @@ import itertools
 import json
 import math
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -23,12 +22,13 @@ from jax.experimental.topologies import get_topology_desc
 from jax.sharding import Mesh
 
 import jaxir
-from jaxir.api.backends import choose_backend
 from jaxir.engine import programs
 from jaxir.engine.burst import MAX_PASSES, Limits
 from jaxir.engine.options import Options
 from jaxir.engine.steering import Steering
 from jaxir.evaluate import synthetic
+from jaxir.ops.backend import XLA
+from jaxir.ops.cuda.backend import on_mesh
 from jaxir.ops.mesh import DATA, TENSOR, placement
 from jaxir.ops.packed import stack_axes
 from jaxir.schema import Vocabulary
@@ -56,8 +56,8 @@ def compile_case(case: Case, options: argparse.Namespace) -> tuple[Model, jax.st
         "gpu", "cuda", target_config=options.device.read_text(), topology=f"1x1x{math.prod(sizes)}"
     ).devices
     mesh = Mesh(np.reshape(devices, sizes), (DATA, TENSOR))
-    backend = choose_backend("fast", name=options.backend)
-    backend = replace(backend, activations="bf16", mesh=mesh if len(devices) > 1 else None)
+    shared = mesh if len(devices) > 1 else None
+    backend = on_mesh(shared) if options.backend == "cuda" else replace(XLA, activations="bf16", mesh=shared)
     name, _, type = case.model.partition(":")
     model = synthetic.abstract_model(synthetic.SHAPES[name], type or "Q4_K_M", backend)
     state = jax.eval_shape(lambda model: jaxir.init_state(model, case.batch, options.ctx), model)
@@ -187,7 +187,6 @@ def main() -> None:
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # reading a program back needs its device
-    warnings.filterwarnings("ignore", "there is no GPU")
     jax.devices()  # which loads the CUDA plug-in
 
     if options.show == "table":

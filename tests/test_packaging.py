@@ -80,6 +80,9 @@ def test_a_wheel(tmp_path, tiny_file, answer):
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0].split("-")[0] for name in names} == {"jaxir"}
+    compiled_at_run_time = [*ROOT.glob("ops/cuda/[ke]*/*"), ROOT / "ops/grammar/automaton.h"]
+    assert {f"jaxir/{path.relative_to(ROOT)}" for path in compiled_at_run_time} <= {*names}
+    assert "jaxir/ops/native/liblauncher.so" in names
     kernels = ctypes.CDLL(
         zipfile.ZipFile(wheel).extract("jaxir/ops/native/libkernels.so", tmp_path / "wheel")
     )

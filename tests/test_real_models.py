@@ -176,6 +176,27 @@ def divergences_from_exact(model, text, saved, windows=2):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:there is no GPU")
+def test_the_cuda_kernels_answer_as_near_to_the_exact_path_as_the_cpus(tmp_path):
+    llama_cpp_checkout()
+    model = tmp_path / "Q4_K_M.gguf"
+    llama_cpp(
+        "llama-quantize", to_gguf(hub_folder(SMOL), tmp_path / "bf16.gguf", type="bf16"), model, "Q4_K_M"
+    )
+    settings = {"precision": "exact"}, {"backend": "cpu"}, {"backend": "cuda"}
+    llms = [jaxir.load(model, ctx=128, **each) for each in settings]
+    reply = llms[-1].chat([{"role": "user", "content": "What is the capital of France?"}], max_tokens=12)
+    assert "Paris" in reply.text
+
+    ids = llms[0].tokenizer.encode(PROMPT)
+    ids += llms[0].generate(ids, max_tokens=64, ignore_eos=True).tokens
+    exact, *others = (log_softmax(np.float64(llm.logits(ids)), axis=1) for llm in llms)
+    cpu, cuda = ((np.exp(exact) * (exact - each)).sum(1).mean() for each in others)
+    print(f"{reply.text!r}; KL from the exact path is {cuda:.2e} on CUDA, {cpu:.2e} on the CPU's kernels")
+    assert cuda < 1.2 * cpu
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "type"),
     [
