@@ -49,7 +49,7 @@ class Pool:
     @staticmethod
     def holding(
         k: Float[Array, "layers pages 32 heads dim"],
-        v: Float[Array, "layers pages 32 heads dim"],
+        v: Float[Array, "layers pages 32 heads value_dim"],
         format: str,
     ) -> "Pool":
         def planes(x: Array, *order: int) -> list[Array]:
