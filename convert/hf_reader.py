@@ -5,6 +5,7 @@ from collections import defaultdict
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import gguf
 import ml_dtypes  # noqa: F401  # teaches NumPy the bfloat16 that safetensors asks for
@@ -21,6 +22,7 @@ from jaxir.convert.embedding_recipe import recipe_keys
 from jaxir.convert.gguf_reader import describe_non_model
 from jaxir.convert.hf_vocabulary import MAX_TOKENS, vocabulary_metadata
 from jaxir.convert.json_files import read_json
+from jaxir.convert.recommended import sampling_keys
 from jaxir.errors import JaxirError
 from jaxir.text.vocabulary import SUPPRESSED_KEY
 
@@ -66,7 +68,7 @@ def read_folder(folder: Path) -> Checkpoint:
         "general.architecture": architecture,
         **{f"{architecture}.{key}": value for key, value in keys.items()},
         **vocabulary_metadata(folder, embedding.shape[0] if embedding else None),
-        **_suppressed_keys(folder),
+        **_generation_keys(folder),
         **recipe_keys(folder, architecture),
     }
     return Checkpoint(folder, metadata, tensors)
@@ -108,14 +110,14 @@ def _language_model(folder: Path) -> tuple[str, Source, Config]:
     return architecture, source, config
 
 
-def _suppressed_keys(folder: Path) -> dict[str, np.ndarray]:
+def _generation_keys(folder: Path) -> dict[str, Any]:
     """As in transformers, config.json counts only where there is no generation_config.json."""
     if not (path := folder / "generation_config.json").exists():
         path = folder / "config.json"
     config = Config(path, read_json(path))
     listed = config.integers("suppress_tokens") if config.has("suppress_tokens") else []
     ids = [token for token in listed if 0 <= token < MAX_TOKENS]
-    return {SUPPRESSED_KEY: np.array(ids, np.int32)} if ids else {}
+    return sampling_keys(config.values) | ({SUPPRESSED_KEY: np.array(ids, np.int32)} if ids else {})
 
 
 def _find_source(model_type: str) -> tuple[str, Source]:

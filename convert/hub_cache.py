@@ -16,7 +16,7 @@ from jaxir.convert.hub_names import HubName
 from jaxir.errors import JaxirError
 from jaxir.text.lexicon import REPLACED_KEY, Lexicon
 
-CONVERTER = 2
+CONVERTER = 3
 """Raise it when a folder comes to convert to other contents. What was kept is then made again."""
 
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from jaxir.api.describer import load_describer
 from jaxir.api.llm import DESCRIBE_PROMPT, LLM
 from jaxir.api.pictures import with_images
 from jaxir.cli.options import Loader, loader, sampling, with_options
+from jaxir.convert.recommended import RECOMMENDED, with_recommended
 from jaxir.convert.tasks import DESCRIBE
 from jaxir.engine.results import Chunk
 from jaxir.errors import ContextError, JaxirError
@@ -27,6 +28,8 @@ _UNFINISHED: dict[str | None, str] = {
     "length": "cut short by --max-tokens or by the end of the context",
     "error": "left with no legal token",
 }
+_COMMANDS = {"/clear": "Start a new conversation", "/help": "List these", "/exit": "Leave, as Ctrl-D does"}
+_KEYS = {"Alt-Enter": "Begin another line", "Ctrl-C": "Cut a reply short, or drop what you have typed"}
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -72,39 +75,46 @@ def describe(
     _show(llm.chat(messages, stream=True, **settings), must_finish=bool(schema))
 
 
-@with_options(load=loader, settings=sampling)
+@with_options(load=loader, settings=partial(sampling, **dict.fromkeys(RECOMMENDED)))
 def chat(load: Loader, settings: dict[str, Any], system: System = None) -> None:
-    """Talk with a model. /clear starts again, Ctrl-C cuts a reply short, and Ctrl-D or /exit leaves."""
+    """Talk with a model. /help lists the commands. Sampling is by default what the model recommends."""
     llm = load()
     if not llm.can_chat:
         raise JaxirError("the model has no chat template; `jaxir run` gives it plain text to continue")
+    given = {name: value for name, value in settings.items() if value is not None}
+    settings = with_recommended(llm.model.lexicon._metadata, given)
     turns: list[dict[str, str]] = []
-    for line in _lines():
-        if line == "/exit":
+    for message in (each.strip().removeprefix("\ufeff") for each in _messages()):
+        if message == "/exit":
             return
-        if line == "/clear":
+        if message == "/clear":
             turns.clear()
-        elif line:
-            asked = [*turns, {"role": "user", "content": line}]
+        elif message == "/help":
+            print(*(f"{name:11}{does}" for name, does in (_COMMANDS | _KEYS).items()), sep="\n")
+        elif message:
+            asked = [*turns, {"role": "user", "content": message}]
             try:
-                chunks = _reply(llm, _opening(system), asked, settings)
-            except ContextError as error:
+                with suppress(KeyboardInterrupt):
+                    chunks = _reply(llm, _opening(system), asked, settings)
+                    turns = [*asked, {"role": "assistant", "content": _show(chunks, interruptible=True)}]
+            except JaxirError as error:
+                if not (isinstance(error, ContextError) or sys.stdin.isatty()):
+                    raise
                 print(f"error: {error}", file=sys.stderr)
-            else:
-                turns = [*asked, {"role": "assistant", "content": _show(chunks, interruptible=True)}]
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def _lines() -> Iterator[str]:
-    if interactive := sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401  # gives `input` line editing and a history
-    with suppress(EOFError):
-        while True:
-            yield input("> " if interactive else "").strip().removeprefix("\ufeff")
+def _messages() -> Iterable[str]:
+    """From a pipe, each line is one."""
+    if not sys.stdin.isatty():
+        return sys.stdin
+    from jaxir.cli.terminal import typed_messages  # slow to import
+
+    print("[/help lists the commands]", file=sys.stderr)
+    return typed_messages(_COMMANDS)
 
 
 def _reply(

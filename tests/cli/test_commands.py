@@ -59,6 +59,17 @@ def test_chat_keeps_clears_and_forgets_its_history(tiny, tiny_file):
     assert "forgot 1 early" in result.stderr
 
 
+def test_only_chat_samples_as_the_model_recommends(tiny, tmp_path):
+    advice = {"general.sampling.temp": 5.0, "general.sampling.top_k": 9}
+    options = "-m", models.write_llama(tmp_path / "model.gguf", metadata=advice), "--seed", 1, *LETTERS
+    for given, top_k in ((), 9), (("--top-k", 0), 0):
+        settings = {"temperature": 5, "top_k": top_k, "seed": 1, "max_tokens": 6, "ignore_eos": True}
+        expected = tiny.chat([{"role": "user", "content": "a"}], **settings).text
+        assert invoke("chat", *options, *given, input="a").stdout_bytes == printed(expected)
+        assert expected != reply(tiny, "a")
+    assert invoke("run", "a", *options).stdout_bytes == printed(reply(tiny, "a"))
+
+
 def test_chat_with_state_tokens(tmp_path):
     document = published.published("pk_state")
     vocabulary = models.byte_vocabulary()

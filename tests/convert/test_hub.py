@@ -14,6 +14,7 @@ from jaxir.convert.hub_files import choose_gguf
 from jaxir.convert.hub_names import HubName, parse_hub_name
 from jaxir.convert.sources import locate, open_checkpoint
 from jaxir.evaluate.batch.job import run_job
+from jaxir.evaluate.identity import model_digest
 from tests.convert.test_hf_reader import INDEX, WEIGHTS, edit_config
 from tests.support import models
 from tests.support.embedders import save_encoder
@@ -216,6 +217,15 @@ def test_an_older_conversion_is_made_again_and_its_session_and_job_go_on(hub, fo
     models.assert_close(llm.session().load(saved).forward([4]), right)
     assert run_job(lambda: llm, rows, answers, {}).rows == 2
     assert answers.read_text().startswith(first)
+
+
+def test_a_conversion_without_the_recommended_sampling_gains_it_and_is_the_same_model(hub, folder):
+    older = to_gguf(folder, host.cache_folder() / "models" / "org--name.F32.v2.gguf", type="f32")
+    digest = model_digest(jaxir.load(older))
+    (folder / "generation_config.json").write_text('{"temperature": 0.5}')
+    hub.publish(folder)
+    assert model_digest(jaxir.load("org/name:F32")) == digest
+    assert open_checkpoint("org/name:F32").metadata["general.sampling.temp"] == 0.5
 
 
 def test_an_older_conversion_is_made_again_offline_or_else_serves(hub, older):
