@@ -9,17 +9,14 @@ from jaxir.api.chat import ChatKeywords, Messages, chat_requests
 from jaxir.api.prompts import Mixed, Prompt, Prompts
 from jaxir.api.scoring import Pairs
 from jaxir.engine.options import Keywords, Options
-from jaxir.engine.request import Request
-from jaxir.engine.results import Completion
-from jaxir.engine.scheduler import Scheduler
-from jaxir.engine.work import Work
+from jaxir.engine.request import GenerateRequest, Request
 from jaxir.errors import JaxirError
 
 
 class Ticket:
     """One admitted request."""
 
-    def __init__(self, works: Sequence[Work], collect: Callable[[], Any]) -> None:
+    def __init__(self, works: Sequence[Request], collect: Callable[[], Any]) -> None:
         self._works = works
         self._collect = collect
 
@@ -44,8 +41,8 @@ class Batcher:
     Up to 32 requests run together, and the rest wait in the order of their admission.
     """
 
-    def __init__(self, scheduler: Scheduler, prompts: Prompts) -> None:
-        self._scheduler = scheduler
+    def __init__(self, prompts: Prompts) -> None:
+        self._engine = prompts.engine
         self._prompts = prompts
         self._open: set[Ticket] = set()
         self._changed: deque[Ticket] = deque()
@@ -72,7 +69,7 @@ class Batcher:
     def step(self) -> list[Ticket]:
         """Do one piece of work on the device, and give the tickets that have finished."""
         if self._open and not self._changed:
-            self._scheduler.step()
+            self._engine.step()
         finished = []
         while self._changed:
             if (ticket := self._changed.popleft()) in self._open and ticket.done:
@@ -84,11 +81,7 @@ class Batcher:
         """Stop its work and free its pages. A ticket that is done keeps its result."""
         if not isinstance(ticket, Ticket):
             raise JaxirError(f"cancel takes a ticket, not {type(ticket).__name__}")
-        with self._scheduler.runner.lock:
-            for work in ticket._works:
-                if not work.finished:
-                    work.fail(JaxirError("the request was cancelled"))
-            self._scheduler.cancel(ticket._works)
+        self._engine.abort(ticket._works, JaxirError("the request was cancelled"))
         self._open.discard(ticket)
 
     def flush(self) -> list[Ticket]:
@@ -98,13 +91,13 @@ class Batcher:
             finished += self.step()
         return finished
 
-    def _generation(self, request: Request) -> Ticket:
-        return self._ticket([request], partial(Completion.of, request.chunks))
+    def _generation(self, request: GenerateRequest) -> Ticket:
+        return self._ticket([request], lambda: request.completion)
 
-    def _ticket(self, works: Sequence[Work], collect: Callable[[], Any]) -> Ticket:
+    def _ticket(self, works: Sequence[Request], collect: Callable[[], Any]) -> Ticket:
         ticket = Ticket(works, collect)
         for work in works:
             work.on_dropped = partial(self._changed.append, ticket)
         self._open.add(ticket)
-        self._scheduler.admit(works)
+        self._engine.add(works)
         return ticket

@@ -9,9 +9,10 @@ from typing import Any
 
 from jaxir.api.pictures import place_pictures, read_pictures
 from jaxir.api.prompts import Prompts
-from jaxir.engine.checks import as_flag, check_integer, shown
+from jaxir.checks import as_flag, check_integer, shown
 from jaxir.engine.options import Keywords, Options
-from jaxir.engine.request import Reply, Request
+from jaxir.engine.output import Output, Reply
+from jaxir.engine.request import GenerateRequest
 from jaxir.errors import JaxirError, SchemaError
 from jaxir.host import check_not_forked
 from jaxir.schema import Grammar
@@ -50,7 +51,7 @@ def chat_requests(
     reasoning_budget: int | None = None,
     template: Mapping[str, Any] | None = None,
     **keywords: Any,
-) -> list[Request]:
+) -> list[GenerateRequest]:
     check_not_forked()
     options = Options.parse(keywords, prompts.model)
     chat, tokenizer = prompts.model.lexicon.template, prompts.model.lexicon.tokenizer
@@ -66,7 +67,7 @@ def chat_requests(
 
     variables["tools"] = offered if callable_tools else None
     pictures = read_pictures(prompts, messages)
-    ctx = math.inf if shorten else prompts.runner.ctx
+    ctx = math.inf if shorten else prompts.engine.ctx
     encoded = chat.encode(messages, [picture.text for picture in pictures], ctx, **variables)
     ids = (shorten or list)(prompts.ids(encoded, "the encoded conversation"))
     inserts = place_pictures(prompts, pictures, ids)
@@ -87,17 +88,16 @@ def chat_requests(
     options = replace(options, stop=options.stop + chat.stops, schema=grammar)
     closing = "" if reasoning_budget is None else reasoning.forced_end(may_call=bool(calls))
 
-    def request(options: Options) -> Request:
+    def request(options: Options) -> GenerateRequest:
         text = TextStream(
             tokenizer,
-            options.stop_strings,
             special=bool(callable_tools) or phase is not Phase.ANSWERING,
             verbatim=bool(grammar) and not calls,
             marks=marks,
         )
         reader = reasoning.reader(phase, calls, required)
         reply = Reply(reader, reasoning_budget, tokenizer.encode(closing, special=True))
-        made = prompts.request_with(ids, options, streaming, chat.end_ids, text, reply)
+        made = prompts.request_with(ids, options, Output(options, chat.end_ids, text, reply), streaming)
         made.inserts = inserts
         return made
 

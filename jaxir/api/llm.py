@@ -16,15 +16,15 @@ from jaxir.api.prompts import Ids, Mixed, Prompt, Prompts, naming
 from jaxir.api.scoring import Pairs
 from jaxir.api.session import Session
 from jaxir.api.warming import warm
+from jaxir.checks import as_flag, check_integer
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.engine import session_file
-from jaxir.engine.checks import as_flag, check_integer
+from jaxir.engine.engine import Engine
 from jaxir.engine.memory import Admission
 from jaxir.engine.options import Keywords, Options, grammar_of
-from jaxir.engine.request import Request
+from jaxir.engine.request import GenerateRequest
 from jaxir.engine.results import Chunk, Completion, Score
 from jaxir.engine.runner import MAX_LANES, Runner
-from jaxir.engine.scheduler import Scheduler
 from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError, NonFiniteError
 from jaxir.host import check_not_forked
@@ -53,8 +53,8 @@ class LLM:
     ) -> None:
         self.admission = admission
         """Whether the context that was configured fits in memory, and which does."""
-        self._scheduler = Scheduler(runner, drafts or Defaults())
-        self._prompts = Prompts(runner, vision)
+        self._engine = Engine(runner, drafts or Defaults())
+        self._prompts = Prompts(self._engine, vision)
         self._fingerprints = cache(partial(session_file.fingerprints, runner.model, stored))
         self._sources = sources
 
@@ -64,7 +64,7 @@ class LLM:
     @property
     def model(self) -> Model:
         """The pytree that `jaxir.forward` and `jaxir.decode` take."""
-        return self._scheduler.runner.model
+        return self._engine.model
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -73,7 +73,7 @@ class LLM:
     @property
     def ctx(self) -> int:
         """The most tokens that a sequence can have, prompt included."""
-        return self._scheduler.runner.ctx
+        return self._engine.ctx
 
     @property
     def can_chat(self) -> bool:
@@ -87,7 +87,7 @@ class LLM:
 
     def generate(self, prompt: Mixed, **keywords: Unpack[Keywords]) -> Completion:
         """Continue a text, a list of ids, embeddings as [rows, width], or a list of all three."""
-        return self._scheduler.complete([self._request(prompt, self._options(keywords))])[0]
+        return self._complete([self._request(prompt, self._options(keywords))])[0]
 
     def generate_batch(self, prompts: Iterable[Mixed], **keywords: Unpack[Keywords]) -> list[Completion]:
         """What `generate` gives for each prompt, computed together. All are checked before any is run.
@@ -106,14 +106,14 @@ class LLM:
             with naming(f"prompts[{index}]"):
                 requests.append(self._request(prompt, replace(options, schema=grammar_of(schema))))
         try:
-            return self._scheduler.complete(requests)
+            return self._complete(requests)
         except NonFiniteError as error:
             with naming(f"prompts[{[each.error for each in requests].index(error)}]"):
                 raise
 
     def stream(self, prompt: Mixed, **keywords: Unpack[Keywords]) -> Iterator[Chunk]:
         """As `generate`, a token at a time. Dropping the iterator cancels the rest."""
-        return self._scheduler.stream(self._request(prompt, self._options(keywords), streaming=True))
+        return self._engine.stream(self._request(prompt, self._options(keywords), streaming=True))
 
     @overload
     def chat(
@@ -132,8 +132,8 @@ class LLM:
         stream = as_flag("stream", stream)
         (request,) = chat_requests(self._prompts, messages, stream, **keywords)
         if stream:
-            return self._scheduler.stream(request)
-        return self._scheduler.complete([request])[0]
+            return self._engine.stream(request)
+        return self._complete([request])[0]
 
     @overload
     def describe(
@@ -178,7 +178,7 @@ class LLM:
             raise JaxirError(f"pairs must be a list of (context, continuation), not {type(pairs).__name__}")
         encoded = Pairs(self._prompts, pairs, "pairs")
         try:
-            self._scheduler.finish(encoded.works)
+            self._engine.run(encoded.works)
         except NonFiniteError as error:
             with naming(f"pairs[{encoded.cause_of(error)}]"):
                 raise
@@ -186,7 +186,7 @@ class LLM:
 
     def batcher(self) -> Batcher:
         """For continuous batching, with requests that come, go and differ in every setting."""
-        return Batcher(self._scheduler, self._prompts)
+        return Batcher(self._prompts)
 
     def warm(self, max_batch: int = MAX_LANES, *, schemas: bool = True, **keywords: Unpack[Keywords]) -> None:
         """Compile now what would otherwise be compiled on first use, for batches up to `max_batch`.
@@ -194,7 +194,13 @@ class LLM:
         Of the keywords of `generate`, only `draft` and `draft_policy` choose other programs.
         """
         check_integer("max_batch", max_batch, 1, MAX_LANES)
-        warm(self._scheduler, self._prompts, self._options(keywords), max_batch, as_flag("schemas", schemas))
+        warm(
+            self._engine.scheduler,
+            self._prompts,
+            self._options(keywords),
+            max_batch,
+            as_flag("schemas", schemas),
+        )
 
     def logits(self, ids: Ids) -> Float[np.ndarray, "length vocab"]:
         """The logits after each of the ids."""
@@ -208,11 +214,15 @@ class LLM:
         """
         check_not_forked()
         return Session(
-            self._scheduler, self._prompts, self._fingerprints, self._sources, as_flag("evict", evict)
+            self._engine.scheduler, self._prompts, self._fingerprints, self._sources, as_flag("evict", evict)
         )
+
+    def _complete(self, requests: Sequence[GenerateRequest]) -> list[Completion]:
+        self._engine.run(requests)
+        return [each.completion for each in requests]
 
     def _options(self, keywords: Mapping[str, Any]) -> Options:
         return Options.parse(keywords, self.model)
 
-    def _request(self, prompt: Mixed, options: Options, streaming: bool = False) -> Request:
+    def _request(self, prompt: Mixed, options: Options, streaming: bool = False) -> GenerateRequest:
         return self._prompts.requests(prompt, [options], streaming)[0]

@@ -9,6 +9,7 @@ from jaxir.api.blueprint import Blueprint
 from jaxir.api.llm import LLM
 from jaxir.api.mesh import MeshSource, make_mesh
 from jaxir.api.prompts import naming
+from jaxir.checks import check_integer
 from jaxir.convert import orbax_reader
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.documents import DocumentSource
@@ -17,7 +18,6 @@ from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.convert.model_files import paths_among
 from jaxir.convert.projectors import locate_projector, projector_beside
 from jaxir.convert.sources import ModelSource, locate, named_type, open_model
-from jaxir.engine.checks import check_integer
 from jaxir.engine.memory import Footprint, admit, has_room
 from jaxir.engine.speculation.drafters import DraftFunction, check_vocabulary, request_draft
 from jaxir.engine.speculation.policy import Policy

@@ -8,7 +8,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
-from jaxir.engine.checks import check_integer
+from jaxir.checks import check_integer
 from jaxir.errors import JaxirError
 from jaxir.ops.mesh import DATA, TENSOR
 

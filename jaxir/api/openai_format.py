@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from jaxir.api.chat import template_variables
-from jaxir.engine.checks import check_integer, shown
+from jaxir.checks import check_integer, shown
 from jaxir.engine.results import Chunk, Completion, TokenLogprob
 from jaxir.errors import ContextError, JaxirError
 from jaxir.ops.sampling import MAX_ALTERNATIVES

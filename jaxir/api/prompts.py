@@ -1,18 +1,19 @@
 """Turns what a caller gives, text, ids or embeddings, into requests for the scheduler."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from jaxtyping import ArrayLike, Float, Int
 
+from jaxir.checks import float_rows, is_floats, token_ids
 from jaxir.convert.tasks import DESCRIBE
-from jaxir.engine.checks import float_rows, is_floats, token_ids
 from jaxir.engine.context import Context
+from jaxir.engine.engine import Engine
 from jaxir.engine.inserts import Embeddings, Insert
 from jaxir.engine.options import Options
-from jaxir.engine.request import Reply, Request
-from jaxir.engine.runner import Runner
+from jaxir.engine.output import Output
+from jaxir.engine.request import GenerateRequest
 from jaxir.errors import JaxirError
 from jaxir.text import TextStream
 from jaxir.text.lengths import refuse_long
@@ -27,9 +28,9 @@ Mixed = Prompt | Vectors | Sequence[Prompt | Vectors]
 
 
 class Prompts:
-    def __init__(self, runner: Runner, vision: "Vision | None" = None) -> None:
-        self.runner = runner
-        self.model = runner.model
+    def __init__(self, engine: Engine, vision: "Vision | None" = None) -> None:
+        self.engine = engine
+        self.model = engine.model
         self.vision = vision
 
     def seeing(self) -> "Vision":
@@ -59,11 +60,13 @@ class Prompts:
     def refuse_long(self, prompt: Any) -> None:
         """Before a prompt that has to fit the context whole is encoded, or its ids are checked."""
         if isinstance(prompt, str):
-            refuse_long(self.model.lexicon.tokenizer, prompt, self.runner.ctx)
-        elif isinstance(prompt, list) and len(prompt) > 2 * self.runner.ctx and isinstance(prompt[0], int):
-            self.runner.check_fits(len(prompt), "the prompt")
+            refuse_long(self.model.lexicon.tokenizer, prompt, self.engine.ctx)
+        elif isinstance(prompt, list) and len(prompt) > 2 * self.engine.ctx and isinstance(prompt[0], int):
+            self.engine.check_fits(len(prompt), "the prompt")
 
-    def requests(self, prompt: Mixed, draws: Sequence[Options], streaming: bool = False) -> list[Request]:
+    def requests(
+        self, prompt: Mixed, draws: Sequence[Options], streaming: bool = False
+    ) -> list[GenerateRequest]:
         """One for each of the options."""
         self.refuse_long(prompt)
         ids, inserts = self._splice(prompt)
@@ -86,32 +89,28 @@ class Prompts:
                 ids += self.encode(part, after=ids)
         return ids, inserts
 
-    def request(self, prompt: list[int] | Context, options: Options, streaming: bool = False) -> Request:
+    def request(
+        self, prompt: list[int] | Context, options: Options, streaming: bool = False
+    ) -> GenerateRequest:
         """To continue a prompt. Without a tokenizer, the result has no text."""
-        lexicon, stops = self.model.lexicon, options.stop_strings
-        if not (tokenizer := lexicon.tokenizer if stops or options.schema else lexicon.usable_tokenizer):
-            return self.request_with(prompt, options, streaming, lexicon.end_ids, None)
+        lexicon, needs_text = self.model.lexicon, options.stops_at_text or options.schema
+        if not (tokenizer := lexicon.tokenizer if needs_text else lexicon.usable_tokenizer):
+            return self.request_with(prompt, options, Output(options, lexicon.end_ids, None), streaming)
         last_ids = (prompt.ids if isinstance(prompt, Context) else prompt)[-2:]
-        text = TextStream(tokenizer, stops, after=last_ids, verbatim=bool(options.schema))
+        text = TextStream(tokenizer, after=last_ids, verbatim=bool(options.schema))
         end_ids = (lexicon.template if options.schema else tokenizer).end_ids
-        return self.request_with(prompt, options, streaming, end_ids, text)
+        return self.request_with(prompt, options, Output(options, end_ids, text), streaming)
 
     def request_with(
-        self,
-        prompt: list[int] | Context,
-        options: Options,
-        streaming: bool,
-        end_ids: Collection[int],
-        text: TextStream | None,
-        reply: Reply | None = None,
-    ) -> Request:
+        self, prompt: list[int] | Context, options: Options, output: Output, streaming: bool
+    ) -> GenerateRequest:
         length = prompt.length if isinstance(prompt, Context) else len(prompt)
         if not length:
             raise JaxirError("the prompt is empty")
-        self.runner.check_fits(length, "the prompt", room=1)
-        if options.schema and not end_ids:
+        self.engine.check_fits(length, "the prompt", room=1)
+        if options.schema and not self.model.lexicon.template.end_ids:
             raise JaxirError("a schema needs an end token to finish on, and the model has none")
-        return Request(prompt, length, options, self.runner.ctx, end_ids, streaming, text, reply)
+        return GenerateRequest(prompt, options, output, self.engine.ctx, streaming)
 
 
 @contextmanager

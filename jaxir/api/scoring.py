@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxir.api.prompts import Prompt, Prompts, naming
 from jaxir.engine.prefixes import shared_length
+from jaxir.engine.request import ScoreRequest
 from jaxir.engine.results import Score
-from jaxir.engine.scoring import Scoring
 from jaxir.errors import JaxirError
 
 
@@ -23,13 +23,13 @@ class Pairs:
                 for part in pair:
                     prompts.refuse_long(part)
                 context, continuation = encode_pair(prompts, *pair)
-                prompts.runner.check_fits(
+                prompts.engine.check_fits(
                     len(context) + len(continuation) - 1, "the pair, without its last token,"
                 )
             groups.setdefault(tuple(context), {})[index] = continuation
         # In sorted order, contexts that begin alike meet while their pages are still cached.
         self._indices = {
-            Scoring(ids, list(groups[ids].values())): list(groups[ids]) for ids in sorted(groups)
+            ScoreRequest(ids, list(groups[ids].values())): list(groups[ids]) for ids in sorted(groups)
         }
         self.works = list(self._indices)
 

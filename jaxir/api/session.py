@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxir.api.prompts import Ids, Prompt, Prompts
+from jaxir.checks import check_integer
 from jaxir.convert.model_files import model_files
 from jaxir.engine import session_file, snapshot
-from jaxir.engine.checks import check_integer
 from jaxir.engine.context import Context
 from jaxir.engine.options import Keywords, Options
 from jaxir.engine.results import Completion
@@ -105,7 +105,8 @@ class Session:
         """Append the prompt, if any, and what is generated after it."""
         options = Options.parse(keywords, self._runner.model)
         with self._extended(self._prompts.encode(prompt, after=self.tokens)):
-            return self._scheduler.complete([self._prompts.request(self._context, options)])[0]
+            self._scheduler.finish([request := self._prompts.request(self._context, options)])
+            return request.completion
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens."""

@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from jaxir.api.media import load_detector
+from jaxir.checks import check_number
 from jaxir.cli.options import Model, Precision
 from jaxir.convert.model_files import model_files
 from jaxir.convert.tasks import DETECT
-from jaxir.engine.checks import check_number
 from jaxir.files import check_outputs
 from jaxir.media.detection.drawing import draw_detections, format_for, save_image
 from jaxir.media.detection.results import THRESHOLD, Detection

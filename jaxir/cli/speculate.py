@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from jaxir.checks import check_integer, check_number
 from jaxir.cli.options import Loader, files_of, loader, sampling, with_options
 from jaxir.convert.model_files import paths_among
-from jaxir.engine.checks import check_integer, check_number
 from jaxir.engine.speculation.drafters import DraftFunction
 from jaxir.engine.speculation.policy import Policy
 from jaxir.errors import JaxirError

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxir.engine.checks import check_integer
-from jaxir.engine.options import Options, grammar_of
+from jaxir.checks import check_integer
+from jaxir.engine.options import SAMPLING, Options, grammar_of
 from jaxir.engine.steering import NO_LEGAL_TOKEN, NO_TOKEN, NON_FINITE_LOGITS, Steering, Tokens
 from jaxir.errors import JaxirError
 from jaxir.ops.grammar import Tables
@@ -21,8 +21,7 @@ from jaxir.trace.model import Model
 from jaxir.trace.state import State
 from jaxir.trace.step import run_head, run_trunk
 
-_NUMERIC = set(Sampler._fields) - {"key", "prompt_length", "bias"}
-_SETTINGS = _NUMERIC | {"logit_bias", "allowed_tokens", "banned_tokens"}
+_SETTINGS = {*SAMPLING, "logit_bias", "allowed_tokens", "banned_tokens"}
 
 
 def bind_grammars(model: Model, schemas: Sequence[Any]) -> Tables:
@@ -74,7 +73,7 @@ def _settings(model: Model, sampling: dict[str, Any]) -> Sampler:
     """Plain values are checked as for `generate`. Arrays, which may be traced, are taken as they are."""
     if unknown := sorted(sampling.keys() - _SETTINGS):
         raise JaxirError(f"decode has no keyword {unknown[0]!r}; it takes {', '.join(sorted(_SETTINGS))}")
-    arrays = {name for name, value in sampling.items() if name in _NUMERIC and hasattr(value, "shape")}
+    arrays = {name for name, value in sampling.items() if name in SAMPLING and hasattr(value, "shape")}
     row = Options.parse({name: sampling[name] for name in sampling.keys() - arrays}, model).sampler(model, 0)
     return row._replace(**{name: jnp.asarray(sampling[name], getattr(row, name).dtype) for name in arrays})
 
@@ -94,7 +93,7 @@ def _scan(
         key=jax.vmap(partial(jax.random.bits, shape=(2,), dtype=jnp.uint32))(keys),
         prompt_length=state.length + 1,
         bias=jnp.broadcast_to(settings.bias, (batch, model.plan.vocab)),
-        **{name: jnp.broadcast_to(getattr(settings, name), batch) for name in sorted(_NUMERIC)},
+        **{name: jnp.broadcast_to(getattr(settings, name), batch) for name in SAMPLING},
     )
 
     def body(carry: tuple[Tokens, State], _: None) -> tuple[tuple[Tokens, State], Tokens]:

@@ -10,13 +10,12 @@ from jaxtyping import Int
 
 from jaxir.engine.burst import MAX_PASSES, Limits, most_tokens
 from jaxir.engine.context import Context
-from jaxir.engine.request import Request
+from jaxir.engine.request import GenerateRequest, Request
 from jaxir.engine.results import TokenLogprob
 from jaxir.engine.runner import BATCH_BUCKETS, Runner, Side, bucket, run_burst
 from jaxir.engine.speculation.pace import Round
 from jaxir.engine.speculation.speculator import Setup, Speculator
 from jaxir.engine.steering import NO_TOKEN, NON_FINITE_LOGITS, Steering
-from jaxir.engine.work import Work
 from jaxir.ops.grammar import STATE_SIZE
 from jaxir.ops.sampling import Logprobs
 
@@ -29,20 +28,20 @@ class Decoder:
     def __init__(self, runner: Runner, speculator: Speculator) -> None:
         self.runner = runner
         self.speculator = speculator
-        self._steering: tuple[list[Request], Steering] | None = None
+        self._steering: tuple[list[GenerateRequest], Steering, list[bool]] | None = None
         self._pass_seconds = _STREAM_SECONDS
         self.grammar_rows: int | None = None
 
-    def forget(self, work: Work) -> None:
+    def forget(self, work: Request) -> None:
         self.speculator.forget(work)
         if self._steering and work in self._steering[0]:
             self._steering = None
 
-    def reach(self, request: Request, context: Context) -> int:
+    def reach(self, request: GenerateRequest, context: Context) -> int:
         """The most tokens that a burst may give it."""
         return min(request.room(context), most_tokens(self.speculator.size([request])))
 
-    def decode(self, running: dict[Request, Context]) -> None:
+    def decode(self, running: dict[GenerateRequest, Context]) -> None:
         """Each sequence holds all but its newest id."""
         requests, lanes = list(running), bucket(len(running), BATCH_BUCKETS)
         reach = [self.reach(*each) for each in running.items()]
@@ -93,7 +92,7 @@ class Decoder:
             most_passes = max(most_passes, len(rounds))
         self._pass_seconds = seconds / most_passes
 
-    def _limits(self, requests: list[Request], reach: list[int], lanes: int) -> Limits:
+    def _limits(self, requests: list[GenerateRequest], reach: list[int], lanes: int) -> Limits:
         shared = [MAX_PASSES, *filter(None, map(self.speculator.most_passes, requests))]
         if streams := [request for request in requests if request.streaming]:
             waiting = any(request.length == request.prompt_length for request in streams)
@@ -103,21 +102,27 @@ class Decoder:
             [
                 _padded([[count] for count in reach], (lanes, 1), 0)[:, 0],
                 _padded([[min(request.may_pass, *shared)] for request in requests], (lanes, 1), 0)[:, 0],
-                _padded([list(request.end_ids) for request in requests], (lanes, _DEVICE_END_IDS), -1),
-                _padded([request.forced[:MAX_PASSES] for request in requests], (lanes, MAX_PASSES + 1), -1),
+                _padded([list(request.output.end_ids) for request in requests], (lanes, _DEVICE_END_IDS), -1),
+                _padded(
+                    [request.output.forced[:MAX_PASSES] for request in requests], (lanes, MAX_PASSES + 1), -1
+                ),
                 np.bool_(any(request.options.logprobs is not None for request in requests)),
             ]
         )
 
-    def _steering_for(self, requests: list[Request], lanes: int) -> Steering:
+    def _steering_for(self, requests: list[GenerateRequest], lanes: int) -> Steering:
         """Kept on the device for as long as the same requests run."""
-        if not self._steering or self._steering[0] != requests:
+        short = [each.too_short for each in requests]
+        if not self._steering or self._steering[::2] != (requests, short):
             model, spare = self.runner.model, lanes - len(requests)
-            rows = [each.options.sampler(model, each.prompt_length) for each in requests]
+            rows = [
+                each.options.sampler(model, each.prompt_length, each.output.end_ids if each.too_short else ())
+                for each in requests
+            ]
             sampler = jax.device_put(jax.tree.map(lambda *row: np.stack(row), *rows, *rows[:1] * spare))
             grammars = [each.options.schema for each in requests] + [None] * spare
             tables = model.lexicon.vocabulary.stack(grammars, self.grammar_rows) if any(grammars) else None
-            self._steering = requests, Steering(sampler, tables)
+            self._steering = requests, Steering(sampler, tables), short
         return self._steering[1]
 
 

@@ -1,73 +1,69 @@
-"""One generation in progress: takes the tokens that the device drew, and decides where it ends."""
+"""What was asked, and how far it has come."""
 
 import sys
 from collections import deque
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from jaxir.engine.burst import MAX_PASSES
 from jaxir.engine.context import Context
+from jaxir.engine.inserts import Insert
 from jaxir.engine.options import Options
-from jaxir.engine.results import Chunk, FinishReason, TokenLogprob, Usage
+from jaxir.engine.output import Output
+from jaxir.engine.results import Chunk, Completion, FinishReason, Score, TokenLogprob, Usage
+from jaxir.engine.runner import Runner
 from jaxir.engine.speculation.pace import Round
 from jaxir.engine.steering import NO_LEGAL_TOKEN, NON_FINITE_LOGITS
-from jaxir.engine.work import Work
 from jaxir.ops.grammar import STATE_SIZE
-from jaxir.text import TextStream
-from jaxir.text.reply_reader import Phase, ReplyReader
+from jaxir.ops.sampling import Logprobs
 
 _PASSES_WITH_STOPS = 4  # only the host sees a stop, so a burst may run this far past one
 
 
-@dataclass
-class Reply:
-    """What a chat's request adds: a reader for its reasoning and calls, and a budget for the first."""
+class Request:
+    def __init__(self, prompt: Sequence[int] | Context) -> None:
+        self.prompt = prompt
+        """Ids, or a session's sequence, which the work extends."""
+        self.inserts: Sequence[Insert] = ()
+        self.cached_tokens = 0
+        self.finished = False
+        """Anyone may set it, to cancel: the scheduler drops the work at its next step."""
+        self.error: Exception | None = None
+        """What ended this work alone, for whoever waits for it to raise."""
+        self.on_dropped: Callable[[], None] | None = None
+        """Called once the scheduler is done with it."""
 
-    reader: ReplyReader
-    budget: int | None
-    """The tokens of reasoning that are left."""
-    closing: list[int]
-    """The tokens that end the thinking block by force."""
+    def fail(self, error: Exception) -> None:
+        self.error, self.finished = error, True
 
 
-class Request(Work):
-    """`text` is None for a model without a tokenizer, whose chunks then have tokens only."""
-
+class GenerateRequest(Request):
     def __init__(
-        self,
-        prompt: Sequence[int] | Context,
-        prompt_length: int,
-        options: Options,
-        ctx: int,
-        end_ids: Collection[int],
-        streaming: bool,
-        text: TextStream | None,
-        reply: Reply | None,
+        self, prompt: Sequence[int] | Context, options: Options, output: Output, ctx: int, streaming: bool
     ) -> None:
         super().__init__(prompt)
-        self.prompt_length = self.length = prompt_length
+        self.prompt_length = self.length = prompt.length if isinstance(prompt, Context) else len(prompt)
         self.unseeded = options.seed is None
         self.options = options.seeded()
+        self.output = output
         self.streaming = streaming
-        self.end_ids = {*options.end_tokens, *(() if options.ignore_eos and not options.schema else end_ids)}
         self.grammar_state = np.zeros(STATE_SIZE, np.int32)
-        self.forced: list[int] = []
-        """Tokens that come next, in place of drawn ones."""
         self.chunks: deque[Chunk] = deque()
         self.rounds: list[Round] | None = None
         """Set it to a list to keep a record of the passes."""
         self._passes = self._drafted = self._accepted = 0
-        self._remaining = min(ctx - prompt_length, ctx if options.max_tokens is None else options.max_tokens)
-        self._text = text
-        self._reply = reply
-        self._stop_sequences = [list(stop) for stop in options.stop if not isinstance(stop, str)]
-        self._unshown: list[int] = []  # tokens that may turn out to begin a stop sequence
-        self._force_if_due()
-        if not self._remaining or not self.may_pass:
-            self._queue([], [], ("", ""), "length")
+        self._longest = ctx if options.max_tokens is None else min(ctx, self.length + options.max_tokens)
+        if self.length == self._longest or not self.may_pass:
+            self._queue([], [], "length")
+
+    @property
+    def completion(self) -> Completion:
+        return Completion.of(self.chunks)
+
+    @property
+    def too_short(self) -> bool:
+        return self.length - self.prompt_length < self.options.min_tokens
 
     @property
     def may_pass(self) -> int:
@@ -84,17 +80,10 @@ class Request(Work):
 
         Past a LongRoPE switch, the sequence has to be run again.
         """
-        limits = [
-            self._remaining,
-            *(at - self.length + 1 for at in context.plan.rope_switches if at >= self.length),
-        ]
-        if (
-            (reply := self._reply)
-            and reply.budget is not None
-            and reply.reader.phase in (Phase.MAY_THINK, Phase.THINKING)
-        ):
-            limits.append(max(reply.budget, 1))
-        return min([*limits, MAX_PASSES] if self.forced else limits)
+        stops = [self._longest, *(at + 1 for at in context.plan.rope_switches)]
+        stops.append(self.prompt_length + self.options.min_tokens)
+        limits = [stop - self.length for stop in stops if stop > self.length]
+        return min(*limits, MAX_PASSES if self.output.forced else sys.maxsize, self.output.room)
 
     def accept(self, rounds: Sequence[Round], scores: list[TokenLogprob]) -> None:
         """Queue a chunk for each token that belongs to the result, which `length` then counts."""
@@ -109,79 +98,86 @@ class Request(Work):
             for index, token in enumerate(each.emitted, 1):
                 if token == NON_FINITE_LOGITS:
                     return
-                self._accepted += index > 1 and token != NO_LEGAL_TOKEN
-                self._take(
-                    token, list(islice(remaining_scores, 1)), index == len(each.emitted) and not self.may_pass
-                )
+                if token == NO_LEGAL_TOKEN:
+                    self._queue([], [], "error")
+                    return
+                self._accepted += index > 1
+                score = next(remaining_scores, None)
+                score = TokenLogprob(token, 0.0, {}) if self.output.forced or not score else score
+                self.length += self.output.push([token])
+                last = self.length == self._longest or (index == len(each.emitted) and not self.may_pass)
+                self._queue([token], [score], "stop" if self.output.stopped else "length" if last else None)
                 if self.finished:
                     return
-        self._force_if_due()
 
-    def _take(self, token: int, scores: list[TokenLogprob], is_last: bool) -> None:
-        if token == NO_LEGAL_TOKEN:
-            self._queue([], [], ("", ""), "error")
-            return
-        if self.forced:
-            del self.forced[0]
-            scores = [TokenLogprob(token, 0.0, {})]
-        self.length += 1
-        text, reason = self._push(token)
-        self._queue([token], scores, self._sort(text), reason or ("length" if is_last else None))
-
-    def _queue(
-        self,
-        tokens: list[int],
-        scores: list[TokenLogprob],
-        piece: tuple[str, str],
-        reason: FinishReason | None,
-    ) -> None:
-        pieces, usage = [piece], None
-        if reason and self._text:
-            pieces.append(self._sort(self._show(len(self._unshown)) + self._text.flush(), final=True))
-            reason = "stop" if self._text.stopped else reason
-        if reason:
-            sizes = self.prompt_length, self.length - self.prompt_length, self.cached_tokens
-            usage = Usage(*sizes, self._passes, self._drafted, self._accepted)
-        calls = self._reply.reader.tool_calls() if reason and self._reply else []
-        self.chunks.append(
-            Chunk(
-                text="".join(text for _, text in pieces),
-                tokens=tokens,
-                logprobs=None if self.options.logprobs is None else scores,
-                finish_reason="tool_calls" if calls and reason == "stop" else reason,
-                reasoning="".join(reasoning for reasoning, _ in pieces),
-                tool_calls=calls,
-                usage=usage,
-            )
-        )
+    def _queue(self, tokens: list[int], scores: list[TokenLogprob], reason: FinishReason | None) -> None:
+        sizes = self.prompt_length, self.length - self.prompt_length, self.cached_tokens
+        usage = Usage(*sizes, self._passes, self._drafted, self._accepted) if reason else None
+        wanted = None if self.options.logprobs is None else scores
+        self.chunks.append(self.output.chunk(tokens, wanted, reason, usage))
         self.finished |= reason is not None
 
-    def _push(self, token: int) -> tuple[str, FinishReason | None]:
-        self._remaining -= 1
-        if token in self.end_ids:
-            return "", "stop"
-        unshown, stops = self._unshown, self._stop_sequences
-        unshown.append(token)
-        if matches := [len(stop) for stop in stops if unshown[-len(stop) :] == stop]:
-            del unshown[-max(matches) :]
-            return "", "stop"
-        doubtful = (at for at in range(len(unshown)) for s in stops if unshown[at:] == s[: len(unshown) - at])
-        text = self._show(next(doubtful, len(unshown)))
-        return text, "stop" if self._text and self._text.stopped else None if self._remaining else "length"
 
-    def _show(self, count: int) -> str:
-        tokens, self._unshown[:count] = self._unshown[:count], []
-        return "".join(map(self._text.push, tokens)) if self._text else ""
+class ScoreRequest(Request):
+    """A continuation's last token is never run, so those that differ only there share all their rows."""
 
-    def _sort(self, text: str, final: bool = False) -> tuple[str, str]:
-        """One token's text, as reasoning and as answer."""
-        if not (reply := self._reply):
-            return "", text
-        if reply.budget and reply.reader.phase is Phase.THINKING:
-            reply.budget -= 1
-        return reply.reader.push(text, final)
+    def __init__(
+        self, context: Sequence[int], continuations: Sequence[list[int]], alternatives: int | None = None
+    ) -> None:
+        super().__init__(context)
+        self._start = len(context)
+        self._continuations = continuations
+        self._runs: dict[tuple[int, ...], list[int]] = {}
+        for number, ids in enumerate(continuations):
+            self._runs.setdefault(tuple(ids[:-1]), []).append(number)
+        self._logprobs = [np.zeros(len(ids)) for ids in continuations]
+        self._greedy = [np.zeros(len(ids), bool) for ids in continuations]
+        self._alternatives = alternatives
+        self.token_logprobs: list[list[TokenLogprob]] = [[] for _ in continuations]
+        """Filled if `alternatives` is given."""
+        self.culprit = 0
+        """Which continuation `error` is about."""
+        self._next_row = self._start - 1
+        self.longest = self._start + max(map(len, self._runs))
+        """The most ids that its sequence will have."""
 
-    def _force_if_due(self) -> None:
-        """A call that opened inside the block has left that phase, and so is never cut."""
-        if (reply := self._reply) and reply.budget == 0 and reply.reader.phase is Phase.THINKING:
-            self.forced, reply.budget = list(reply.closing), None
+    @property
+    def scores(self) -> list[Score]:
+        parts = zip(self._logprobs, self._greedy, self._continuations, strict=True)
+        return [Score(float(each.sum()), bool(greedy.all()), ids, self._start) for each, greedy, ids in parts]
+
+    def prepare(self, context: Context) -> int:
+        """Give the sequence the present run's ids. Says from which position on rows are needed."""
+        if context.length == self._start:
+            context.append(next(iter(self._runs)))
+        return self._next_row
+
+    def advance(self, runner: Runner, context: Context) -> None:
+        """Run one chunk of the prepared sequence."""
+        run, numbers = next(iter(self._runs.items()))
+        fork, start = self._start - 1, context.held
+        # A recurrence can come back to the fork only if a chunk ended there.
+        pauses = start < fork and len(self._runs) > 1 and context.has_private
+        hidden = runner.prefill(context, fork if pauses else context.length)
+        if rows := range(max(start, self._next_row), context.held):
+            places = slice(rows.start - fork, rows.stop - fork)
+            targets = np.array([self._continuations[number][places] for number in numbers], np.int32)
+            scored = runner.score(hidden, np.tile(rows, len(numbers)) - start, targets.ravel())
+            for index, number in enumerate(numbers):
+                own = Logprobs(*(each[index * len(rows) : (index + 1) * len(rows)] for each in scored))
+                if not (finite := np.isfinite(own.chosen)).all():
+                    self.culprit = number
+                    self.fail(runner.non_finite(rows[finite.argmin()]))
+                    return
+                self._logprobs[number][places] = own.chosen
+                self._greedy[number][places] = own.top_ids[:, 0] == targets[index]
+                if self._alternatives is not None:
+                    self.token_logprobs[number] += TokenLogprob.many(
+                        targets[index].tolist(), own, self._alternatives
+                    )
+            self._next_row = context.held
+        if context.held == context.length:
+            del self._runs[run]
+            self.finished, self._next_row = not self._runs, fork
+            if self._runs:
+                context.truncate(self._start)

@@ -5,19 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from jaxir.engine.context import Context
 from jaxir.engine.decoder import Decoder
-from jaxir.engine.request import Request
-from jaxir.engine.results import Chunk, Completion
+from jaxir.engine.request import GenerateRequest, Request, ScoreRequest
+from jaxir.engine.results import Chunk
 from jaxir.engine.runner import MAX_LANES, ROW_BUCKETS, Runner, bucket
-from jaxir.engine.scoring import Scoring
 from jaxir.engine.speculation.speculator import Defaults, Speculator
-from jaxir.engine.work import Work
 
 # Rows of prefill that decoding waits for. A pass costs as much as ten or so, however few take part.
 _PATIENCE, _STREAM_PATIENCE = MAX_LANES * ROW_BUCKETS[-1], 128
 
 
 class Scheduler:
-    """Work runs in the order of its arrival, as much at a time as lanes and pages allow.
+    """Request runs in the order of its arrival, as much at a time as lanes and pages allow.
 
     There is no thread of its own: whoever waits for a result steps the scheduler, for all.
     """
@@ -25,8 +23,8 @@ class Scheduler:
     def __init__(self, runner: Runner, drafts: Defaults) -> None:
         self.runner = runner
         self.decoder = Decoder(runner, Speculator(drafts, runner.model.backend))
-        self._waiting: deque[Work] = deque()
-        self._started: dict[Work, Context] = {}
+        self._waiting: deque[Request] = deque()
+        self._started: dict[Request, Context] = {}
         self._rows_since_decode = 0
 
     def __len__(self) -> int:
@@ -40,7 +38,7 @@ class Scheduler:
         self.runner.lanes = min(self.runner.lanes, lanes)
         self.decoder.grammar_rows = grammar_rows
 
-    def admit(self, works: Iterable[Work]) -> None:
+    def admit(self, works: Iterable[Request]) -> None:
         self._waiting.extend(works)
 
     def step(self) -> None:
@@ -51,7 +49,7 @@ class Scheduler:
                 self._advance(running)
             self._drop_finished()
 
-    def cancel(self, works: Iterable[Work]) -> None:
+    def cancel(self, works: Iterable[Request]) -> None:
         with self.runner.lock:
             for work in works:
                 work.finished = True
@@ -63,7 +61,7 @@ class Scheduler:
                 work.fail(error)
             self._drop_finished()
 
-    def finish(self, works: Sequence[Work]) -> None:
+    def finish(self, works: Sequence[Request]) -> None:
         """Admit the works and run them to their ends. If one fails, the rest are cancelled."""
         self.admit(works)
         try:
@@ -75,11 +73,7 @@ class Scheduler:
         finally:
             self.cancel(works)
 
-    def complete(self, requests: Sequence[Request]) -> list[Completion]:
-        self.finish(requests)
-        return [Completion.of(each.chunks) for each in requests]
-
-    def stream(self, request: Request) -> Iterator[Chunk]:
+    def stream(self, request: GenerateRequest) -> Iterator[Chunk]:
         self.admit([request])
         try:
             while True:
@@ -101,13 +95,13 @@ class Scheduler:
                 self.runner.pages.release(context)
             self._dropped(work)
 
-    def _dropped(self, work: Work) -> None:
+    def _dropped(self, work: Request) -> None:
         self.decoder.forget(work)
         notify, work.on_dropped = work.on_dropped, None  # which would keep a cycle alive
         if notify:
             notify()
 
-    def _choose(self) -> dict[Work, Context]:
+    def _choose(self) -> dict[Request, Context]:
         """The oldest works that fit. One that no longer does may lose its pages, and resumes later."""
         while self._waiting and len(self._started) < self.runner.lanes and self._may_start(self._waiting[0]):
             if (work := self._waiting.popleft()).finished:
@@ -121,14 +115,16 @@ class Scheduler:
             count = self.runner.pages.fitting(stops)
         return dict(started[:count])
 
-    def _may_start(self, work: Work) -> bool:
+    def _may_start(self, work: Request) -> bool:
         most = self.decoder.grammar_rows
-        if not (most and isinstance(work, Request) and work.options.schema) or work.finished:
+        if not (most and isinstance(work, GenerateRequest) and work.options.schema) or work.finished:
             return True
-        grammars = [each.options.schema for each in (work, *self._started) if isinstance(each, Request)]
+        grammars = [
+            each.options.schema for each in (work, *self._started) if isinstance(each, GenerateRequest)
+        ]
         return self.runner.model.lexicon.vocabulary.rows([*grammars, None]) <= most
 
-    def _context_for(self, work: Work) -> Context:
+    def _context_for(self, work: Request) -> Context:
         if isinstance(work.prompt, Context):
             return work.prompt
         context = self.runner.context(shares=True)
@@ -136,32 +132,32 @@ class Scheduler:
         context.inserts, work.inserts = work.inserts, ()  # a result may be kept long after its images
         return context
 
-    def _stop(self, work: Work, context: Context) -> int:
+    def _stop(self, work: Request, context: Context) -> int:
         """The position up to which it needs pages."""
-        if isinstance(work, Scoring):
+        if isinstance(work, ScoreRequest):
             return work.longest
-        assert isinstance(work, Request)
+        assert isinstance(work, GenerateRequest)
         return context.length - 1 + self.decoder.reach(work, context)
 
-    def _target(self, work: Work, context: Context) -> int:
+    def _target(self, work: Request, context: Context) -> int:
         """The first position whose row it needs to see. Only the decode program samples, so a request
         leaves its newest id to that."""
-        target = work.prepare(context) if isinstance(work, Scoring) else context.length - 1
+        target = work.prepare(context) if isinstance(work, ScoreRequest) else context.length - 1
         context.settle_rope()
         context.rewind(target)
         return target
 
-    def _recall(self, work: Work, context: Context) -> int:
+    def _recall(self, work: Request, context: Context) -> int:
         gained = self.runner.pages.recall(context, self._target(work, context))
-        if isinstance(work, Request) and context.length == work.prompt_length:
+        if isinstance(work, GenerateRequest) and context.length == work.prompt_length:
             work.cached_tokens = min(work.cached_tokens + gained, context.held)
         return gained
 
-    def _advance(self, running: dict[Work, Context]) -> None:
+    def _advance(self, running: dict[Request, Context]) -> None:
         ready = {
             work: context
             for work, context in running.items()
-            if isinstance(work, Request) and self._target(work, context) == context.held
+            if isinstance(work, GenerateRequest) and self._target(work, context) == context.held
         }
         behind = next((work for work in running if work not in ready), None)
         patience = _STREAM_PATIENCE if any(request.streaming for request in ready) else _PATIENCE
@@ -171,7 +167,7 @@ class Scheduler:
             return
         self._recall(behind, context := running[behind])
         self._rows_since_decode += bucket(min(context.length - context.held, ROW_BUCKETS[-1]), ROW_BUCKETS)
-        if isinstance(behind, Scoring):
+        if isinstance(behind, ScoreRequest):
             behind.advance(self.runner, context)
         elif context.held < context.length - 1:
             self.runner.prefill(context, context.length - 1)

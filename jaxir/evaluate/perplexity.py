@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxir.api.llm import LLM
-from jaxir.engine.checks import check_integer
+from jaxir.checks import check_integer
 from jaxir.errors import JaxirError
 from jaxir.progress import track
 

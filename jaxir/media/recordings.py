@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Float32
 
-from jaxir.engine.checks import check_integer
+from jaxir.checks import check_integer
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.extras import from_extra
 from jaxir.media.speak.speech import Speech

@@ -12,10 +12,8 @@ from jaxir.api.chat import chat_requests
 from jaxir.api.llm import LLM
 from jaxir.api.openai_format import Json
 from jaxir.engine.options import Options
-from jaxir.engine.request import Request
+from jaxir.engine.request import GenerateRequest, Request, ScoreRequest
 from jaxir.engine.results import Chunk, Completion, TokenLogprob
-from jaxir.engine.scoring import Scoring
-from jaxir.engine.work import Work
 from jaxir.errors import ContextError, JaxirError
 from jaxir.pacing import pace
 from jaxir.serve.bodies import flag
@@ -53,12 +51,12 @@ class Generation:
                 )
         self.has_logprobs = "logprobs" in call.keywords
         self._id, self._created = secrets.token_hex(12), int(time.time())
-        self._requests: list[Request] = []
-        self._scorings: dict[int, Scoring] = {}
+        self._requests: list[GenerateRequest] = []
+        self._scorings: dict[int, ScoreRequest] = {}
         self._chunks: list[list[Chunk]] = [[] for _ in range(self.size)]
         self._offsets = [0] * self.size
 
-    def prepare(self) -> list[Work]:
+    def prepare(self) -> list[Request]:
         call = self._call
         keywords = _DEFAULTS[call.chat] | call.keywords
         for number, prompt in enumerate(call.prompts):
@@ -66,7 +64,7 @@ class Generation:
             request = self._requests[-1]
             self._check(request)
             if self._echo and request.options.logprobs is not None and len(ids := _ids(request)) > 1:
-                self._scorings[number] = Scoring(ids[:1], [ids[1:]], request.options.logprobs)
+                self._scorings[number] = ScoreRequest(ids[:1], [ids[1:]], request.options.logprobs)
         return [*self._scorings.values(), *self._requests]
 
     def owes_echo(self, index: int) -> bool:
@@ -109,13 +107,13 @@ class Generation:
         head = openai_format.heading(self._call, self._id, self._created, streamed=True)
         return head | {"choices": choices} | ({"usage": usage} if self._reports_usage else {})
 
-    def _choices(self, prompt: Any, keywords: Json) -> list[Request]:
+    def _choices(self, prompt: Any, keywords: Json) -> list[GenerateRequest]:
         prompts, n = self._llm._prompts, self._call.n
         if self._call.chat:
             return chat_requests(prompts, prompt, self.streams, n, **keywords)
         return prompts.requests(prompt, Options.parse(keywords, prompts.model).draws(n), self.streams)
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: GenerateRequest) -> None:
         wanted, ctx = self._call.keywords.get("max_tokens", 0), self._llm.ctx
         if (total := request.prompt_length + wanted) > ctx:
             raise ContextError(
@@ -140,6 +138,6 @@ class Generation:
         return replace(chunk, text=text + chunk.text, logprobs=scores)
 
 
-def _ids(request: Request) -> list[int]:
+def _ids(request: GenerateRequest) -> list[int]:
     assert isinstance(request.prompt, list)
     return request.prompt

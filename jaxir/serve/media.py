@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from fastapi import Request, Response
 
 from jaxir.api.openai_format import Json
-from jaxir.engine.checks import check_integer
+from jaxir.checks import check_integer
 from jaxir.errors import JaxirError
 from jaxir.media.embedding.batches import plan_batches
 from jaxir.media.embedding.embedder import Embedder, unit_vectors

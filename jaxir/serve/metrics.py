@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from jaxir.engine.engine import Engine
 from jaxir.engine.results import Usage
-from jaxir.engine.scheduler import Scheduler
 
 _COMPILATION = "/jax/core/compile/backend_compile_duration"
 _KINDS = {
@@ -37,16 +37,15 @@ class Metrics:
             lambda event, *_, **__: compilations.inc(event == _COMPILATION)
         )
 
-    def watch(self, scheduler: Scheduler) -> None:
-        pages = scheduler.runner.pages
-        self._gauge("sequences_scheduled", "Waiting or running", scheduler.__len__)
-        self._gauge("pages", "In the pool", lambda: pages.capacity)
+    def watch(self, engine: Engine) -> None:
+        self._gauge("sequences_scheduled", "Waiting or running", lambda: engine.stats.requests)
+        self._gauge("pages", "In the pool", lambda: engine.stats.pages)
         self._gauge(
             "pages_in_use",
             "Held by sequences; the rest are free or cached",
-            lambda: pages.capacity - pages.free,
+            lambda: engine.stats.pages_in_use,
         )
-        self._gauge("pages_cached", "In the prefix cache", lambda: pages.cached)
+        self._gauge("pages_cached", "In the prefix cache", lambda: engine.stats.pages_cached)
 
     def count(self, usage: Usage) -> None:
         for kind, name in _KINDS.items():

@@ -13,7 +13,7 @@ from jaxir.api import openai_format
 from jaxir.api.llm import LLM
 from jaxir.api.openai_format import Json
 from jaxir.api.scoring import Pairs
-from jaxir.engine.work import Work
+from jaxir.engine.request import Request as EngineRequest
 from jaxir.errors import JaxirError
 from jaxir.pacing import pace
 from jaxir.schema.grammar import COMPILER
@@ -31,10 +31,10 @@ from jaxir.serve.worker import Job, Worker
 class Service:
     def __init__(self, llm: LLM, settings: Settings, places: Places, metrics: Metrics) -> None:
         _ = llm.tokenizer  # a model without one is refused here, not by every request
-        llm._scheduler.limit(settings.max_batch, settings.grammar_rows)
+        llm._engine.limit(settings.max_batch, settings.grammar_rows)
         self.llm, self.name, self.settings = llm, settings.name, settings
-        self.worker, self._places, self.metrics = Worker(llm._scheduler), places, metrics
-        metrics.watch(llm._scheduler)
+        self.worker, self._places, self.metrics = Worker(llm._engine), places, metrics
+        metrics.watch(llm._engine)
         self._compiler = Compiler(places.turns, settings.grammar_rows)
         if vision := llm._prompts.vision:
             vision.open = ImageDecoder(places.turns, vision.tiling)
@@ -69,7 +69,7 @@ class Service:
                 f"/score needs a context, and a list of 1 to {self.settings.max_n} continuations"
             )
 
-        def prepare() -> list[Work]:
+        def prepare() -> list[EngineRequest]:
             found.append(
                 Pairs(self.llm._prompts, [(body["context"], each) for each in continuations], "continuations")
             )
@@ -119,7 +119,7 @@ class Service:
 
     @asynccontextmanager
     async def _running(
-        self, request: Request, size: int, prepare: Callable[[], list[Work]]
+        self, request: Request, size: int, prepare: Callable[[], list[EngineRequest]]
     ) -> AsyncIterator[Job]:
         """A job that stops when the block is left, or when the client hangs up."""
         with self._places.take(size):

@@ -1,14 +1,13 @@
-"""The one thread that steps the scheduler, and hands what it gives to the event loop."""
+"""The one thread that steps the engine, and hands what it gives to the event loop."""
 
 import asyncio
 import queue
 from collections.abc import AsyncIterator, Sequence
 from typing import NoReturn
 
-from jaxir.engine.request import Request
+from jaxir.engine.engine import Engine
+from jaxir.engine.request import GenerateRequest, Request
 from jaxir.engine.results import Chunk
-from jaxir.engine.scheduler import Scheduler
-from jaxir.engine.work import Work
 from jaxir.serve.replies import hung_up, internal_error
 
 Update = list[tuple[int, Chunk]]
@@ -18,9 +17,9 @@ Update = list[tuple[int, Chunk]]
 class Job:
     """The works of one HTTP request. Updates wait here for a slow reader, and the engine never does."""
 
-    def __init__(self, works: Sequence[Work]) -> None:
+    def __init__(self, works: Sequence[Request]) -> None:
         self.works = works
-        self.requests = [work for work in works if isinstance(work, Request)]
+        self.requests = [work for work in works if isinstance(work, GenerateRequest)]
         self._loop = asyncio.get_running_loop()
         self._updates: asyncio.Queue[Update | Exception | None] = asyncio.Queue()
 
@@ -56,8 +55,8 @@ class Job:
 
 
 class Worker:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
 
     def submit(self, job: Job) -> None:
@@ -66,11 +65,11 @@ class Worker:
     def run(self) -> NoReturn:
         jobs = list[Job]()
         while True:
-            while not self._arrivals.empty() or not (jobs or len(self._scheduler)):
+            while not self._arrivals.empty() or not (jobs or self._engine.stats.requests):
                 jobs.append(self._arrivals.get())
-                self._scheduler.admit(jobs[-1].works)
+                self._engine.add(jobs[-1].works)
             try:
-                self._scheduler.step()
+                self._engine.step()
             except Exception as error:  # the device's state is rebuilt, so only what was running is lost
-                self._scheduler.fail_started(internal_error(error))
+                self._engine.abort_running(internal_error(error))
             jobs = [job for job in jobs if not job.deliver()]

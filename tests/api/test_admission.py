@@ -51,7 +51,7 @@ def denial(path, **keywords):
 def test_the_verdict_and_the_bytes_that_are_then_taken(tiny_file, keywords, expected):
     llm = jaxir.load(tiny_file, **keywords)
     assert summary(llm.admission) == expected
-    held = jax.tree.leaves((llm.model, llm._scheduler.runner._pools))
+    held = jax.tree.leaves((llm.model, llm._engine.scheduler.runner._pools))
     assert llm.admission.needed_bytes == sum(leaf.nbytes for leaf in held) < llm.admission.free_bytes
 
 

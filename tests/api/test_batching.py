@@ -127,7 +127,7 @@ def test_requests_come_and_go_with_their_own_settings_and_results(tiny, tiny_fil
     expected[batcher.admit_score(long, [[1], [2, 3]])] = tiny.score([(long, [1]), (long, [2, 3])])
     expected[batcher.admit("d", max_tokens=0)] = tiny.generate("d", max_tokens=0)
     assert {ticket: ticket.result for ticket in finished + batcher.flush()} == expected
-    assert (len(batcher), llm._scheduler.runner.pages.free) == (0, 10)
+    assert (len(batcher), llm._engine.scheduler.runner.pages.free) == (0, 10)
     with pytest.raises(jaxir.JaxirError, match="cancelled"):
         _ = dropped.result
 
@@ -143,6 +143,6 @@ def test_a_stream_goes_on_between_the_chunks_of_a_long_prompt(tiny_file, prefill
 
 
 def test_copying_a_page_does_not_copy_the_pool(tiny):
-    pools = tiny._scheduler.runner._pools
+    pools = tiny._engine.scheduler.runner._pools
     memory = programs.copy_page.lower(pools, np.int32(0), np.int32(1)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2 * PAGE_BYTES

@@ -27,7 +27,7 @@ def spelling(text):
 
 
 def pages_in_use(llm):
-    pages = llm._scheduler.runner.pages
+    pages = llm._engine.scheduler.runner.pages
     return pages.capacity - pages.free
 
 
@@ -199,6 +199,15 @@ def test_any_end_token_stops(tiny, end):
     assert tiny.generate("x", end_tokens=[97], **settings).tokens == [97]
 
 
+def test_min_tokens_holds_off_end_tokens_and_stops_but_not_a_finished_schema(tiny):
+    for least in (0, 1, 21):
+        out = tiny.generate("x", logit_bias={models.END: 100}, min_tokens=least)
+        assert (len(out.tokens), out.tokens[-1], out.finish_reason) == (least + 1, models.END, "stop")
+    for stop in ("a", [[97]]):
+        assert tiny.generate("x", allowed_tokens=[97], stop=stop, min_tokens=3).text == "aaa"
+    assert tiny.generate("x", schema=["no"], min_tokens=9).text == "no"
+
+
 def test_generation_ends_with_the_context(tiny):
     out = tiny.generate([1] * (models.CTX - 3), max_tokens=None, ignore_eos=True)
     assert (len(out.tokens), out.finish_reason) == (3, "length")
@@ -254,6 +263,8 @@ def test_a_broken_template_or_tokenizer_fails_only_where_it_is_needed(tmp_path):
         ("a", {"temperature": float("nan")}, "temperature must be"),
         ("a", {"top_p": 1.5}, "top_p must be"),
         ("a", {"max_tokens": "9"}, "max_tokens must be"),
+        ("a", {"min_tokens": 257}, "at most max_tokens, 256"),
+        ("a", {"stop": "\ud800"}, "a stop string"),
         ("a", {"logprobs": 21}, "from 0 to 20"),
         ("a", {"logit_bias": {999: 1}}, "logit_bias"),
         ("a", {"logit_bias": {1: float("nan")}}, "logit_bias"),

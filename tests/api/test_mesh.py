@@ -38,7 +38,7 @@ def on(path):
 
 
 def pools(llm):
-    return llm._scheduler.runner._pools
+    return llm._engine.scheduler.runner._pools
 
 
 @cache

@@ -94,7 +94,7 @@ def test_eviction_returns_pages_to_the_pool(tmp_path):
     document = published.published("pk_state")
     document["model"]["ctx"] = document["block"]["state"][0]["max_len"] = 512
     llm, _ = load_document(tmp_path, document)
-    turn, pages = [*IDS[:97], 400, 401, 402], llm._scheduler.runner.pages
+    turn, pages = [*IDS[:97], 400, 401, 402], llm._engine.scheduler.runner.pages
     evicting, keeping = llm.session(), llm.session(evict=False)
     for _ in range(5):
         np.testing.assert_array_equal(evicting.forward(turn), keeping.forward(turn))

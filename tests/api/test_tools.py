@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 import jaxir
-from jaxir.engine.request import Request
+from jaxir.engine.output import Output
 from tests.support import models
 
 QUESTION = [{"role": "user", "content": "go"}]
@@ -84,9 +84,9 @@ def chat(monkeypatch):
             construct(self, *arguments)
             self.forced = self.forced or llm.tokenizer.encode(start, special=True)
 
-        construct, keywords = Request.__init__, {"temperature": 1.0, "seed": 0, "max_tokens": 400} | keywords
+        construct, keywords = Output.__init__, {"temperature": 1.0, "seed": 0, "max_tokens": 400} | keywords
         with monkeypatch.context() as patch:
-            patch.setattr(Request, "__init__", dictated)
+            patch.setattr(Output, "__init__", dictated)
             out, chunks = llm.chat(messages, **keywords), list(llm.chat(messages, stream=True, **keywords))
         assert ["".join(getattr(each, part) for each in chunks) for part in ("text", "reasoning")] == [
             out.text,

@@ -115,7 +115,7 @@ def test_a_stream_is_the_answer_and_cancelling_stops_the_encoder(llm, tiles):
     next(stream)
     stream.close()
     llm.describe(image, max_tokens=1)
-    pages = llm._scheduler.runner.pages
+    pages = llm._engine.scheduler.runner.pages
     assert pages.free == pages.capacity
 
 

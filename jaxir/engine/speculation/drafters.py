@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from jaxir.engine.checks import shown, token_ids
+from jaxir.checks import shown, token_ids
 from jaxir.errors import JaxirError
 from jaxir.text.lexicon import Lexicon
 from jaxir.trace.forward import check_parents

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from jaxir.engine.checks import check_integer, shown
+from jaxir.checks import check_integer, shown
 from jaxir.errors import JaxirError
 from jaxir.ops.drafting import MAX_WIDTH
 

@@ -10,14 +10,13 @@ import numpy as np
 
 from jaxir.engine.burst import Passes
 from jaxir.engine.context import Context
-from jaxir.engine.request import Request
+from jaxir.engine.request import GenerateRequest, Request
 from jaxir.engine.runner import Runner, Side, bucket
 from jaxir.engine.speculation.costs import Costs, measure
 from jaxir.engine.speculation.drafters import RequestDraft, prune, read_tree
 from jaxir.engine.speculation.pace import Pace, Round
 from jaxir.engine.speculation.policy import AUTO, TREE_SIZES, Policy
 from jaxir.engine.speculation.proposals import FORCED_CHANCE, Drafting, host_tree
-from jaxir.engine.work import Work
 from jaxir.ops.backend import Backend
 from jaxir.ops.tree import Tree
 
@@ -54,13 +53,13 @@ class Speculator:
         self.runner = defaults.draft if isinstance(defaults.draft, Runner) else None
         self.costs: dict[tuple[int, int, bool], Costs] = {}
         """As measured, by lanes, tree size and whether the draft model takes part."""
-        self._lanes: dict[Work, _Lane | None] = {}
+        self._lanes: dict[Request, _Lane | None] = {}
 
-    def forget(self, work: Work) -> None:
+    def forget(self, work: Request) -> None:
         if (lane := self._lanes.pop(work, None)) and lane.context and self.runner:
             self.runner.pages.release(lane.context)
 
-    def size(self, requests: Sequence[Request], lanes: int = 1) -> int:
+    def size(self, requests: Sequence[GenerateRequest], lanes: int = 1) -> int:
         """The nodes that these requests' trees are padded to; 1 if none drafts."""
         drafting = [lane for lane in map(self._lane, requests) if lane]
         if not (nodes := max((each.pace.policy.most_nodes(lanes) for each in drafting), default=0)):
@@ -69,7 +68,7 @@ class Speculator:
         only_forced = all(not each.drafter and each.pace.policy.kind == "auto" for each in drafting)
         return 1 if only_forced and not self._costs(lanes, size, False).repaid_by(FORCED_CHANCE) else size
 
-    def most_passes(self, request: Request) -> int | None:
+    def most_passes(self, request: GenerateRequest) -> int | None:
         """Before the host has to be asked, or has to take a look."""
         if not (lane := self._lane(request)) or lane.pace.resting:
             return None
@@ -77,7 +76,7 @@ class Speculator:
 
     def set_up(
         self,
-        running: Mapping[Request, Context],
+        running: Mapping[GenerateRequest, Context],
         reach: Sequence[int],
         lanes: int,
         trial: Callable[[Setup, int], None],
@@ -110,7 +109,7 @@ class Speculator:
         return priced()
 
     def rounds(
-        self, request: Request, passes: Passes, index: int, tokens: list[int], costs: Costs
+        self, request: GenerateRequest, passes: Passes, index: int, tokens: list[int], costs: Costs
     ) -> list[Round]:
         """Cut what the sequence in lane `index` was given into its passes, and learn from them."""
         own = jax.tree.map(lambda a: a[:, index], passes)
@@ -126,7 +125,7 @@ class Speculator:
     def _costs(self, lanes: int, size: int, has_model: bool) -> Costs:
         return self.costs.get((lanes, size, has_model)) or Costs.assumed(size, lanes, has_model)
 
-    def _lane(self, request: Request) -> _Lane | None:
+    def _lane(self, request: GenerateRequest) -> _Lane | None:
         if request not in self._lanes:
             options = request.options
             drafter = self.defaults.draft if options.draft is None else options.draft
@@ -136,7 +135,9 @@ class Speculator:
             self._lanes[request] = _Lane(drafter, pace) if drafter or (may_force and options.schema) else None
         return self._lanes[request]
 
-    def _side(self, running: Mapping[Request, Context], reach: Sequence[int], size: int, lanes: int) -> Side:
+    def _side(
+        self, running: Mapping[GenerateRequest, Context], reach: Sequence[int], size: int, lanes: int
+    ) -> Side:
         """The draft model's sequences, each near enough to the target's for the loop to catch up."""
         runner = self.runner
         assert runner
@@ -159,7 +160,7 @@ class Speculator:
         stops = dict(list(stops.items())[: runner.pages.fitting(stops)])
         return Side(runner, [each if each in stops else runner.idle for each in contexts], stops)
 
-    def _offer(self, request: Request, context: Context, size: int, lanes: int) -> Tree:
+    def _offer(self, request: GenerateRequest, context: Context, size: int, lanes: int) -> Tree:
         """What the request's own function drafts, if it has one."""
         lane, tree = self._lane(request), ([0], [-1])
         if lane and callable(lane.drafter) and not lane.pace.resting and request.may_draft:
@@ -172,7 +173,9 @@ class Speculator:
                 request.fail(error)
         return host_tree(*tree, size)
 
-    def _row(self, request: Request, offer: Tree, costs: Costs, lanes: int, side: Side | None) -> Drafting:
+    def _row(
+        self, request: GenerateRequest, offer: Tree, costs: Costs, lanes: int, side: Side | None
+    ) -> Drafting:
         lane = self._lane(request) or _Lane(False, Pace(AUTO, False))
         pace = lane.pace
         return Drafting._make(

@@ -8,7 +8,7 @@ from typing import Any
 from jaxir.api import openai_format
 from jaxir.api.batcher import Batcher, Ticket
 from jaxir.api.llm import LLM
-from jaxir.engine.checks import check_integer
+from jaxir.checks import check_integer
 from jaxir.engine.results import Completion, Score
 from jaxir.engine.seeds import derived_seed, seeds_from
 from jaxir.errors import JaxirError

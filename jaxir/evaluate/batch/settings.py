@@ -2,11 +2,12 @@
 
 import shlex
 
+from jaxir.engine.options import NUMBERS
 from jaxir.evaluate.batch.rows import Json, Row
 
 _HOTTEST = 5  # at which a model already writes noise
 _MOST_DRAWS_IN_A_TABLE = 128  # where N is more often the size of a sample
-_INTEGERS = ("n", "max_tokens", "top_k", "seed", "repeat_window", "logprobs", "reasoning_budget")
+_INTEGERS = ("n", "reasoning_budget", *(name for name, number in NUMBERS.items() if number.whole))
 _SWITCHES = ("ignore_eos", "parallel_tool_calls", "logprobs")
 _WORDS = {"yes": True, "no": False}
 

@@ -8,13 +8,14 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
+from jaxir.engine.options import NUMBERS
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.rows import DECODER, MAX_CHARACTERS, SETTINGS, SUBJECTS, Json
 
 _KNOWN = {"id", *SUBJECTS, *SETTINGS}
 _TEXT = {"id", "prompt", "context", "continuation"}
 _TEXT_OR_JSON = {"stop": list, "tool_choice": dict}
-_FRACTIONS = {"temperature", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"}
+_FRACTIONS = {name for name, number in NUMBERS.items() if not number.whole}
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+")
 _GROUPED = re.compile(r"\d+\.\d{3}")  # "2.000" may be two, or two thousand
 _NO_DELIMITER = "\x1f"  # in a lone column, a comma is only a comma

@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxir.api.llm import LLM
 from jaxir.api.load import load
+from jaxir.checks import shown
 from jaxir.convert.sources import ModelSource, hub_name
-from jaxir.engine.checks import shown
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.evaluate.identity import arithmetic
 from jaxir.ir.errors import suggest

@@ -15,8 +15,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxir.api.chat import template_variables
 from jaxir.api.llm import LLM
+from jaxir.checks import as_flag, check_integer
 from jaxir.convert.sources import ModelSource
-from jaxir.engine.checks import as_flag, check_integer
 from jaxir.engine.seeds import derived_seed
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.evaluate.harness.loading import open_llm

@@ -13,7 +13,7 @@ _POLICY = "fixed:width=2,depth=3,nodes=7"
 
 def inspect_drafter(llm: LLM, prompts: Sequence[list[int]]) -> Iterator[str]:
     """A line for each check that passes. The first that fails raises."""
-    if runner := llm._scheduler.decoder.speculator.runner:
+    if runner := llm._engine.scheduler.decoder.speculator.runner:
         yield "vocabulary: the same tokens as the target"
         draft = LLM(runner)
         for ids in prompts:

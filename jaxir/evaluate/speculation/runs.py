@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxir.api.llm import LLM
 from jaxir.api.prompts import naming
 from jaxir.engine.options import Options
-from jaxir.engine.request import Request
+from jaxir.engine.request import GenerateRequest
 from jaxir.engine.speculation.pace import Round
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.reading import open_rows
@@ -76,11 +76,11 @@ def encode(llm: LLM, case: Case, raw: bool) -> list[int]:
     return llm._prompts.encode(llm.model.lexicon.template.encode(prompt) if is_chat else prompt)
 
 
-def run(llm: LLM, ids: list[int], **keywords: Any) -> tuple[Request, float]:
+def run(llm: LLM, ids: list[int], **keywords: Any) -> tuple[GenerateRequest, float]:
     """A finished request that kept its rounds, and the seconds that it took."""
     request = llm._prompts.request(ids, Options.parse(keywords, llm.model))
     request.rounds, start = [], time.perf_counter()
-    llm._scheduler.finish([request])
+    llm._engine.run([request])
     return request, time.perf_counter() - start
 
 

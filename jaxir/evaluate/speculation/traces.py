@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxir.api.llm import LLM
-from jaxir.engine.checks import check_number, token_ids
+from jaxir.checks import check_number, token_ids
 from jaxir.engine.speculation.pace import Round
 from jaxir.engine.speculation.policy import TREE_SIZES
 from jaxir.errors import JaxirError

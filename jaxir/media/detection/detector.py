@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
+from jaxir.checks import check_number
 from jaxir.convert.sources import ModelSource
 from jaxir.convert.tasks import DETECT
-from jaxir.engine.checks import check_number
 from jaxir.extras import from_extra
 from jaxir.host import check_not_forked
 from jaxir.media.detection.detr import Detr

@@ -5,9 +5,9 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from jaxir.checks import token_ids
 from jaxir.convert.checkpoint import Metadata
 from jaxir.convert.embedding_recipe import Recipe
-from jaxir.engine.checks import token_ids
 from jaxir.errors import ContextError, JaxirError
 from jaxir.text import Tokenizer
 from jaxir.text.framing import Framing, framing_of

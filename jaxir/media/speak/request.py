@@ -2,7 +2,7 @@
 
 import unicodedata
 
-from jaxir.engine.checks import check_number, check_seed
+from jaxir.checks import check_number, check_seed
 from jaxir.errors import JaxirError
 
 MAX_CHARACTERS = 100_000

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxir.checks import generator
 from jaxir.convert.sources import ModelSource
-from jaxir.engine.checks import generator
 from jaxir.errors import JaxirError
 from jaxir.host import check_not_forked
 from jaxir.media.speak.graph import read_graph

@@ -4,11 +4,11 @@ import re
 import warnings
 from pathlib import Path
 
+from jaxir.checks import check_integer, check_number
 from jaxir.convert.architectures.config import Config
 from jaxir.convert.json_files import read_json
 from jaxir.convert.sources import ModelSource, locate
 from jaxir.convert.tasks import SPEAK, require
-from jaxir.engine.checks import check_integer, check_number
 from jaxir.errors import JaxirError, JaxirWarning
 
 _START, _GAP, _END = "^_$"

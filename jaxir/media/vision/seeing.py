@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import jax
 import numpy as np
 
-from jaxir.engine.checks import check_integer, float_rows
+from jaxir.checks import check_integer, float_rows
 from jaxir.engine.inserts import Embeddings, Vectors
 from jaxir.errors import JaxirError
 from jaxir.media.images import ImageSource

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from jaxir.checks import token_ids
 from jaxir.convert.architectures.config import Config
-from jaxir.engine.checks import token_ids
 from jaxir.errors import JaxirError
 from jaxir.text import Tokenizer
 

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxir.checks import as_flag, check_number, generator
 from jaxir.convert.hf_tokenizer_files import optional
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.convert.sources import ModelSource
 from jaxir.convert.tasks import TRANSCRIBE
-from jaxir.engine.checks import as_flag, check_number, generator
 from jaxir.errors import JaxirError
 from jaxir.host import check_not_forked
 from jaxir.media.outputs import check_finite
