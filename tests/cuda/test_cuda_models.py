@@ -18,18 +18,21 @@ from tests.support import meshes, models
 from tests.support.hybrid import hybrid_document
 
 PROMPT = list(b"abcdabcdabcdab")
+EXACT = CPU.in_f32()
 
 
-def cpu_logits(source, ids):
+def cpu_logits(source, ids, backend=EXACT):
     """Also where the default device is a GPU."""
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        model = pack_model(*open_model(source, None), CPU.in_f32(), "f32")
+        model = pack_model(*open_model(source, None), backend, "f32")
         return np.asarray(jaxir.forward(model, jaxir.init_state(model, 1, len(ids)), np.int32([ids]))[0][0])
 
 
-def assert_agrees(got, expected):
-    """In the mean square, since a router may choose another expert for a row."""
-    assert np.linalg.norm(got - expected) < 0.04 * np.linalg.norm(expected)
+def assert_agrees(model, source):
+    """As nearly as the CPU kernels do in fast precision, since a random model magnifies any rounding."""
+    exact, fast = cpu_logits(source, PROMPT), cpu_logits(source, PROMPT, CPU)
+    error = np.linalg.norm(prefill_then_decode(model, PROMPT) - exact)
+    assert error < min(1.2 * np.linalg.norm(fast - exact), 0.1 * np.linalg.norm(exact))
 
 
 def assert_greedy(source, prompt, out):
@@ -98,7 +101,7 @@ def prefill_then_decode(model, ids):
 def test_the_published_shapes_in_small(name):
     source = synthetic.checkpoint(synthetic.small(synthetic.SHAPES[name]), "Q4_K_M")
     model = jaxir.load(source, backend="cuda", ctx=64).model
-    assert_agrees(prefill_then_decode(model, PROMPT), cpu_logits(source, PROMPT))
+    assert_agrees(model, source)
 
 
 @pytest.mark.slow
@@ -121,7 +124,7 @@ def test_a_mesh(tmp_path, mesh, experts):
         pytest.skip("needs four devices")
     path = meshes.write_divisible(tmp_path / "model.gguf", experts)
     llm = jaxir.load(path, backend="cuda", mesh=mesh, ctx=64)
-    assert_agrees(prefill_then_decode(llm.model, PROMPT), cpu_logits(path, PROMPT))
+    assert_agrees(llm.model, path)
     assert_greedy(path, PROMPT, llm.generate(PROMPT, max_tokens=4, logprobs=0, ignore_eos=True))
     assert llm.generate(PROMPT, schema=["left", "right"], temperature=1, top_k=9).text in ("left", "right")
 
