@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from jaxir.engine.options import Options
@@ -72,6 +72,7 @@ class Output:
         self._text = text
         self._reply = reply
         self._reasoning = self._answer = ""
+        self._reasoning_tokens = 0
         self._force_if_due()
 
     @property
@@ -86,6 +87,8 @@ class Output:
         """Take tokens until one stops the output. Gives how many it took, that one included."""
         for count, token in enumerate(tokens, 1):
             del self.forced[:1]
+            if self._reply and self._reply.reader.phase is Phase.THINKING:
+                self._reasoning_tokens += 1
             armed, self._until_armed = self._until_armed <= 0, self._until_armed - 1
             ends = token in self.end_ids
             self._sort("" if ends else self._show(self._stop_ids.push((token,), armed), armed))
@@ -118,7 +121,7 @@ class Output:
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             reasoning=reasoning,
             tool_calls=calls,
-            usage=usage,
+            usage=usage and replace(usage, reasoning_tokens=self._reasoning_tokens),
         )
 
     def _show(self, tokens: Sequence[int], armed: bool) -> str:

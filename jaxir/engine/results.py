@@ -32,7 +32,7 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class Usage:
-    """The last four say how the work was done. They do not count when results are compared."""
+    """All but the first two say how the work was done. They do not count when results are compared."""
 
     prompt_tokens: int
     completion_tokens: int
@@ -42,6 +42,8 @@ class Usage:
     """Runs of the model that gave tokens. Without speculation, each gives one."""
     drafted: int = field(default=0, compare=False)
     accepted: int = field(default=0, compare=False)
+    reasoning_tokens: int = field(default=0, compare=False)
+    """Those of the completion that were drawn inside the thinking block."""
 
     @property
     def total_tokens(self) -> int:
