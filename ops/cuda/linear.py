@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxir.ops.backend import Backend
 from jaxir.ops.cuda.launch import ENOUGH_BLOCKS, Out, launch, template
-from jaxir.ops.formats import RUN, Format
+from jaxir.ops.formats import FORMATS, RUN, Format
 from jaxir.ops.fused import Gated, Normed, Products, Rows, computed
 from jaxir.ops.packed import Index, Planar, Stack
 
@@ -67,7 +67,8 @@ def _choose_tiling(count: int, stacks: tuple[Stack, ...]) -> tuple[int, int, int
     if 2 * count <= choices + 1 and columns <= _LONGEST_SHARED_ROW:  # so few that they seldom share a matrix
         tiles, batches, matrices = 0, count, 1
     else:
-        tiles = min(1 << (-(-each // 8) - 1).bit_length(), 8)
+        most = 4 if FORMATS["F32"] in _formats(stacks) else 8  # whose runs take the registers of the others
+        tiles = min(1 << (-(-each // 8) - 1).bit_length(), most)
         batches, matrices = -(-each // (8 * tiles)), min(choices, count)
     enough = ENOUGH_BLOCKS // 2 if tiles >= 4 else ENOUGH_BLOCKS  # as every band reads all the rows
     across = _WARPS
