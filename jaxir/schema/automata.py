@@ -27,16 +27,20 @@ class Dfa:
         return not (self.edges[0] or self.labels[0])
 
     def matches(self, text: str) -> bool:
-        state = 0
+        return (state := self.after(0, text)) >= 0 and bool(self.labels[state])
+
+    def after(self, state: int, text: str) -> int:
+        """The state that a text leads to, or -1."""
         for symbol in map(ord, text):
             spend(1 + len(self.edges[state]) // 16)
             state = next((target for low, high, target in self.edges[state] if low <= symbol <= high), -1)
             if state < 0:
-                return False
-        return bool(self.labels[state])
+                break
+        return state
 
 
 ANY_TEXT = Dfa([[(low, high, 0) for low, high in CHARACTERS]], [True])
+ANY_BYTES = Dfa([[(0, 255, 0)]], [True])
 
 
 def explore(
@@ -92,6 +96,7 @@ def distances(dfa: Dfa) -> dict[int, int]:
     return found
 
 
+@once
 def reachable_labels(dfa: Dfa) -> list[set[Any]]:
     """The labels that each state can still end with."""
     sources = _sources(dfa)
@@ -187,3 +192,38 @@ def words(texts: frozenset[str]) -> Dfa:
         check_size(len(trie), 5 * MAX_LEXEME_STATES, "states")
     edges = [[(symbol, symbol, target) for symbol, target in row.items()] for row in trie]
     return Dfa(edges, [ends.get(state) for state in range(len(trie))])
+
+
+def closed_by(text: Dfa, closer: Sequence[int]) -> Dfa:
+    """The texts of a language, each followed by the first `closer` in it.
+
+    A state is that of `text` before the symbols that may be the start of the closer, and how many those are.
+    """
+    marker = "".join(map(chr, closer))
+
+    def moves(state: tuple[int, int]) -> Iterable[Edge[tuple[int, int]]]:
+        at, matched = state
+        if matched == len(marker):
+            return []
+        edges, special = [], []
+        for symbol in set(marker):
+            read = marker[:matched] + symbol
+            spend(1 + len(read) // 8)
+            if start := next((n for n in range(len(read), 0, -1) if read.endswith(marker[:n])), 0):
+                special.append((ord(symbol), ord(symbol), -1))
+                if (to := text.after(at, read[:-start])) >= 0:
+                    edges.append((ord(symbol), ord(symbol), (to, start)))
+        if (at := text.after(at, marker[:matched])) >= 0:
+            pieces = split(text.edges[at] + special)
+            edges += [(low, high, (min(targets), 0)) for low, high, targets in pieces if -1 not in targets]
+        return sorted(edges)
+
+    return explore((0, 0), moves, lambda state: state[1] == len(marker) and text.labels[state[0]])
+
+
+def labelled(languages: dict[int, Dfa]) -> Dfa:
+    """The union, labelled with the keys of the languages that match."""
+    indices, dfas = list(languages), list(languages.values())
+    if len(dfas) == 1:
+        return Dfa(dfas[0].edges, [frozenset(indices) if label else None for label in dfas[0].labels])
+    return product(dfas, lambda found: frozenset(indices[i] for i in found))

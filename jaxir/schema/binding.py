@@ -12,8 +12,8 @@ from jaxtyping import Bool, Int
 from jaxir.ops.grammar import Tables, Tokens, layout
 from jaxir.ops.grammar.layout import Column, Kind
 from jaxir.schema.grammar import Grammar
-from jaxir.schema.machine import Table
 from jaxir.schema.syntax import until
+from jaxir.schema.table import Table
 
 SMALLEST_BUCKET = 4096
 

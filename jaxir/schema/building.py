@@ -2,20 +2,36 @@
 
 import json
 import math
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jaxir.errors import SchemaError
 from jaxir.ops.grammar.layout import UNLIMITED, VERBATIM, Kind
-from jaxir.schema.automata import Edge, split
-from jaxir.schema.keywords import read_schema
-from jaxir.schema.limits import MAX_STATES, blame, check_size, compiling, spend
-from jaxir.schema.machine import Machine, State, Table
-from jaxir.schema.regex import compile_regex
+from jaxir.schema.automata import ANY_BYTES, Dfa, Edge, closed_by, split
+from jaxir.schema.keywords import Reader
+from jaxir.schema.limits import (
+    MAX_STATES,
+    SizeError,
+    UnenforceableError,
+    blame,
+    check_size,
+    compiling,
+    leave_to_check,
+    needs_check,
+    spend,
+)
+from jaxir.schema.loosening import loosened
+from jaxir.schema.machine import Machine, Rule, State
+from jaxir.schema.notation import COMPACT_JSON, JSON, Notation
+from jaxir.schema.regex import compile_pattern
+from jaxir.schema.shapes import Node, shapes_of
 from jaxir.schema.shortcuts import Shortcut
 from jaxir.schema.spelling import spell
 from jaxir.schema.syntax import Syntax
-from jaxir.schema.values import Option, Values
+from jaxir.schema.table import Table, tabulate
+from jaxir.schema.values import Option, Style, Values
 
 
 @dataclass(eq=False)
@@ -25,71 +41,149 @@ class _Point:
     edges: list[Edge["_Point"]] = field(default_factory=list)
     jumps: list["_Point"] = field(default_factory=list)
     value: Option | None = None
+    notation: Notation = JSON
     verbatim: bool = False
     """Whether a control token may spell these edges."""
     shortcut: Shortcut = field(default_factory=Shortcut)
     may_end: bool = False
+    commits: bool = False
 
 
-def compile_syntax(syntax: Syntax | str, whitespace: bool, allowance: float = math.inf) -> Table:
-    """Past an `allowance` of steps, it gives up with `AllowanceError`."""
+class Compiled(NamedTuple):
+    table: Table
+    checked: bool
+    """Whether the table allows some invalid values, so that a finished one must be checked."""
+
+
+def compile_syntax(
+    syntax: Syntax | str, whitespace: bool, allowance: float = math.inf, most_states: int = MAX_STATES
+) -> Compiled:
+    """Past an `allowance` of steps, it gives up with `AllowanceError`.
+
+    Past `most_states`, it holds the costliest values to less, and leaves the rest to the check.
+    """
     with compiling(allowance), blame("the schema at #"):
-        return _table(syntax, whitespace)
+        return _Format(syntax, whitespace).compile(min(most_states, MAX_STATES))
 
 
-def _table(syntax: Syntax | str, whitespace: bool) -> Table:
-    machine = Machine()
-    values = Values(machine, whitespace)
+class _Format:
+    def __init__(self, syntax: Syntax | str, whitespace: bool) -> None:
+        self._plain, self._commits = JSON if whitespace else COMPACT_JSON, False
+        self._readers: dict[str, Reader] = {}
+        self._first = self._start(syntax, _Point(may_end=True))
 
-    def state_of(points: frozenset[_Point]) -> int:
-        reached = set(pending := list(points))
-        while pending:
-            fresh = set(pending.pop().jumps) - reached
-            reached |= fresh
-            pending += fresh
-        spend(2 + len(reached))
-        return machine.state(fill, frozenset(p for p in reached if p.edges or p.value or p.may_end))
+    def compile(self, most: int) -> Compiled:
+        loose: set[Node] = set()
+        while costly := self._attempt(loose, most):
+            loose = loose.union(costly)
+        for reader in self._readers.values():
+            reader.read_unmasked()
+        return Compiled(tabulate(self._values.machine.states), needs_check())
 
-    def fill(state: State, points: frozenset[_Point]) -> None:
+    def _attempt(self, loose: set[Node], most: int) -> list[Node]:
+        """Make all the states, or find the nodes to loosen first. Only without any may it pass `most`."""
+        self._values = Values(machine := Machine(), loose)
+        self._state_of(frozenset([self._first]))
+        try:
+            if not machine.fill(most) and (costly := _costliest(machine.sizes(), self._loosenable)):
+                return costly
+            if not machine.fill(MAX_STATES):
+                raise UnenforceableError(f"it needs more than {MAX_STATES:,} states")
+        except SizeError as error:
+            rule = machine.states[-1].rule
+            if costly := self._loosenable(rule):
+                return costly
+            raise SchemaError(f"the schema at {self._place(rule)}: {error}") from None
+        return []
+
+    def _loosenable(self, rule: Rule | None) -> list[Node]:
+        nodes = self._values.nodes.get(rule, ()) if rule else ()
+        return [
+            node for node in nodes if node not in self._values.loose and loosened(node) != shapes_of(node)
+        ]
+
+    def _place(self, rule: Rule | None) -> str:
+        return next(
+            (node[0].place for node in (self._values.nodes.get(rule, ()) if rule else ()) if node), "#"
+        )
+
+    def _state_of(self, points: frozenset[_Point]) -> int:
+        reached = _closure(points)
+        if committed := [point for point in reached if point.commits]:
+            reached = _closure(committed)
+        live = frozenset(point for point in reached if point.edges or point.value or point.may_end)
+        return self._values.machine.state(None, self._fill, live)
+
+    def _fill(self, state: State, points: frozenset[_Point]) -> None:
         edges = [(low, high, (to, point.verbatim)) for point in points for low, high, to in point.edges]
         for low, high, targets in split(edges):
             flags = VERBATIM * any(verbatim for _, verbatim in targets)
-            state.edges.append((low, high, state_of(frozenset(to for to, _ in targets)), flags))
-        values.expect(state, [point.value for point in points if point.value], state_of)
+            state.edges.append((low, high, self._state_of(frozenset(to for to, _ in targets)), flags))
+        if len(notations := {point.notation for point in points if point.value}) > 1:
+            raise UnenforceableError("values in two notations may start at one place")
+        for notation in notations:
+            self._values.expect(
+                state, [point.value for point in points if point.value], notation, self._state_of
+            )
         state.may_end = any(point.may_end for point in points)
         alone = sum(bool(point.edges or point.value) for point in points) == 1
-        shortcuts = [point.shortcut for point in points if alone or point.shortcut.run == UNLIMITED]
-        state.shortcut = max(shortcuts, default=Shortcut())
+        # Only free text has its tokens searched for those that reach a commitment.
+        shortcuts = [p.shortcut for p in points if p.shortcut.kinds == Kind.ANY or not self._commits]
+        state.shortcut = max(
+            (each for each in shortcuts if alone or each.run == UNLIMITED), default=Shortcut()
+        )
 
-    state_of(frozenset([_start(syntax, _Point(may_end=True))]))
-    return machine.table()
+    def _start(self, part: Syntax | str, after: _Point) -> _Point:
+        """Given the point that follows a part, make the one at which it starts."""
+        spend(2)
+        match part:
+            case str():
+                for byte in reversed(_encoded(part)):
+                    after = _Point([(byte, byte, after)], verbatim=True)
+                return after
+            case "sequence", parts:
+                for each in reversed(parts):
+                    after = self._start(each, after)
+                return after
+            case "choice", parts:
+                return _Point(jumps=[self._start(each, after) for each in parts])
+            case "repeat", (each,):
+                loop = _Point(jumps=[after])
+                loop.jumps.append(self._start(each, loop))
+                return loop
+            case "commit", (each,):
+                self._commits = True
+                return _Point(jumps=[self._start(each, after)], commits=True)
+            case "regex", (source, flags):
+                return _regex(source, flags, after)
+            case "json", (text, closed, any_order, notation):
+                if text not in self._readers:
+                    self._readers[text] = Reader(_parsed(text))
+                option = Option(self._readers[text].root, Style(closed, any_order), after)
+                return _Point(value=option, notation=Notation.restore(notation) if notation else self._plain)
+            case "until", (marker, then, may_end):
+                return _until(marker, may_end, self._start(then, after))
+        raise TypeError(f"{part!r} is not a part of a format")
 
 
-def _start(part: Syntax | str, after: _Point) -> _Point:
-    """Given the point that follows a part, make the one at which it starts."""
-    spend(2)
-    match part:
-        case str():
-            for byte in reversed(_encoded(part)):
-                after = _Point([(byte, byte, after)], verbatim=True)
-            return after
-        case "sequence", parts:
-            for each in reversed(parts):
-                after = _start(each, after)
-            return after
-        case "choice", parts:
-            return _Point(jumps=[_start(each, after) for each in parts])
-        case "repeat", (each,):
-            loop = _Point(jumps=[after])
-            loop.jumps.append(_start(each, loop))
-            return loop
-        case "regex", (source, flags):
-            return _regex(source, flags, after)
-        case "json", (text, closed):
-            return _Point(value=Option(read_schema(_parsed(text)), closed, after))
-        case "until", (marker, then, may_end):
-            return _until(marker, then, may_end, after)
-    raise TypeError(f"{part!r} is not a part of a format")
+def _closure(points: Iterable[_Point]) -> set[_Point]:
+    reached = set(pending := list(points))
+    while pending:
+        fresh = set(pending.pop().jumps) - reached
+        reached |= fresh
+        pending += fresh
+    spend(2 + len(reached))
+    return reached
+
+
+def _costliest(sizes: Counter[Rule], loosenable: Callable[[Rule], list[Node]]) -> list[Node]:
+    """The nodes of the largest rules that could be smaller, up to a third of all the states."""
+    nodes: list[Node] = []
+    wanted = sizes.total() // 3
+    for rule, size in sizes.most_common():
+        if wanted > 0 and (found := loosenable(rule)):
+            nodes, wanted = nodes + found, wanted - size
+    return nodes
 
 
 def _encoded(text: str) -> bytes:
@@ -103,7 +197,10 @@ def _encoded(text: str) -> bytes:
 
 def _regex(source: str, flags: int, after: _Point) -> _Point:
     with blame("the regular expression"):
-        dfa, shortcuts, _ = spell(compile_regex(source, flags), quoted=False)
+        text, exact = compile_pattern(source, flags)
+        dfa, shortcuts, _ = spell(text)
+    if not exact:
+        leave_to_check()
     if dfa.is_empty:
         raise SchemaError(f"the regular expression {source!r} matches nothing")
     points = [_Point(jumps=[after] if label else []) for label in dfa.labels]
@@ -127,20 +224,12 @@ def _parsed(text: str) -> Any:
         raise SchemaError(f"the schema is not JSON: {error}") from None
 
 
-def _until(marker: str | None, then: Syntax | str, may_end: bool, after: _Point) -> _Point:
-    text = _encoded(marker or "")
-    points = [_Point(verbatim=True, shortcut=Shortcut(Kind.ANY), may_end=may_end) for _ in text or " "]
-    targets = [*points, _start(then, after)]
-    # Knuth, Morris and Pratt: a mismatch behaves as it would after the longest border.
-    rows: list[dict[int, int]] = []
-    border = 0
-    for index, byte in enumerate(text):
-        rows.append((rows[border] if index else {}) | {byte: index + 1})
-        border = rows[border].get(byte, 0) if index else 0
-    for point, row in zip(points, rows or [{}], strict=True):
-        low = 0
-        for byte in sorted(row):
-            point.edges += [(low, byte - 1, points[0])] * (low < byte) + [(byte, byte, targets[row[byte]])]
-            low = byte + 1
-        point.edges.append((low, 255, points[0]))
+def _until(marker: str | None, may_end: bool, after: _Point) -> _Point:
+    text = closed_by(ANY_BYTES, _encoded(marker)) if marker else Dfa(ANY_BYTES.edges, [None])
+    free = Shortcut(Kind.ANY)
+    points = [
+        after if label else _Point(verbatim=True, shortcut=free, may_end=may_end) for label in text.labels
+    ]
+    for point, row in zip(points, text.edges, strict=True):
+        point.edges += [(low, high, points[target]) for low, high, target in row]
     return points[0]

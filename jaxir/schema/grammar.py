@@ -7,12 +7,12 @@ from typing import Any
 
 from jaxir.errors import SchemaError
 from jaxir.ops.grammar.layout import END
-from jaxir.schema.building import compile_syntax
-from jaxir.schema.machine import Table
+from jaxir.schema.building import Compiled, compile_syntax
+from jaxir.schema.check import find_breach, find_mismatch
 from jaxir.schema.matcher import Position, read, step
 from jaxir.schema.syntax import Syntax, choice, json_value, regex
 
-COMPILER = ContextVar[Callable[[Syntax | str, bool], Table]]("compiler", default=compile_syntax)
+COMPILER = ContextVar[Callable[[Syntax | str, bool], Compiled]]("compiler", default=compile_syntax)
 """The server has one that sends costly work to other processes."""
 
 
@@ -23,7 +23,7 @@ class Grammar:
     """
 
     def __init__(self, syntax: Syntax | str, *, whitespace: bool = True) -> None:
-        self._table = COMPILER.get()(syntax, whitespace)
+        self._table, self._checked = COMPILER.get()(syntax, whitespace)
         self._syntax, self._whitespace = syntax, whitespace
 
     @classmethod
@@ -31,8 +31,8 @@ class Grammar:
         """Compile a JSON Schema (a mapping, a boolean or JSON text) or a Pydantic class, for JSON output;
         or a compiled regular expression or a list of choices, for raw text.
 
-        `whitespace` allows one space after a colon or a comma. Raises `SchemaError` for whatever cannot
-        be enforced.
+        `whitespace` allows one space after a colon or a comma. Raises `SchemaError` for a schema that is
+        malformed, unsatisfiable or too large.
         """
         if isinstance(schema, re.Pattern):
             syntax = regex(schema)
@@ -53,4 +53,15 @@ class Grammar:
         """Whether this is a complete and valid output."""
         data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
         position = read(self._table, Position(), data)
-        return position is not None and step(self._table, position, END) is not None
+        if position is None or step(self._table, position, END) is None:
+            return False
+        return self._breach(data.decode(errors="replace")) is None
+
+    def _breach(self, text: str) -> str | None:
+        """What is wrong with a complete output that the masks allowed, if it is one value or one pattern."""
+        match self._syntax if self._checked else None:
+            case "json", (schema, _, _, None):
+                return find_breach(schema, text)
+            case "regex", (source, flags):
+                return find_mismatch(source, flags, text)
+        return None

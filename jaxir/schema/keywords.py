@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from fractions import Fraction
+from itertools import islice
 from typing import Any
 
 from jaxir.errors import SchemaError
-from jaxir.schema.automata import words
+from jaxir.schema.automata import ANY_TEXT, words
 from jaxir.schema.formats import FORMATS, LONGEST, NOT_REGULAR
-from jaxir.schema.limits import UnenforceableError, blame, spend
+from jaxir.schema.limits import SizeError, UnenforceableError, blame, leave_to_check, spend
 from jaxir.schema.numbers import Number
 from jaxir.schema.references import Document, Path, pointer
-from jaxir.schema.regex import compile_regex
+from jaxir.schema.regex import Pattern, compile_pattern, compile_regex
 from jaxir.schema.shapes import (
     EVERYTHING,
     NOTHING,
@@ -74,21 +76,27 @@ _CONSTRAINTS: dict[str, tuple[type, ...]] = {
 }
 
 
-def read_schema(schema: Any) -> Node:
-    with blame("the schema at #"):
-        document = Document(schema)
-        if document.draft == 3:
-            raise SchemaError("$schema at #: draft 3 is not supported")
-        reader = _Reader(document)
-        if not is_inhabited(root := reader.node(())):
-            raise SchemaError(f"{reader.contradiction(())}: the schema is unsatisfiable")
-        return root
+class Reader:
+    """Reads one schema. `root` is its values, of which each part is worked out when it is first needed."""
 
-
-class _Reader:
-    def __init__(self, document: Document) -> None:
-        self.document = document
+    def __init__(self, schema: Any) -> None:
         self.nodes: dict[Path, Node] = {}
+        self._unmasked: list[Path] = []
+        with blame("the schema at #"):
+            self.document = Document(schema)
+            if self.document.draft == 3:
+                raise SchemaError("$schema at #: draft 3 is not supported")
+            self.root = self.node(())
+            if not is_inhabited(self.root):
+                raise SchemaError(f"{self.contradiction(())}: the schema is unsatisfiable")
+
+    def read_unmasked(self) -> None:
+        """Work out the subschemas that only the check needs, to refuse a malformed one now."""
+        while self._unmasked:
+            known = len(self.nodes)
+            with blame("the schema at #"):
+                shapes_of(self.node(self._unmasked.pop()))
+            self._unmasked += islice(reversed(self.nodes), len(self.nodes) - known)
 
     def node(self, path: Path) -> Node:
         spend(5)
@@ -133,7 +141,10 @@ class _Reader:
                 spend(10)
                 if _CONSTRAINTS[keyword] and type(schema[keyword]) not in _CONSTRAINTS[keyword]:
                     raise UnenforceableError(f"{schema[keyword]!r:.60} is not a valid value for it")
-                shapes = self._apply(shapes, keyword, schema, path, place)
+                try:
+                    shapes = self._apply(shapes, keyword, schema, path, place)
+                except SizeError:
+                    shapes = _loose(shapes)
         return shapes
 
     def _apply(self, shapes: Shapes, keyword: str, schema: dict[str, Any], path: Path, place: str) -> Shapes:
@@ -161,18 +172,13 @@ class _Reader:
                 return meet(shapes, either(s for index in range(len(value)) for s in child(keyword, index)))
             case "oneOf":
                 branches = [child(keyword, index) for index in range(len(value))]
-                parts: list[Shape] = []
-                for index, branch in enumerate(branches):
-                    others = tuple(s for other in branches[:index] + branches[index + 1 :] for s in other)
-                    spend(len(branches) // 8)
-                    parts += subtract(meet(shapes, branch), others, place)
-                return either(parts)
+                return _one_of(shapes, branches)
             case "not":
-                return subtract(shapes, child("not"), place)
+                return subtract(shapes, child("not"))
             case "if":
                 if "then" not in schema and "else" not in schema:
                     return shapes
-                otherwise = subtract(meet(shapes, child("else")), child("if"), place)
+                otherwise = subtract(meet(shapes, child("else")), child("if"))
                 return either(meet(meet(shapes, child("then")), child("if")) + otherwise)
             case "dependencies" | "dependentRequired" | "dependentSchemas":
                 for name, needs in value.items():
@@ -183,12 +189,13 @@ class _Reader:
                     shapes = either(filter(is_possible, shapes))
                 return shapes
             case "$dynamicRef" | "$recursiveRef":
-                raise UnenforceableError("it cannot be enforced")
-        shape = _scalar(keyword, schema, place) or self._container(keyword, schema, path, place)
+                self.document.resolve(value, path)
+                return _loose(shapes)
+        shape = _scalar(keyword, schema) or self._container(keyword, schema, path)
         return meet(shapes, restricted(shape)) if shape else shapes
 
-    def _container(self, keyword: str, schema: dict[str, Any], path: Path, place: str) -> Shape | None:
-        value, refusal = schema[keyword], f"{place}: it cannot be enforced"
+    def _container(self, keyword: str, schema: dict[str, Any], path: Path) -> Shape | None:
+        value = schema[keyword]
 
         def node(*steps: str | int) -> Node:
             return self.node((*path, *steps)) if steps[0] in schema else ()
@@ -201,31 +208,69 @@ class _Reader:
                 skipped = len(schema.get("prefixItems", ())) if self.document.draft > 7 else 0
                 return Array(prefix=((),) * skipped, rest=node("items"))
             case "uniqueItems" if value and schema.get("maxItems", 2) > 1:
-                return Array(refusal=refusal)
+                return Array(loose=True)
             case "contains":
-                return Array(refusal=refusal)
-            case "unevaluatedItems" | "unevaluatedProperties" if node(keyword):
-                return (Array if keyword == "unevaluatedItems" else Object)(refusal=refusal)
+                self._unmasked.append((*path, keyword))
+                counts = [_count(schema.get(end, 1)) for end in ("minContains", "maxContains")]
+                return Array(least=min(counts[0], 1), loose=True)
+            case "unevaluatedItems" | "unevaluatedProperties" if value not in (True, {}):
+                self._unmasked.append((*path, keyword))
+                return (Array if keyword == "unevaluatedItems" else Object)(loose=True)
             case "required":
-                return Object(required=_names(value))
+                return Object(required=_names(value), ordered=frozenset(value))
             case "propertyNames":
                 return Object(keys=node(keyword))
             case "properties":
                 return Object(
                     properties=tuple((name, node(keyword, name)) for name in value), lists_keys=True
                 )
-            case "patternProperties":
-                patterns = tuple((compile_regex(key, search=True), node(keyword, key)) for key in value)
-                return Object(extras=(Extras(patterns, ()),))
-            case "additionalProperties":
-                keys = schema.get("patternProperties", ())
-                extras = Extras(tuple((compile_regex(key, search=True), ()) for key in keys), node(keyword))
+            case "patternProperties" | "additionalProperties":
+                sources = schema.get("patternProperties", ())
+                patterns = {source: _pattern(source) for source in sources}
+                if not all(pattern.exact for pattern in patterns.values()):
+                    self._unmasked += (
+                        [(*path, keyword, s) for s in sources] if value is sources else [(*path, keyword)]
+                    )
+                    return Object(extras=(Extras((), ()),), loose=True)
+                if keyword == "patternProperties":
+                    return Object(
+                        extras=(Extras(tuple((patterns[s].dfa, node(keyword, s)) for s in value), ()),)
+                    )
+                extras = Extras(tuple((pattern.dfa, ()) for pattern in patterns.values()), node(keyword))
                 declared = tuple((name, ()) for name in schema.get("properties", ()))
                 return Object(properties=declared, extras=(extras,))
         return None
 
 
-def _scalar(keyword: str, schema: dict[str, Any], place: str) -> Shape | None:
+def _one_of(shapes: Shapes, branches: list[Shapes]) -> Shapes:
+    """Where telling the branches apart takes too many shapes, that is left to the check."""
+    narrowed = [meet(shapes, branch) for branch in branches]
+    parts: list[Shape] = []
+    try:
+        for index, branch in enumerate(narrowed):
+            spend(len(branches) // 8)
+            parts += subtract(
+                branch, tuple(s for other in branches[:index] + branches[index + 1 :] for s in other)
+            )
+        return either(parts)
+    except SizeError:
+        return _loose(either(shape for branch in narrowed for shape in branch))
+
+
+def _loose(shapes: Shapes) -> Shapes:
+    """The same shapes, as more than what is valid."""
+    leave_to_check()
+    return either(replace(s, loose=True) if isinstance(s, String | Array | Object) else s for s in shapes)
+
+
+def _pattern(source: str) -> Pattern:
+    try:
+        return compile_pattern(source, search=True)
+    except SizeError:
+        return Pattern(ANY_TEXT, exact=False)
+
+
+def _scalar(keyword: str, schema: dict[str, Any]) -> Shape | None:
     """The shape that a keyword without subschemas asks for."""
     value = schema[keyword]
     match keyword:
@@ -242,17 +287,22 @@ def _scalar(keyword: str, schema: dict[str, Any], place: str) -> Shape | None:
                 raise UnenforceableError("it must be positive")
             return Number(multiple_of=frozenset([Fraction(repr(value))]))
         case "pattern":
-            return String(language=compile_regex(value, search=True))
+            language, exact = _pattern(value)
+            return String(language=language, loose=not exact)
         case "format" if value in FORMATS:
             language = compile_regex(FORMATS[value])
             return String(most=LONGEST.get(value, math.inf), language=language, formatted=True)
         case "format" if value in NOT_REGULAR:
-            return String(refusal=f"{place}: {value!r} cannot be enforced")
+            return String(loose=True)
         case _ if keyword[3:] in _SIZES:
-            if value < 0 or value % 1:
-                raise UnenforceableError("it must be a count")
-            return _SIZES[keyword[3:]](**{"least" if keyword.startswith("min") else "most": int(value)})
+            return _SIZES[keyword[3:]](**{"least" if keyword.startswith("min") else "most": _count(value)})
     return None
+
+
+def _count(value: Any) -> int:
+    if type(value) not in _NUMBER or value < 0 or value % 1:
+        raise UnenforceableError("it must be a count")
+    return int(value)
 
 
 def _names(values: list[Any]) -> tuple[str, ...]:

@@ -19,7 +19,8 @@ MAX_STEPS = 20_000_000
 MAX_STATES = 1 << 17
 MAX_LEXEME_STATES = 20_000
 MAX_ALTERNATIVES = 2048
-MAX_KEY_PAIRS = 500_000
+MAX_KEYS = 1240
+"""The keys of one value that the stack keeps track of."""
 MAX_MEMBERS = 1024
 """A larger `maxItems` or `maxProperties` is enforced as this one."""
 _STEPS_A_PACE = 1000
@@ -30,6 +31,7 @@ class _Work:
     allowance: float
     steps: int = 0
     paced: int = 0
+    checked: bool = False
     results: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -38,6 +40,10 @@ _work = ContextVar[_Work]("work")
 
 class UnenforceableError(Exception):
     """A refusal that does not know its place in the schema yet."""
+
+
+class SizeError(UnenforceableError):
+    """Something is too large for the masks. They may still hold to less, and leave the rest to the check."""
 
 
 class AllowanceError(Exception):
@@ -84,7 +90,16 @@ def spend(steps: int) -> None:
 
 def check_size(size: int, limit: int, things: str) -> None:
     if size > limit:
-        raise UnenforceableError(f"it needs more than {limit:,} {things}")
+        raise SizeError(f"it needs more than {limit:,} {things}")
+
+
+def leave_to_check() -> None:
+    """Note that the masks will allow some invalid values, so that a finished one must be checked."""
+    _work.get().checked = True
+
+
+def needs_check() -> bool:
+    return _work.get().checked
 
 
 def once(function: Callable[P, T]) -> Callable[P, T]:
@@ -93,7 +108,12 @@ def once(function: Callable[P, T]) -> Callable[P, T]:
     def recall(*arguments: P.args, **keywords: P.kwargs) -> T:
         results, key = _work.get().results, (function, *arguments, *keywords.items())
         if (result := results.get(key)) is None:
-            result = results[key] = function(*arguments, **keywords)
+            try:
+                result = results[key] = function(*arguments, **keywords)
+            except SizeError as error:
+                result = results[key] = error
+        if isinstance(result, SizeError):
+            raise result.with_traceback(None)
         return result
 
     return recall
@@ -104,11 +124,13 @@ def shared(function: Callable[P, T]) -> Callable[P, T]:
     so that whether a schema is refused does not depend on those before it."""
 
     @lru_cache(256)
-    def priced(*arguments: Any, **keywords: Any) -> tuple[T, int]:
+    def priced(*arguments: Any, **keywords: Any) -> tuple[T | SizeError, int]:
         work = _work.get()
         steps, results, work.results = work.steps, work.results, {}
         try:
             return function(*arguments, **keywords), work.steps - steps
+        except SizeError as error:
+            return SizeError(*error.args), work.steps - steps
         finally:
             work.paced -= work.steps - steps
             work.steps, work.results = steps, results
@@ -117,6 +139,8 @@ def shared(function: Callable[P, T]) -> Callable[P, T]:
         result, steps = priced(*arguments, **keywords)
         _work.get().paced += steps  # they take no time now
         spend(steps)
+        if isinstance(result, SizeError):
+            raise SizeError(*result.args)
         return result
 
     return once(charged)

@@ -1,39 +1,52 @@
-"""A deterministic pushdown automaton under construction, and its table."""
+"""A deterministic pushdown automaton under construction."""
 
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
-from jaxtyping import Int32
+from itertools import islice
+from typing import Any, NamedTuple
 
 from jaxir.ops.grammar import layout
-from jaxir.ops.grammar.layout import DEPTH, Column
-from jaxir.schema.limits import MAX_STATES, UnenforceableError, check_size, spend
+from jaxir.ops.grammar.layout import DEPTH
+from jaxir.schema.limits import spend
 from jaxir.schema.shortcuts import Shortcut
-
-Table = Int32[np.ndarray, "states columns"]
 
 _NO_SHORTCUT = Shortcut()
 
 
+class Clause(NamedTuple):
+    """One reason for a guard to admit a move. Sets of keys are bits."""
+
+    seen: int = 0
+    """These keys have all been seen."""
+    unseen: int = 0
+    """If there are any, one of these has not."""
+    way: int | None = None
+    """The stack has room for this state, to which the text will lead."""
+    turn: int | None = None
+    """The state to enter instead of the guarded one."""
+
+
 @dataclass(slots=True)
 class State:
+    rule: "Rule | None" = None
     edges: list[tuple[int, int, int, int]] = field(default_factory=list)
     """The first byte, the last, the target and flags."""
     callee: "Rule | None" = None
     returns: list[int] = field(default_factory=list)
     """Where to go on after the callee, for each of its outcomes."""
-    ends: "Rule | None" = None
-    """The rule that may end here, with `outcome`."""
-    outcome: int = 0
+    mark: int = -1
+    """The key whose value the callee reads."""
+    outcome: int | None = None
+    """If its rule may end here."""
     may_end: bool = False
+    guard: tuple[Clause, ...] | None = None
+    """The first of these that holds admits a move into the state."""
+    debts: Sequence[Sequence[int]] | None = None
+    """Where guards hide the way out: each way to finish, as the states that read the missing values."""
     shortcut: Shortcut = _NO_SHORTCUT
     room: int = layout.UNLIMITED
     ceiling: int = layout.UNLIMITED
-
-    def on(self, byte: str, target: int) -> None:
-        self.edges.append((ord(byte), ord(byte), target, 0))
 
 
 @dataclass(eq=False)
@@ -41,6 +54,10 @@ class Rule:
     """One JSON value. Alternatives run in lockstep, and its outcome tells the caller which of them held."""
 
     start: int = 0
+    words: int = 0
+    """Of the stack, for the keys that it has seen."""
+    private: bool = False
+    """It calls nothing, and all its callers go on alike. So it masks outcomes that they lack room for."""
     outcomes: dict[Any, int] = field(default_factory=dict)
     callers: list[tuple[State, Callable[[Any], int]]] = field(default_factory=list)
 
@@ -55,15 +72,16 @@ class Rule:
             spend(2 * len(self.callers))
             for caller, resume in self.callers:
                 caller.returns.append(resume(outcome))
-        state.ends, state.outcome = self, self.outcomes[outcome]
+        state.outcome = self.outcomes[outcome]
 
 
 class Machine:
-    """A state is named by the function that fills it in and that function's arguments. The first starts."""
+    """A state is named by its rule, the function that fills it in and its arguments. The first starts."""
 
     def __init__(self) -> None:
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._names: list[tuple[Any, ...]] = []
+        self.states: list[State] = []
 
     def state(self, *name: Any) -> int:
         number = self._numbers.setdefault(name, len(self._names))
@@ -71,92 +89,71 @@ class Machine:
             self._names.append(name)
         return number
 
-    def table(self) -> Table:
-        states = []
-        for fill, *arguments in self._names:
-            check_size(len(self._names), MAX_STATES, "states")
-            states.append(state := State())
+    def fill(self, most: int) -> bool:
+        """Fill in the states that are left, unless there are more than `most`."""
+        for rule, fill, *arguments in islice(self._names, len(self.states), None):
+            if len(self._names) > most:
+                return False
+            self.states.append(state := State(rule))
             fill(state, *arguments)
-            spend(4 + len(state.edges))
+            spend(6 + len(state.edges))
         # The names refer back to this machine: without them, they need not wait for the collector.
         self._names, self._numbers = [], {}
-        needs = _stack_needs(states)
-        if needs[0] > DEPTH:
-            raise UnenforceableError(f"it is unsatisfiable, or every value nests deeper than {DEPTH}")
-        return _tabulate(states, needs)
+        return True
+
+    def sizes(self) -> Counter[Rule]:
+        """The states that each rule has asked for so far."""
+        return Counter(name[0] for name in self._names if name[0])
 
 
-def _stack_needs(states: list[State]) -> list[int]:
-    """How much more stack each state needs to finish its rule, whatever the outcomes of its calls."""
-    sources: list[list[int]] = [[] for _ in states]
-    resumers: list[list[int]] = [[] for _ in states]
-    callers: list[list[int]] = [[] for _ in states]
+def stack_needs(states: list[State]) -> list[int]:
+    """How much more stack each state needs to finish its rule, whatever keys were seen.
+
+    A state of a private rule counts that rule's frame too, and what the caller needs afterwards.
+    """
+    nothing = len(states)
+    sources: list[list[int]] = [[] for _ in range(nothing + 1)]
+    waiters: list[list[tuple[list[int], int]]] = [[] for _ in sources]
+
+    def may_finish(number: int, parts: list[tuple[int, int]]) -> None:
+        """By way of all these states, each so much deeper."""
+        spend(1 + len(parts))
+        way = [number, len(parts) + 1, 0]  # with the parts that it waits for, and its need so far
+        for part, deeper in [*parts, (nothing, 0)]:
+            waiters[part].append((way, deeper))
+
+    def call(state: State, again: int = -1) -> list[tuple[int, int]]:
+        """A return to `again` costs nothing more."""
+        if not (callee := state.callee):
+            return [(again, 0)]
+        if callee.private:
+            return [(nothing, 1)] if again in state.returns else [(callee.start, 0)]
+        return [(callee.start, 1 + callee.words), *((to, 0) for to in state.returns if to != again)]
+
     for number, state in enumerate(states):
         spend(2)
+        if state.debts is not None:
+            for debt in state.debts:
+                may_finish(number, [part for reader in debt for part in call(states[reader], number)])
+            continue
         for edge in state.edges:
             sources[edge[2]].append(number)
-        for target in state.returns:
-            resumers[target].append(number)
         if state.callee:
-            callers[state.callee.start].append(number)
-    waiting = [len(state.returns) + 1 for state in states]
+            may_finish(number, call(state))
+        if state.outcome is not None and state.rule and state.rule.private:
+            may_finish(number, [(nothing, 1), (state.rule.callers[0][0].returns[state.outcome], 0)])
+        elif state.outcome is not None or state.may_end:
+            may_finish(number, [])
 
-    def released(numbers: list[int]) -> list[int]:
-        for number in numbers:
-            waiting[number] -= 1
-        return [number for number in numbers if not waiting[number]]
-
-    needs = [DEPTH + 1] * len(states)
-    ready = [number for number, state in enumerate(states) if state.ends or state.may_end]
-    for level in range(DEPTH + 1):
-        deeper = []
+    needs = [DEPTH + 1] * len(sources)
+    levels: list[list[int]] = [[nothing], *([] for _ in range(DEPTH))]
+    for level, ready in enumerate(levels):
         while ready:
             if needs[number := ready.pop()] > level:
                 needs[number] = level
                 ready += sources[number]
-                ready += released(resumers[number])
-                deeper += callers[number]
-        ready = released(deeper)
-    return needs
-
-
-def _tabulate(states: list[State], needs: list[int]) -> Table:
-    returns = [target for state in states for target in state.returns]
-    check_size(len(returns), MAX_STATES, "states")
-    table = np.zeros((max(len(states), len(returns)), layout.COLUMNS), np.int32)
-    # A move is legal while the stack is shallower than its headroom.
-    headroom = [DEPTH + 1 - need for need in needs]
-    for row, state in zip(table, states, strict=False):
-        spend(4 + len(state.edges) + (len(states[state.callee.start].edges) if state.callee else 0))
-        if state.may_end:
-            row[layout.END] = 1 << layout.HEADROOM_SHIFT
-        for low, high, target, flags in state.edges:
-            row[low : high + 1] = target | flags | headroom[target] << layout.HEADROOM_SHIFT
-        if state.callee:
-            after = min((headroom[target] for target in state.returns), default=0)
-            for low, high, target, _ in states[state.callee.start].edges:
-                if state.edges and row[low : high + 1].any():
-                    raise UnenforceableError(f"{chr(low)!r} may start both a JSON value and other text")
-                room = max(min(after, headroom[target] - 1), 0)
-                row[low : high + 1] = target | layout.PUSH | room << layout.HEADROOM_SHIFT
-    rows = table[: len(states)]
-    _add_pops(rows[:, : layout.SYMBOLS], states)
-    rows[:, Column.FRAME] = np.cumsum([0] + [len(state.returns) for state in states])[:-1]
-    table[: len(returns), Column.RETURN] = returns
-    rows[:, Column.CEILING] = [state.ceiling for state in states]
-    rows[:, [Column.KINDS, Column.RUN, Column.SLACK]] = [state.shortcut for state in states]
-    rows[:, Column.ROOM] = [state.room for state in states]
-    rows[:, Column.HEADROOM] = min(
-        headroom[number] for number, state in enumerate(states) if number == 0 or state.shortcut.kinds
-    )
-    return table
-
-
-def _add_pops(moves: Int32[np.ndarray, "states symbols"], states: list[State]) -> None:
-    """End each rule only on what may follow it somewhere, so that a mask rules out the rest at a glance."""
-    follows = {}
-    for row, state in zip(moves, states, strict=True):
-        if rule := state.ends:
-            if rule not in follows:
-                follows[rule] = moves[[to for caller, _ in rule.callers for to in caller.returns]].any(0)
-            row[follows[rule] & (row == 0)] = layout.POP | state.outcome
+                for way, deeper in waiters[number]:
+                    way[1:] = way[1] - 1, max(way[2], level + deeper)
+                    if not way[1] and way[2] <= DEPTH:
+                        levels[way[2]].append(way[0])
+    return needs[:nothing]

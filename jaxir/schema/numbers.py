@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from jaxir.schema.automata import Dfa, Edge, explore, union
-from jaxir.schema.limits import UnenforceableError, shared, spend
+from jaxir.schema.limits import SizeError, shared, spend
 from jaxir.schema.regex import compile_regex
 
 DIGITS = 20
@@ -98,7 +98,7 @@ def _magnitudes(number: Number, low: int, high: int) -> Dfa:
     divisors = number.multiple_of | number.not_multiple_of
     scale = next((n for n in range(DIGITS) if all((d * 10**n).denominator == 1 for d in divisors)), None)
     if scale is None:
-        raise UnenforceableError("multipleOf has too many decimal places")
+        raise SizeError("multipleOf has too many decimal places")
     modulus = math.lcm(*(int(divisor * 10**scale) for divisor in divisors))
     most_digits = _EXACT_DIGITS if divisors and not number.integer else 2 * DIGITS
     bounds = [(str(bound // _UNIT), f"{bound % _UNIT:0{DIGITS}}") for bound in (low, high)]

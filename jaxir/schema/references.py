@@ -8,8 +8,8 @@ from jaxir.schema.limits import UnenforceableError, spend
 Path = tuple[str | int, ...]
 
 _ROOT = "https://schema.invalid/"
-_DATA = {"const", "default", "enum", "examples"}
-_MAPS = {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
+DATA = {"const", "default", "enum", "examples"}
+MAPS = {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 
 
 def pointer(path: Path) -> str:
@@ -20,7 +20,8 @@ class Document:
     def __init__(self, root: Any) -> None:
         self.root = root
         dialect = str(root.get("$schema")) if isinstance(root, dict) else ""
-        self.draft = next((number for number in range(3, 8) if f"draft-0{number}" in dialect), 2020)
+        newer = 2019 if "2019-09" in dialect else 2020
+        self.draft = next((number for number in range(3, 8) if f"draft-0{number}" in dialect), newer)
         self._bases: dict[Path, str] = {(): _ROOT}
         self._named: dict[str, Path] = {_ROOT: ()}
         self._index(root, (), _ROOT)
@@ -69,10 +70,10 @@ class Document:
         for keyword, child in value.items():
             if keyword in ("$anchor", "$dynamicAnchor"):
                 self._named.setdefault(f"{base}#{child}", path)
-            elif keyword in _MAPS and isinstance(child, dict):
+            elif keyword in MAPS and isinstance(child, dict):
                 for name, schema in child.items():
                     self._index(schema, (*path, keyword, name), base)
-            elif keyword not in _DATA:
+            elif keyword not in DATA:
                 self._index(child, (*path, keyword), base)
 
 

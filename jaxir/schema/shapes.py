@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, reduce
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jaxir.errors import SchemaError
 from jaxir.schema.automata import ANY_TEXT, Dfa, difference, distances, intersection, lengths, union
-from jaxir.schema.limits import MAX_ALTERNATIVES, blame, check_size, once, spend
+from jaxir.schema.limits import MAX_ALTERNATIVES, SizeError, blame, check_size, leave_to_check, once, spend
 from jaxir.schema.numbers import Number, spell_number
 
 
@@ -28,8 +29,7 @@ class Term:
 
     @cached_property
     def negation(self) -> "Term":
-        place = f"the oneOf, not or if around {self.place}"
-        negation = Term(self.place, lambda: subtract(EVERYTHING, self.shapes(), place))
+        negation = Term(self.place, lambda: subtract(EVERYTHING, self.shapes()))
         negation.negation = self
         return negation
 
@@ -59,8 +59,8 @@ class Constant:
 class _Sized:
     least: int = 0
     most: float = math.inf
-    refusal: str = ""
-    """Why the true set, which is smaller than this shape, cannot be enforced."""
+    loose: bool = False
+    """Whether the true set is smaller than this shape, so that a finished value must be checked."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,8 @@ class Object(_Sized):
     keys: Node = ()
     lists_keys: bool = False
     """Whether `properties` was given, even an empty one."""
+    ordered: frozenset[str] = frozenset()
+    """The keys that `required` itself lists, which keep their declared order."""
 
     @cached_property
     def declared(self) -> dict[str, Node]:
@@ -137,9 +139,8 @@ NOTHING[0].shapes()  # every thread shares it, so none may find it busy
 @once
 def _language(node: Node) -> Dfa:
     strings = [shape for shape in shapes_of(node) if isinstance(shape, String)]
-    for string in strings:
-        if string.refusal:
-            raise SchemaError(string.refusal)
+    if any(string.loose for string in strings):
+        leave_to_check()
     return union([string.text(string.most) for string in strings])
 
 
@@ -181,7 +182,7 @@ def _meet(a: Any, b: Any) -> Shape | None:
         low, high = max(a.low, b.low), min(a.high, b.high)
         divisors = a.multiple_of | b.multiple_of, a.not_multiple_of | b.not_multiple_of
         return Number(low, high, a.integer or b.integer, *divisors) if low <= high else None
-    sized = max(a.least, b.least), min(a.most, b.most), a.refusal or b.refusal
+    sized = max(a.least, b.least), min(a.most, b.most), a.loose or b.loose
     if sized[0] > sized[1]:
         return None
     if isinstance(a, String):
@@ -197,24 +198,24 @@ def _meet(a: Any, b: Any) -> Shape | None:
     if any(properties.get(name) == NOTHING for name in required):
         return None
     extras, keys = tuple(dict.fromkeys(a.extras + b.extras)), both(a.keys, b.keys)
-    return Object(*sized, tuple(properties.items()), required, extras, keys, a.lists_keys or b.lists_keys)
+    listed, ordered = a.lists_keys or b.lists_keys, a.ordered | b.ordered
+    return Object(*sized, tuple(properties.items()), required, extras, keys, listed, ordered)
 
 
-def subtract(shapes: Shapes, removed: Shapes, place: str) -> Shapes:
-    """What is in `shapes` and not in `removed`. A part that no shape describes is marked as refused."""
-    refusal = f"{place}: the values that it rules out cannot be told from the others"
+def subtract(shapes: Shapes, removed: Shapes) -> Shapes:
+    """What is in `shapes` and not in `removed`. A part that no shape describes is kept, as loose."""
 
     def without(a: Shape, b: Shape) -> Iterable[Shape]:
         if not (common := _meet(a, b)) or not is_possible(common):
             return [a]
-        return [part for way in _violations(a, b, refusal) if (part := _meet(a, way)) and is_possible(part)]
+        return [part for way in _violations(a, b) if (part := _meet(a, way)) and is_possible(part)]
 
     for b in removed:
         shapes = either([part for a in shapes for part in without(a, b)])
     return shapes
 
 
-def _violations(a: Any, b: Any, refusal: str) -> Iterator[Shape]:
+def _violations(a: Any, b: Any) -> Iterator[Shape]:
     """Each way in which a value of `a` can fail to be in `b`, which has the same type."""
     if isinstance(b, Constant):
         return
@@ -228,14 +229,15 @@ def _violations(a: Any, b: Any, refusal: str) -> Iterator[Shape]:
         yield from (Number(multiple_of=frozenset([divisor])) for divisor in sorted(b.not_multiple_of))
         return
     kind = type(b)
+    if b.loose:
+        yield kind(loose=True)
+        return
     if b.least:
         yield kind(most=b.least - 1)
     if b.most < math.inf:
         yield kind(least=b.most + 1)
-    if b.refusal:
-        yield kind(refusal=b.refusal)
     if isinstance(b, String):
-        yield String(language=difference(a.language, b.language), refusal=refusal if b.formatted else "")
+        yield String(language=difference(a.language, b.language), loose=b.formatted)
     elif isinstance(b, Array):
         known = max(len(a.prefix), len(b.prefix), a.most == 1)
         for index in range(known):
@@ -244,15 +246,16 @@ def _violations(a: Any, b: Any, refusal: str) -> Iterator[Shape]:
         if b.rest == NOTHING:
             yield Array(least=known + 1)
         elif any(is_inhabited(both(a.rest, node)) for node in _breaches(b.rest, a.rest)):
-            yield Array(least=known + 1, refusal=refusal)
+            yield Array(least=known + 1, loose=True)
     else:
         yield from (Object(properties=((name, NOTHING),)) for name in b.required)
+        closed = Extras((), NOTHING) in a.extras
+        if not closed and (set(b.extras) - {*a.extras, Extras((), ())} or _breaches(b.keys, a.keys)):
+            yield Object(least=1, loose=True)
+            return
         for name in dict.fromkeys(a.names + b.names):
             for node in _breaches(b.value(name), a.value(name)):
                 yield Object(properties=((name, node),), required=(name,))
-        closed = Extras((), NOTHING) in a.extras
-        if not closed and (set(b.extras) - {*a.extras, Extras((), ())} or _breaches(b.keys, a.keys)):
-            yield Object(least=1, refusal=refusal)
 
 
 def _breaches(node: Node, known: Node) -> list[Node]:
@@ -292,10 +295,12 @@ def is_possible(shape: Shape, path: dict[Node, bool] | None = None) -> bool:
     spend(1)
     match shape:
         case Number():
-            return shape.is_extreme or not spell_number(shape).is_empty
+            with suppress(SizeError):
+                return shape.is_extreme or not spell_number(shape).is_empty
         case String(language=language) if language is not ANY_TEXT:
-            text = shape.text()
-            return not text.is_empty and (shape.most == math.inf or distances(text)[0] <= shape.most)
+            with suppress(SizeError):
+                text = shape.text()
+                return not text.is_empty and (shape.most == math.inf or distances(text)[0] <= shape.most)
         case Array():
             needed = range(min(shape.least, len(shape.prefix) + 1))
             return all(is_inhabited(shape.item(index), path) for index in needed)

@@ -24,13 +24,18 @@ class Shortcut(NamedTuple):
     """The most characters that a match may still need after such text."""
 
 
-def find_shortcuts(text: Dfa, owed: list[int]) -> list[Shortcut]:
-    """`owed` has the characters that each state still needs, as far as they count against a length."""
+def find_shortcuts(text: Dfa, owed: list[int], closer: str = "") -> list[Shortcut]:
+    """`owed` has the characters that each state still needs, as far as they count against a length.
+
+    No shortcut has the kind of the first character of `closer`, which ends the text.
+    """
+    first = 1 << min(ord(closer[0]), 0x80) if closer else 0
+    usable = ~sum(kind for kind, bits in _BITS.items() if bits & first)
     whole, followers = [0] * len(text.edges), {}
     # States are numbered breadth first, so in reverse a chain is settled in one pass.
     for state, row in reversed(list(enumerate(text.edges))):
         spend(2 + len(row))
-        if kinds := _covered(row):
+        if kinds := _covered(row) & usable:
             taken = sum(bits for kind, bits in _BITS.items() if kind & kinds)
             whole[state], followers[state] = kinds, {edge[2] for edge in row if _bits(edge) & taken}
 

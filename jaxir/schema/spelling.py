@@ -1,4 +1,4 @@
-"""From automata over code points to automata over bytes: raw UTF-8, or the inside of a JSON string."""
+"""From automata over code points to automata over bytes: raw UTF-8, or a string with escapes."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -11,10 +11,8 @@ from jaxir.schema.shortcuts import Shortcut, find_shortcuts
 
 Spans = tuple[Edge[int], ...]
 
-_QUOTE, _BACKSLASH = b'"\\'
+_BACKSLASH = ord("\\")
 _SHORT_ESCAPES = dict(zip(b'"/\\bfnrt', b'"/\\\b\f\n\r\t', strict=True))
-_BARE = [(0x20, _QUOTE - 1), (_QUOTE + 1, _BACKSLASH - 1), (_BACKSLASH + 1, 0x7F)]
-_ESCAPED = [(0, 0x1F), (_QUOTE, _QUOTE), (_BACKSLASH, _BACKSLASH), (0x80, 0x10FFFF)]
 # The first lead byte, the bytes that follow it, and the code points that take this form.
 _UTF8 = [(0xC0, 1, 0x80, 0x7FF), (0xE0, 2, 0x800, 0xFFFF), (0xF0, 3, 0x10000, 0x10FFFF)]
 
@@ -29,11 +27,29 @@ class Spelled(NamedTuple):
     """The most characters that may be complete on entering each state."""
 
 
-def spell(text: Dfa, *, quoted: bool, most: float = math.inf, only_counted: bool = False) -> Spelled:
-    """Spell a language in at most `most` characters. If `quoted`, a closing quote ends it.
+def spell(
+    text: Dfa,
+    *,
+    quote: str = "",
+    multiline: bool = False,
+    closer: str = "",
+    most: float = math.inf,
+    only_counted: bool = False,
+) -> Spelled:
+    """Spell a language in at most `most` characters. With a `quote`, it has JSON's escapes, and that ends it.
 
-    `only_counted` promises that every text short enough is the start of a match.
+    `closer` is the text that the language itself ends with, if any. `only_counted` promises that every text
+    short enough is the start of a match.
     """
+    quoted, end = bool(quote), ord(quote or "\0")
+    bare = [(0x20, end - 1), (end + 1, _BACKSLASH - 1), (_BACKSLASH + 1, 0x7F)] if quoted else [(0, 0x7F)]
+    bare = [(ord("\t"), ord("\n"))] * multiline + bare
+    needy = [
+        (0, 0x1F),
+        *sorted({(ord('"'), ord('"')), (end, end)}),
+        (_BACKSLASH, _BACKSLASH),
+        (0x80, 0x10FFFF),
+    ]
     edges: list[list[Edge[int]]] = [[] for _ in text.edges]
     labels = [None] * len(edges) if quoted else list(text.labels)
     ceilings, owed = [UNLIMITED] * len(edges), [0] * len(edges)
@@ -54,7 +70,7 @@ def spell(text: Dfa, *, quoted: bool, most: float = math.inf, only_counted: bool
         """Add the states inside characters of several bytes, and return the edges into them."""
         targets = list(dict.fromkeys(target for *_, target in spans))
         order = {target: index + 1 for index, target in enumerate(targets)}
-        template, reach = _template(tuple((low, high, order[to]) for low, high, to in spans), quoted)
+        template, reach = _template(tuple((low, high, order[to]) for low, high, to in spans), quote)
         place = [0] + [
             targets[label - 1] if label else add([], None, max(ceilings[targets[i - 1]] for i in ends) - 1)
             for label, ends in zip(template.labels[1:], reach[1:], strict=True)
@@ -68,10 +84,10 @@ def spell(text: Dfa, *, quoted: bool, most: float = math.inf, only_counted: bool
     for state, row in enumerate(text.edges):
         check_size(len(edges), MAX_STATES, "states")
         spend(4 + len(row))
-        edges[state] += _within(row, _BARE if quoted else [(0, 0x7F)])
+        edges[state] += _within(row, bare)
         # A plain character needs no escape, so it gets one only where any character would do.
         anything = bool(row) and row[0][:2] == (0, 0xD7FF)
-        escaped = [(0, 0x10FFFF)] if anything else _ESCAPED
+        escaped = [(0, 0x10FFFF)] if anything else needy
         if spans := tuple(_within(row, escaped if quoted else [(0x80, 0x10FFFF)])):
             if spans not in tails:
                 tails[spans] = lead_bytes(spans)
@@ -79,8 +95,8 @@ def spell(text: Dfa, *, quoted: bool, most: float = math.inf, only_counted: bool
         if quoted and (label := text.labels[state]):
             if label not in closed:
                 closed[label] = add([], label, UNLIMITED)
-            edges[state].append((_QUOTE, _QUOTE, closed[label]))
-    return Spelled(Dfa(edges, labels), find_shortcuts(text, owed), ceilings)
+            edges[state].append((end, end, closed[label]))
+    return Spelled(Dfa(edges, labels), find_shortcuts(text, owed, quote or closer), ceilings)
 
 
 def _within(spans: Iterable[Edge[int]], windows: list[tuple[int, int]]) -> list[Edge[int]]:
@@ -104,7 +120,7 @@ def _blocks(spans: Iterable[Edge[int]], size: int) -> Iterator[tuple[int, Spans]
 
 
 @shared
-def _template(spans: Spans, quoted: bool) -> tuple[Dfa, list[set[int]]]:
+def _template(spans: Spans, quote: str) -> tuple[Dfa, list[set[int]]]:
     """One character in several bytes, labelled with its target; and the targets left to each state.
 
     A state is what is being read, the digits left, and spans from the value so far to what follows.
@@ -116,13 +132,13 @@ def _template(spans: Spans, quoted: bool) -> tuple[Dfa, list[set[int]]]:
     def options(state: Any) -> Iterator[tuple[int, Any]]:
         match state:
             case "start":
-                if quoted:
+                if quote:
                     yield _BACKSLASH, "escape"
                 for lead, left, first, last in _UTF8:
                     for index, block in _blocks(_within(spans, [(first, last)]), 64**left):
                         yield lead + index, ("utf8", left, block)
             case "escape":
-                for letter, code in _SHORT_ESCAPES.items():
+                for letter, code in (_SHORT_ESCAPES | {ord(quote): ord(quote)}).items():
                     yield from ((letter, target) for *_, target in _within(spans, [(code, code)]))
                 yield ord("u"), ("hex", 4, _code_units(spans))
             case ("text", text, then):

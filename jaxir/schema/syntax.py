@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxir.errors import SchemaError
 from jaxir.schema.limits import blame
+from jaxir.schema.notation import Notation
 
 
 class Syntax(NamedTuple):
@@ -46,12 +47,27 @@ def regex(pattern: str | re.Pattern[str]) -> Syntax:
     return Syntax("regex", (source, flags))
 
 
-def json_value(schema: Mapping[str, Any] | bool | str, *, closed: bool = False) -> Syntax:
+def commit(part: Syntax | str = "") -> Syntax:
+    """Once the text has come this far, every other reading of it is dropped."""
+    return Syntax("commit", (part,))
+
+
+def json_value(
+    schema: Mapping[str, Any] | bool | str,
+    *,
+    closed: bool = False,
+    any_order: bool = False,
+    notation: Notation | None = None,
+) -> Syntax:
     """A value of a JSON Schema, which is its own root for `$ref`.
 
-    With `closed`, an object that lists `properties` has no other keys unless it says that it may.
+    With `closed`, an object that lists `properties` has no other keys unless it says that it may. With
+    `any_order`, required keys need not keep their declared order. Without a `notation` it is written as JSON.
     """
+    return Syntax("json", (schema_text(schema), closed, any_order, notation))
 
+
+def schema_text(schema: Mapping[str, Any] | bool | str) -> str:
     def plain(value: Any) -> dict[Any, Any]:
         if not isinstance(value, Mapping):
             raise TypeError(f"it holds a {type(value).__name__}")
@@ -59,10 +75,9 @@ def json_value(schema: Mapping[str, Any] | bool | str, *, closed: bool = False) 
 
     try:
         with blame("the schema at #"):
-            text = schema if isinstance(schema, str) else json.dumps(schema, default=plain)
+            return schema if isinstance(schema, str) else json.dumps(schema, default=plain)
     except (TypeError, ValueError) as error:
         raise SchemaError(f"the schema is not JSON: {error}") from None
-    return Syntax("json", (text, closed))
 
 
 def until(marker: str | None, then: Syntax | str = "", *, may_end: bool = False) -> Syntax:

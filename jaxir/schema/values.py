@@ -2,41 +2,40 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
-from jaxir.errors import SchemaError
-from jaxir.ops.grammar.layout import COUNT, UNLIMITED
-from jaxir.schema.automata import ANY_TEXT, Dfa, product, words
-from jaxir.schema.limits import MAX_MEMBERS, blame, once, spend
-from jaxir.schema.machine import Machine, Rule, State
-from jaxir.schema.numbers import Number, spell_number
-from jaxir.schema.objects import Keys, Member, Plan
-from jaxir.schema.shapes import (
-    Array,
-    Constant,
-    Node,
-    Object,
-    Shape,
-    String,
-    is_inhabited,
-    is_possible,
-    shapes_of,
-)
-from jaxir.schema.spelling import Spelled, spell
+from jaxir.ops.grammar.layout import KEYS_PER_WORD, UNLIMITED
+from jaxir.schema.lexemes import Frontier, Writer, goal, joined
+from jaxir.schema.limits import MAX_MEMBERS, UnenforceableError, blame, check_size, leave_to_check, spend
+from jaxir.schema.loosening import loosened
+from jaxir.schema.machine import Clause, Machine, Rule, State
+from jaxir.schema.notation import Notation
+from jaxir.schema.numbers import Number
+from jaxir.schema.objects import CLOSE, Key, Keys, Members, Plan
+from jaxir.schema.shapes import Array, Constant, Node, Object, String, is_inhabited, is_possible, shapes_of
+from jaxir.schema.shortcuts import Shortcut
+
+_ARRAY, _OBJECT, _ITEM = "array", "object", "item"
+
+
+class Style(NamedTuple):
+    closed: bool = False
+    """Whether objects allow no extra keys unless they say so."""
+    any_order: bool = False
 
 
 class Option(NamedTuple):
     """A value that may come next, and what its caller wants back if it does."""
 
     node: Node
-    closed: bool
-    """Whether its objects allow no extra keys unless they say so."""
+    style: Style
     then: Hashable
 
 
 class Choice(NamedTuple):
     shape: Any
-    closed: bool
+    style: Style
 
 
 Items = frozenset[tuple[int, int]]
@@ -44,177 +43,199 @@ Items = frozenset[tuple[int, int]]
 
 
 class Values:
-    """Makes one rule for each set of shapes that a value may have."""
+    """Makes one rule for each set of shapes that a value may have. It holds the `loose` nodes to less."""
 
-    def __init__(self, machine: Machine, whitespace: bool) -> None:
-        self.machine, self.whitespace = machine, whitespace
-        self._rules: dict[tuple[Choice, ...], Rule] = {}
-        self._choices: dict[tuple[Node, bool], list[Choice]] = {}
+    def __init__(self, machine: Machine, loose: set[Node]) -> None:
+        self.machine, self.loose = machine, loose
+        self.nodes: dict[Rule, dict[Node, None]] = {}
+        """What each rule reads."""
+        self._rules: dict[Hashable, Rule] = {}
+        self._choices: dict[tuple[Node, Style], list[Choice]] = {}
 
     def expect(
-        self, state: State, options: Iterable[Option], resume: Callable[[frozenset[Any]], int]
+        self,
+        state: State,
+        options: Iterable[Option],
+        notation: Notation,
+        resume: Callable[[frozenset[Any]], int],
     ) -> None:
         """Let `state` read a value, then go to the state that `resume` gives for the options that held."""
         wanted: dict[Choice, list[Hashable]] = {}
-        place = "#"
-        for node, closed, then in options:
-            place = node[0].place if node else place
-            for choice in self._choices_of(node, closed):
+        nodes: dict[Node, None] = {}
+        for node, style, then in options:
+            nodes[node] = None
+            for choice in self._choices_of(node, style):
                 spend(2 + len(getattr(choice.shape, "properties", ())) // 8)
                 wanted.setdefault(choice, []).append(then)
         if not wanted:
             return
-        if (choices := tuple(wanted)) not in self._rules:
-            self._rules[choices] = _Value(self, choices, place).rule
-        thens = list(wanted.values())
-        self._rules[choices].call(state, lambda held: resume(frozenset(t for i in held for t in thens[i])))
+        # Choices after which the caller goes on alike are one group.
+        numbers: dict[frozenset[Hashable], int] = {}
+        groups = tuple(numbers.setdefault(frozenset(thens), len(numbers)) for thens in wanted.values())
+        choices, thens = tuple(wanted), tuple(numbers)
+        private = len(thens) > 1 and not any(isinstance(shape, Array | Object) for shape, _ in choices)
+        name = choices, groups, notation, (state.rule, thens) if private else None
+        if (rule := self._rules.get(name)) is None:
+            rule = self._rules[name] = Rule(private=private)
+            _Value(self, rule, choices, groups, notation)
+        self.nodes.setdefault(rule, {}).update(nodes)
+        rule.call(state, lambda held: resume(frozenset().union(*(thens[group] for group in held))))
 
-    def _choices_of(self, node: Node, closed: bool) -> list[Choice]:
-        if (node, closed) not in self._choices:
+    def _choices_of(self, node: Node, style: Style) -> list[Choice]:
+        if (node, style) not in self._choices:
             with blame(f"the schema at {node[0].place if node else '#'}"):
-                shapes = list(filter(is_possible, shapes_of(node)))
-            for shape in shapes:
-                if refusal := getattr(shape, "refusal", ""):
-                    raise SchemaError(refusal)
-            self._choices[node, closed] = [
-                Choice(s, closed and isinstance(s, Array | Object)) for s in shapes
+                shapes = list(filter(is_possible, loosened(node) if node in self.loose else shapes_of(node)))
+            if node in self.loose or any(getattr(shape, "loose", False) for shape in shapes):
+                leave_to_check()
+            self._choices[node, style] = [
+                Choice(shape, style if isinstance(shape, Array | Object) else Style()) for shape in shapes
             ]
-        return self._choices[node, closed]
+        return self._choices[node, style]
 
 
 class _Value:
-    """The states of one rule. Its outcome is the set of the indices of the choices that held."""
+    """The states of one rule. Its outcome is the set of the groups of the choices that held."""
 
-    def __init__(self, values: Values, choices: tuple[Choice, ...], place: str) -> None:
-        self.values, self.choices, self.place, self.state = values, choices, place, values.machine.state
-        self.rule = Rule(self.state(self.start))
+    def __init__(
+        self,
+        values: Values,
+        rule: Rule,
+        choices: tuple[Choice, ...],
+        groups: tuple[int, ...],
+        notation: Notation,
+    ) -> None:
+        self.values, self.rule, self.choices, self.groups = values, rule, choices, groups
+        self.writer, self.inner = Writer(notation), notation.inner or notation
+        self.state = partial(values.machine.state, rule)
+        self._finishes: dict[frozenset[int], Frontier] = {}
+        self._guards: dict[Members, dict[Any, list[Clause]]] = {}
+        rule.start = self.state(self.start)
 
     def of_type(self, *types: type) -> tuple[tuple[int, Any], ...]:
         return tuple((i, shape) for i, (shape, _) in enumerate(self.choices) if isinstance(shape, types))
 
+    def grouped(self, choices: Iterable[int]) -> frozenset[int]:
+        return frozenset(self.groups[choice] for choice in choices)
+
+    def finish(self, groups: frozenset[int]) -> Frontier:
+        """What ends a value that is not a string."""
+        if groups not in self._finishes:
+            self._finishes[groups] = self.writer.literal(self.writer.notation.after, goal(groups))
+        return self._finishes[groups]
+
     def start(self, state: State) -> None:
-        if bare := self.of_type(Constant, Number):
-            with blame(f"minimum, maximum or multipleOf at {self.place}"):
-                self.bare(state, _bare(bare), 0)
-        if strings := self.of_type(String):
-            with blame(f"pattern, enum, minLength or maxLength at {self.place}"):
-                self.spelled, self.room = _strings(strings)
-            state.on('"', self.state(self.string, 0))
-        if arrays := self.of_type(Array):
-            state.on("[", self.state(self.array, frozenset((i, 0) for i, _ in arrays)))
+        writer, parts = self.writer, []
+        self.nests = bool(self.of_type(Array, Object))
+        if scalars := self.of_type(Constant, Number):
+            parts.append(writer.scalars(scalars, lambda held: self.finish(self.grouped(held))))
+        if self.of_type(Array):
+            self.first_item, self.later_item = writer.between(goal(_ITEM), "]", goal(CLOSE))
+            parts.append(writer.literal("[", goal(_ARRAY)))
         if objects := self.of_type(Object):
-            with blame(f"properties at {self.place}"):
-                self.keys = Keys({i: Plan(shape, self.choices[i].closed, self.place) for i, shape in objects})
-            state.on("{", self.state(self.object, self.keys.start))
+            self.keys = Keys({i: Plan(shape, *self.choices[i].style) for i, shape in objects}, writer)
+            self.rule.words = -(-len(self.keys.indices) // KEYS_PER_WORD)
+            parts.append(writer.literal(writer.notation.open_object, goal(_OBJECT)))
+        parts = [writer.literal(writer.notation.before, joined(parts))] if parts else []
+        if strings := self.of_type(String):
+            parts.append(writer.strings(strings, lambda held: goal(self.grouped(held))))
+        self.text(state, joined(parts))
 
-    def finished(self, state: State, held: frozenset[int]) -> None:
-        self.rule.end(state, held)
+    def text(self, state: State, frontier: Frontier) -> None:
+        """Before any bracket has opened, or after it has closed. A bracket gives way only to free text."""
+        if _ARRAY in frontier.goals and not frontier.is_free:
+            self.array(state, frozenset((i, 0) for i, _ in self.of_type(Array)), self.first_item)
+        elif _OBJECT in frontier.goals and not frontier.is_free:
+            self.object(state, self.keys.start, first=True)
+        else:
+            frontier.fill(state, lambda after: self.state(self.text, after), endless=not self.nests)
+            if held := frontier.goals - {_ARRAY, _OBJECT}:
+                self.rule.end(state, frozenset().union(*held))
 
-    def spaced(self, state: State, fill: Callable[..., None], argument: Hashable) -> None:
-        """What follows a comma or a colon."""
-        fill(state, argument)
-        if self.values.whitespace:
-            state.on(" ", self.state(fill, argument))
+    def array(self, state: State, items: Items, frontier: Frontier) -> None:
+        """Between items."""
+        options = self.next_items(items)
+        complete = self.grouped(i for i, count in items if count >= self.choices[i].shape.least)
+        possible = {name for name, found in ((_ITEM, options), (CLOSE, complete)) if found}
 
-    def bare(self, state: State, dfa: Dfa, at: int) -> None:
-        state.edges += [(low, high, self.state(self.bare, dfa, to), 0) for low, high, to in dfa.edges[at]]
-        if dfa.labels[at]:
-            self.finished(state, dfa.labels[at])
+        def state_of(after: Frontier) -> int | None:
+            if possible.isdisjoint(after.ahead):
+                return None
+            if CLOSE in after.goals:
+                return self.state(self.text, self.finish(complete))
+            return self.state(self.array, items, after)
 
-    def string(self, state: State, at: int) -> None:
-        dfa, shortcuts, ceilings = self.spelled
-        for low, high, to in dfa.edges[at]:
-            counts = self.room < UNLIMITED and to < len(shortcuts)
-            state.edges.append((low, high, self.state(self.string, to), COUNT * counts))
-        state.room, state.ceiling = self.room, ceilings[at]
-        if at < len(shortcuts):
-            state.shortcut = shortcuts[at]
-        if dfa.labels[at]:
-            self.finished(state, dfa.labels[at])
-
-    def array(self, state: State, items: Items) -> None:
-        self.item(state, items)
-        self.close_array(state, items)
-
-    def item(self, state: State, items: Items) -> None:
-        self.values.expect(state, self.next_items(items), lambda held: self.state(self.after_item, held))
-
-    def after_item(self, state: State, items: Items) -> None:
-        if self.next_items(items):
-            state.on(",", self.state(self.spaced, self.item, items))
-        self.close_array(state, items)
-
-    def close_array(self, state: State, items: Items) -> None:
-        if held := frozenset(i for i, count in items if count >= self.choices[i].shape.least):
-            state.on("]", self.state(self.finished, held))
+        frontier.fill(state, state_of)
+        if _ITEM in frontier.goals:
+            self.values.expect(
+                state, options, self.inner, lambda held: self.state(self.array, held, self.later_item)
+            )
 
     def next_items(self, items: Items) -> list[Option]:
         options = []
         spend(2 * len(items))
         for i, count in sorted(items):
-            array, closed = self.choices[i]
-            if array.least > MAX_MEMBERS:
-                raise SchemaError(f"minItems at {self.place}: it is more than {MAX_MEMBERS:,}")
+            array, style = self.choices[i]
+            check_size(array.least, MAX_MEMBERS, "items")
             counted = array.most < math.inf or count < max(array.least, len(array.prefix))
             if count < min(array.most, MAX_MEMBERS + (not counted)) and is_inhabited(array.item(count)):
-                options.append(Option(array.item(count), closed, (i, count + counted)))
+                options.append(Option(array.item(count), style, (i, count + counted)))
         return options
 
-    def object(self, state: State, members: frozenset[Member]) -> None:
-        self.open_key(state, members)
-        self.close_object(state, members)
+    def object(self, state: State, members: Members, first: bool) -> None:
+        """After the opening bracket, or after a value."""
+        texts = self.keys.texts(members)
+        self.key(state, members, texts.first if first else texts.later)
+        state.guard = None
+        state.debts = [
+            [self.state(self.key, members, goal(key)) for key in debt] for debt in self.keys.debts(members)
+        ]
 
-    def open_key(self, state: State, members: frozenset[Member]) -> None:
-        if ends := self.keys.following(members):
-            state.on('"', self.state(self.key, 0, ends))
+    def key(self, state: State, members: Members, frontier: Frontier) -> None:
+        """On the way to a value or to the closing bracket, with a guard that asks for either."""
+        guards = self.guards(members)
 
-    def key(self, state: State, at: int, ends: frozenset[tuple[Any, Any]]) -> None:
-        """`ends` pairs each key that this one may yet become with the options for its value."""
-        (dfa, shortcuts, _), reach, options = self.keys.spelled, self.keys.reach, dict(ends)
-        spend(2 + len(ends) // 4)
-        if dfa.labels[at]:
-            state.on(":", self.state(self.spaced, self.member, options[dfa.labels[at]]))
-        for low, high, to in dfa.edges[at]:
-            if left := reach[to] & options.keys():
-                kept = ends if len(left) == len(ends) else frozenset((key, options[key]) for key in left)
-                state.edges.append((low, high, self.state(self.key, to, kept), 0))
+        def state_of(after: Frontier) -> int | None:
+            if guards.keys().isdisjoint(after.ahead):
+                return None
+            return (
+                self.state(self.close, members)
+                if CLOSE in after.goals
+                else self.state(self.key, members, after)
+            )
+
+        frontier.fill(state, state_of)
+        ahead = frontier.ahead
+        spend(2 + len(ahead))
+        state.guard = tuple(clause for name in ahead for clause in guards.get(name, ()))
         # Endless text leaves every name behind, so it is legal if all the other keys are.
-        endless = at < len(shortcuts) and shortcuts[at].kinds and shortcuts[at].run == UNLIMITED
-        if endless and (reach[at] & self.keys.extras) <= options.keys():
-            state.shortcut = shortcuts[at]
+        barred = any(name not in guards and name != CLOSE and name.name is None for name in ahead)
+        if barred or state.shortcut.run != UNLIMITED:
+            state.shortcut = Shortcut()
+        if len(keys := [key for key in frontier.goals if key in guards]) > 1:
+            raise UnenforceableError("two of its keys are written alike")
+        for key in keys:
+            state.mark = self.keys.indices.get(key.name, -1)
+            options = [
+                Option(node, self.choices[m.choice].style, m) for node, m in self.keys.following(members)[key]
+            ]
+            self.values.expect(state, options, self.inner, lambda held: self.state(self.object, held, False))
 
-    def member(self, state: State, options: tuple[tuple[Node, Member], ...]) -> None:
-        expected = [Option(node, self.choices[member.choice].closed, member) for node, member in options]
-        self.values.expect(state, expected, lambda held: self.state(self.after_member, held))
+    def guards(self, members: Members) -> dict[Key | str, list[Clause]]:
+        """When each key may come, and when the closing bracket."""
+        if members not in self._guards:
+            guards = self._guards[members] = {}
+            for key in self.keys.following(members):
+                reader, bit = self.state(self.key, members, goal(key)), self.keys.bits(key.name)
+                guards[key] = [Clause(seen, bit, reader) for seen in self.keys.prerequisites(members, key)]
+            if endings := self.keys.endings(members, self.groups):
+                guards[CLOSE] = [Clause(seen) for seen, _ in endings]
+        return self._guards[members]
 
-    def after_member(self, state: State, members: frozenset[Member]) -> None:
-        if self.keys.following(members):
-            state.on(",", self.state(self.spaced, self.open_key, members))
-        self.close_object(state, members)
-
-    def close_object(self, state: State, members: frozenset[Member]) -> None:
-        if held := self.keys.complete(members):
-            state.on("}", self.state(self.finished, held))
-
-
-def _labelled(languages: dict[int, Dfa]) -> Dfa:
-    """The union, labelled with the keys of the languages that match."""
-    indices, dfas = list(languages), list(languages.values())
-    if len(dfas) == 1:
-        return Dfa(dfas[0].edges, [frozenset(indices) if label else None for label in dfas[0].labels])
-    return product(dfas, lambda found: frozenset(indices[i] for i in found))
-
-
-@once
-def _bare(shapes: tuple[tuple[int, Shape], ...]) -> Dfa:
-    constants = {i: words(frozenset([shape.text])) for i, shape in shapes if isinstance(shape, Constant)}
-    return _labelled(constants | {i: spell_number(shape) for i, shape in shapes if isinstance(shape, Number)})
-
-
-@once
-def _strings(strings: tuple[tuple[int, String], ...]) -> tuple[Spelled, int]:
-    """The strings' bytes and their greatest length. The one counter holds that; states hold the others."""
-    most = max(string.most for _, string in strings)
-    text = _labelled({i: s.text(s.most if s.most < most else math.inf) for i, s in strings})
-    only_counted = any(s.language is ANY_TEXT and s.most == most for _, s in strings)
-    return spell(text, quoted=True, most=most, only_counted=only_counted), int(min(most, UNLIMITED))
+    def close(self, state: State, members: Members) -> None:
+        """After the closing bracket, where the keys that were seen decide the outcome."""
+        (_, most), *_ = endings = self.keys.endings(members, self.groups)
+        self.text(state, self.finish(most))
+        state.guard = tuple(
+            Clause(seen, turn=None if held == most else self.state(self.text, self.finish(held)))
+            for seen, held in endings
+        )

@@ -15,9 +15,8 @@ import numpy as np
 from jaxir.errors import JaxirError, SchemaError
 from jaxir.ops.grammar.layout import COLUMNS
 from jaxir.schema import Syntax
-from jaxir.schema.building import compile_syntax
+from jaxir.schema.building import Compiled, compile_syntax
 from jaxir.schema.limits import MAX_STEPS, AllowanceError, blame, compiling, spend
-from jaxir.schema.machine import Table
 from jaxir.serve.turns import Turns
 from jaxir.workers import WorkerProcess, answer_lines
 
@@ -33,19 +32,20 @@ class Compiler:
             for steps in _STEPS_APART
         ]
 
-    def __call__(self, syntax: Syntax | str, whitespace: bool) -> Table:
+    def __call__(self, syntax: Syntax | str, whitespace: bool) -> Compiled:
         with suppress(AllowanceError):
-            return compile_syntax(syntax, whitespace, _STEPS_HERE)
+            return compile_syntax(syntax, whitespace, _STEPS_HERE, self._most_rows - 1)
         described = _as_json([syntax, whitespace])
         for steps, lock, worker in self._workers:
             with self._turns.away(lock):
-                reply = worker.ask(f"[{described}, {steps}]")
+                reply = worker.ask(f"[{described}, {steps}, {self._most_rows - 1}]")
             if reply:
                 break
         if "error" in reply:
             raise SchemaError(reply["error"])
         check_rows(reply["rows"], self._most_rows)
-        return np.frombuffer(zlib.decompress(base64.b64decode(reply["table"])), np.int32).reshape(-1, COLUMNS)
+        table = np.frombuffer(zlib.decompress(base64.b64decode(reply["table"])), np.int32)
+        return Compiled(table.reshape(-1, COLUMNS), reply["checked"])
 
 
 def check_rows(rows: int, most: int) -> None:
@@ -66,14 +66,15 @@ def _as_json(value: object) -> str:
 @lru_cache(8)  # many clients may send the same one at once
 def _answer(line: str) -> str:
     """Null if the allowance ran out."""
-    (syntax, whitespace), allowance = json.loads(line)
+    (syntax, whitespace), allowance, most_rows = json.loads(line)
     try:
-        table = compile_syntax(syntax, whitespace, allowance)
+        table, checked = compile_syntax(syntax, whitespace, allowance, most_rows)
     except AllowanceError:
         return json.dumps(None)
     except SchemaError as error:
         return json.dumps({"error": str(error)})
-    return json.dumps({"rows": len(table), "table": base64.b64encode(zlib.compress(table.data, 1)).decode()})
+    packed = base64.b64encode(zlib.compress(table.data, 1)).decode()
+    return json.dumps({"rows": len(table), "table": packed, "checked": checked})
 
 
 if __name__ == "__main__":

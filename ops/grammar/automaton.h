@@ -3,9 +3,9 @@
 
 namespace jaxir {
 
-constexpr int kDepth = 32, kEnd = 256, kUnlimited = 1 << 30, kAnyKind = 127;
+constexpr int kDepth = 96, kEnd = 256, kUnlimited = 1 << 30, kAnyKind = 127;
 constexpr int kTarget = (1 << 20) - 1, kPush = 1 << 20, kPop = 1 << 21, kCount = 1 << 22, kVerbatim = 1 << 23;
-constexpr int kHeadroomShift = 24;
+constexpr int kHeadroomShift = 24, kKeysPerWord = 31, kRefuse = -1, kTurn = -2, kDepthTest = -1;
 
 constexpr long long nearest(long long index, long long size) { return index < 0 ? 0 : index < size ? index : size - 1; }
 
@@ -34,6 +34,9 @@ struct Cursor {
 class Automaton {
   enum Column {
     kFrame = 257,
+    kWords,
+    kMark,
+    kGuard,
     kCeiling,
     kKinds,
     kRunLength,
@@ -43,13 +46,17 @@ class Automaton {
     kSuspectsStart,
     kSuspectsSize,
     kReturn,
+    kTestWord,
+    kTestBits,
+    kTestThen,
+    kTestElse,
     kColumns
   };
 
  public:
   struct Move {
     int reader, bits;
-    bool popped;  // a rule had to end first
+    int popped;  // how much of the stack goes, if a rule had to end first
   };
 
   // What a node says of tokens without a walk. Its suspects need one all the same.
@@ -72,9 +79,9 @@ class Automaton {
 
   Move find_move(const Cursor& c, int symbol) const {
     const int bits = at(c.node, symbol);
-    if (!(bits & kPop)) return {c.node, bits, false};
+    if (!(bits & kPop)) return {c.node, bits, 0};
     const int reader = at(c.stack[nearest(c.depth - 1, kDepth)] + (bits & kTarget), kReturn);
-    return {reader, at(reader, symbol), true};
+    return {reader, at(reader, symbol), 1 + at(c.node, kWords)};
   }
 
   Shortcut shortcut(const Cursor& c) const {
@@ -91,7 +98,9 @@ class Automaton {
   // Of a token that has bytes.
   bool allows(const Cursor& c, int token) const {
     if (!find_move(c, t_.data[t_.start[token]]).bits) return false;  // as for most, which then need no copy
-    Cursor copy = c;
+    Cursor copy;
+    copy.node = c.node, copy.characters = c.characters, copy.depth = c.depth;
+    for (int i = 0, last = nearest(c.depth, kDepth); i <= last; ++i) copy.stack[i] = c.stack[i];
     return walk(copy, token);
   }
 
@@ -112,9 +121,30 @@ class Automaton {
       c.characters = (popped ? 0 : c.characters) + bool(bits & kCount);
       if (c.depth >= bits >> kHeadroomShift || c.characters > at(c.node, kCeiling)) return false;
       if ((bits & needed) != needed) return false;
-      if (bits & kPush) c.stack[nearest(c.depth++, kDepth)] = at(reader, kFrame);
+      if (bits & kPush) push(c, reader);
+      const int verdict = run_guard(c);
+      if (verdict == kRefuse) return false;
+      if (verdict <= kTurn) c.node = kTurn - verdict;
     }
     return true;
+  }
+
+  void push(Cursor& c, int reader) const {
+    const int mark = at(reader, kMark);
+    if (mark >= 0) c.stack[nearest(c.depth - 2 - mark / kKeysPerWord, kDepth)] |= 1 << mark % kKeysPerWord;
+    for (int words = at(reader, kWords); words > 0; --words) c.stack[nearest(c.depth++, kDepth)] = 0;
+    c.stack[nearest(c.depth++, kDepth)] = at(reader, kFrame);
+  }
+
+  int run_guard(const Cursor& c) const {
+    int row = at(c.node, kGuard);
+    while (row > 0) {
+      const int word = at(row, kTestWord), bits = at(row, kTestBits);
+      const bool holds = word == kDepthTest ? c.depth < bits : (c.stack[nearest(c.depth - 2 - word, kDepth)] & bits) == bits;
+      const int next = at(row, holds ? kTestThen : kTestElse);
+      row = next < row ? next : kRefuse;  // a test leads only to earlier ones, so no table can hold a thread here
+    }
+    return row;
   }
 
   const Tables& t_;

@@ -2,12 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxir.ops.backend import XLA, Backend
 from jaxir.ops.grammar import layout
 from jaxir.ops.grammar.masks import mask
-from jaxir.ops.grammar.walk import Cursor, State, Tables, advance, find_move, read_byte
+from jaxir.ops.grammar.walk import State, Tables, Tokens, advance
 
 _LONGEST = 128  # bytes
 _Lanes = Int[Array, " batch"]
@@ -31,26 +32,34 @@ def forced_tokens(
 
     start = (
         jnp.int32(0),
-        _forced_bytes(tables, state, wanted),
+        _forced_bytes(tables, state, wanted, backend),
         state,
         jnp.full((len(state), count), -1, jnp.int32),
     )
     return jax.lax.while_loop(lambda carry: (carry[0] < count) & carry[1].any(), spell, start)[3]
 
 
-def _forced_bytes(tables: Tables, state: State, wanted: Bool[Array, " batch"]) -> _Lanes:
-    symbols = jnp.arange(layout.SYMBOLS)[None]
+def _forced_bytes(tables: Tables, state: State, wanted: Bool[Array, " batch"], backend: Backend) -> _Lanes:
+    tables, symbols = tables._replace(tokens=_symbols()), jnp.arange(layout.SYMBOLS)[None]
 
-    def read(carry: tuple[Cursor, Array, _Lanes]) -> tuple[Cursor, Array, _Lanes]:
-        cursor, going, count = carry
-        _, moves, _ = find_move(
-            tables, cursor.base[:, None], cursor.node[:, None], cursor.top()[:, None], symbols
-        )
-        options = (moves != 0) & (symbols != ord("\\"))  # JSON may escape any character, but no model does
+    def read(carry: tuple[State, Array, _Lanes]) -> tuple[State, Array, _Lanes]:
+        state, going, count = carry
+        # JSON may escape any character, but no model does.
+        options = mask(tables, state, backend) & (symbols != ord("\\"))
         byte = jnp.where(options, symbols, 0).max(1)
         going &= (options.sum(1) == 1) & (byte != layout.END) & (count < _LONGEST)
-        cursor, _, fits = read_byte(tables, cursor, byte, going)
-        return cursor, going & fits, count + (going & fits).astype(jnp.int32)
+        return advance(tables, state, byte, backend), going, count + going.astype(jnp.int32)
 
-    start = (Cursor.of(tables, state), wanted, jnp.zeros(len(state), jnp.int32))
-    return jax.lax.while_loop(lambda carry: carry[1].any(), read, start)[2]
+    return jax.lax.while_loop(
+        lambda carry: carry[1].any(), read, (state, wanted, jnp.zeros(len(state), jnp.int32))
+    )[2]
+
+
+def _symbols() -> Tokens:
+    """A vocabulary of each byte and `END`, all of a kind that needs a walk."""
+    ids = np.arange(layout.SYMBOLS, dtype=np.int32)
+    length, byte, ones = (ids < layout.END).astype(np.int32), ids[: layout.END], np.ones(layout.END, np.int32)
+    kinds, is_control = np.full(layout.SYMBOLS, layout.Kind.SPECIAL, np.uint8), np.zeros(layout.SYMBOLS, bool)
+    by_token = byte.astype(np.uint8), ids, length, length, kinds, is_control, ids == layout.END
+    by_group = byte, byte, ones * layout.END, ones * layout.Kind.SPECIAL.value, ones, byte, ones
+    return Tokens(*map(jnp.asarray, by_token + by_group))

@@ -3,15 +3,20 @@
 A row starts with a move for each byte and for `END`; 0 is no move. A move with `POP` ends a rule: the
 frame on top of the stack plus the move's target is the row whose `RETURN` is the node to go on from, and
 that node reads the byte instead.
+
+Under its frame, a rule that reads objects keeps some words on the stack, with a bit for each key that it
+has seen. A node's guard is a chain of tests on those, which admits a move into it, refuses it, or turns it to
+another node that moves on the same symbols.
 """
 
 import string
-from enum import IntEnum
+from enum import IntEnum, auto
 
-DEPTH = 32
+DEPTH = 96
 STATE_SIZE = 3 + DEPTH
 """A state is a node, the characters counted in the current string, the stack's depth, and the stack."""
 UNLIMITED = 1 << 30
+KEYS_PER_WORD = 31
 
 END = 256
 SYMBOLS = 257
@@ -26,27 +31,42 @@ VERBATIM = 1 << 23
 HEADROOM_SHIFT = 24
 """The top bits of a move. It is legal only on a stack shallower than they say."""
 
+ADMIT, REFUSE, TURN = 0, -1, -2
+"""How a guard ends. `TURN - n` leads to node `n`, and a positive number is the row of the next test."""
+DEPTH_TEST = -1
+"""In place of a word: the test holds if the stack is shallower than `TEST_BITS`."""
+
 
 class Column(IntEnum):
     FRAME = SYMBOLS
     """What a move with `PUSH` pushes."""
-    CEILING = SYMBOLS + 1
+    WORDS = auto()
+    """The words of zeros that it pushes first, or those that a move with `POP` drops."""
+    MARK = auto()
+    """The key that it notes as seen before that, or -1."""
+    GUARD = auto()
+    CEILING = auto()
     """The most characters that may be counted on entering the node."""
-    KINDS = SYMBOLS + 2
+    KINDS = auto()
     """A token of only these kinds needs no walk: it is legal exactly if it fits `RUN` and `ROOM`."""
-    RUN = SYMBOLS + 3
+    RUN = auto()
     """The most characters that such a token may have."""
-    ROOM = SYMBOLS + 4
+    ROOM = auto()
     """The most that it may bring the count to."""
-    SLACK = SYMBOLS + 5
+    SLACK = auto()
     """A token that ends closer to `ROOM` than this needs a walk all the same."""
-    HEADROOM = SYMBOLS + 6
+    HEADROOM = auto()
     """So does every token, unless the stack is shallower than this."""
-    SUSPECTS_START = SYMBOLS + 7
+    SUSPECTS_START = auto()
     """So do the tokens in this part of the automaton's suspects."""
-    SUSPECTS_SIZE = SYMBOLS + 8
-    RETURN = SYMBOLS + 9
-    """A list that frames point into. It says nothing about its own row."""
+    SUSPECTS_SIZE = auto()
+    RETURN = auto()
+    """A list that frames point into. Like the columns after it, it says nothing about its own row."""
+    TEST_WORD = auto()
+    """A test holds if this word, counted down from the frame, has all of `TEST_BITS`."""
+    TEST_BITS = auto()
+    TEST_THEN = auto()
+    TEST_ELSE = auto()
 
 
 COLUMNS = SYMBOLS + len(Column)

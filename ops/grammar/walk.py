@@ -63,8 +63,8 @@ class Cursor(NamedTuple):
             jnp.broadcast_to(tables.base, len(state)), state[:, 0], state[:, 1], state[:, 2], state[:, 3:]
         )
 
-    def top(self) -> Lanes:
-        return take(self.stack.ravel(), jnp.arange(len(self.stack)) * layout.DEPTH + self.depth - 1)
+    def top(self, below: Lanes | int = 0) -> Lanes:
+        return take(self.stack.ravel(), jnp.arange(len(self.stack)) * layout.DEPTH + self.depth - 1 - below)
 
 
 _Carry = tuple[Array, Cursor, Array]
@@ -104,32 +104,57 @@ def is_complete(tables: Tables, state: State) -> Bool[Array, " batch"]:
 def find_move(
     tables: Tables, base: Lanes, node: Lanes, top: Lanes, symbol: Lanes | int
 ) -> tuple[Lanes, Lanes, Lanes]:
-    """The node that reads the symbol, its move, and 1 if a rule had to end first."""
+    """The node that reads the symbol, its move, and how much of the stack goes if a rule had to end first."""
     move = tables.at(base, node, symbol)
     popped = move & layout.POP != 0
-    node = jnp.where(popped, tables.at(base, top + (move & layout.TARGET), Column.RETURN), node)
-    return node, tables.at(base, node, symbol), popped.astype(jnp.int32)
+    reader = jnp.where(popped, tables.at(base, top + (move & layout.TARGET), Column.RETURN), node)
+    return (
+        reader,
+        tables.at(base, reader, symbol),
+        jnp.where(popped, 1 + tables.at(base, node, Column.WORDS), 0),
+    )
 
 
-def read_byte(
+def _read_byte(
     tables: Tables, before: Cursor, byte: Int[Array, " lanes"], reading: Bool[Array, " lanes"]
 ) -> tuple[Cursor, Int[Array, " lanes"], Bool[Array, " lanes"]]:
     """The cursors after a byte, the moves, and whether those were legal."""
     reader, move, popped = find_move(tables, before.base, before.node, before.top(), byte)
     node, depth = move & layout.TARGET, before.depth - popped
-    characters = before.characters * (1 - popped) + (move & layout.COUNT != 0).astype(jnp.int32)
-    columns = jnp.array([[Column.CEILING], [Column.FRAME]], jnp.int32)
-    ceiling, frame = tables.at(before.base[None], jnp.stack([node, reader]), columns)
+    characters = jnp.where(popped > 0, 0, before.characters) + (move & layout.COUNT != 0).astype(jnp.int32)
+    columns = jnp.arange(Column.FRAME, Column.CEILING + 1)[:, None]
+    rows = jnp.stack([reader, reader, reader, node, node])
+    frame, words, mark, guard, ceiling = tables.at(before.base[None], rows, columns)
+    legal = (depth < move >> layout.HEADROOM_SHIFT) & (characters <= ceiling)
+
     pushed = reading & (move & layout.PUSH != 0)
-    slot = jnp.where(pushed, depth, -1)[:, None] == jnp.arange(layout.DEPTH)[None]
+    word, bit = jnp.divmod(mark, layout.KEYS_PER_WORD)
+    above = jnp.arange(layout.DEPTH)[None] - depth[:, None]
+    marked = before.stack | jnp.where(
+        (above == -2 - word[:, None]) & (mark >= 0)[:, None], 1 << bit[:, None], 0
+    )
+    fresh = jnp.where(above == words[:, None], frame[:, None], 0)
+    grown = jnp.where((above >= 0) & (above <= words[:, None]), fresh, marked)
     after = Cursor(
         before.base,
         jnp.where(reading, node, before.node),
         jnp.where(reading, characters, before.characters),
-        jnp.where(reading, depth + pushed.astype(jnp.int32), before.depth),
-        jnp.where(slot, frame[:, None], before.stack),
+        jnp.where(reading, depth + jnp.where(pushed, 1 + words, 0), before.depth),
+        jnp.where(pushed[:, None], grown, before.stack),
     )
-    return after, move, (depth < move >> layout.HEADROOM_SHIFT) & (characters <= ceiling)
+    verdict = _run_guard(tables, after, jnp.where(reading & legal, guard, layout.ADMIT))
+    after = after._replace(node=jnp.where(verdict <= layout.TURN, layout.TURN - verdict, after.node))
+    return after, move, legal & (verdict != layout.REFUSE)
+
+
+def _run_guard(tables: Tables, cursor: Cursor, guard: Int[Array, " lanes"]) -> Int[Array, " lanes"]:
+    def test(row: Lanes) -> Lanes:
+        columns = jnp.arange(Column.TEST_WORD, Column.TEST_ELSE + 1)[:, None]
+        word, bits, then, otherwise = tables.at(cursor.base[None], row[None], columns)
+        holds = jnp.where(word == layout.DEPTH_TEST, cursor.depth < bits, cursor.top(1 + word) & bits == bits)
+        return jnp.where(row > 0, jnp.where(holds, then, otherwise), row)
+
+    return jax.lax.while_loop(lambda row: (row > 0).any(), test, guard)
 
 
 def walk(
@@ -143,8 +168,8 @@ def walk(
     def step(carry: _Carry) -> _Carry:
         index, before, legal = carry
         byte = take(vocabulary.data, start + index).astype(jnp.int32)
-        reading = index < length
-        after, move, fits = read_byte(tables, before, byte, reading)
+        reading = legal & (index < length)
+        after, move, fits = _read_byte(tables, before, byte, reading)
         return index + 1, after, legal & (~reading | (fits & (move & needed == needed)))
 
     def undecided(carry: _Carry) -> Bool[Array, ""]:

@@ -97,8 +97,7 @@ def test_a_rejected_token_leaves_the_state_unchanged(rejected):
 def test_an_opening_that_could_not_close_is_masked():
     assert token("[") not in legal(Grammar.from_schema(True), "[" * layout.DEPTH)
     grammar = Grammar.from_schema(CHAIN)
-    assert legal(grammar, '{"next":' * (layout.DEPTH - 1), "{") == {token("}")}
-    assert legal(grammar, '{"next":' * (layout.DEPTH - 2), '{"') == {token("n")}
+    assert legal(grammar, '{"next":' * (layout.DEPTH // 2 - 1), "{") == {token("}")}
 
 
 def test_a_marker_starts_the_constraint_even_in_mid_token():

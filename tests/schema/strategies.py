@@ -19,6 +19,16 @@ def compact(value):
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
+def record(**properties):
+    """An object with exactly these keys."""
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+
+
 def _keywords(options):
     """Schemas with one to three of these keywords."""
     names = st.lists(st.sampled_from(list(options)), min_size=1, max_size=3, unique=True)

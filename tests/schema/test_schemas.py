@@ -28,11 +28,6 @@ CASES = {
     ),
     "one space at most": (True, ["[1, 2]", '{"a": 1, "b":2}'], ["[1,  2]", "[ 1]", '{"a" :1}', "[1,\n2]"]),
     "bounded digits": (INTEGER, ["1" + "0" * 19, "-7"], ["1" + "0" * 20, "00", "1.5", "1e3"]),
-    "declared order": (
-        PAIR,
-        ['{"why":"","answer":1}', '{"answer":1,"x":[]}'],
-        ['{"answer":1,"why":""}', "{}"],
-    ),
     "no second key by escape": (PAIR, ['{"answer":1,"\\u00e9":0}'], ['{"answer":1,"\\u0061nswer":""}']),
     "code points": (
         {"maxLength": 1},
@@ -61,7 +56,7 @@ CASES = {
     "bounds past the digits": ({"not": {"const": 1e-30}}, ["1", "0"], ["1e-30"]),
     "draft 4 bounds": ({"minimum": 1, "exclusiveMinimum": True}, ["1.01"], ["1", "1.0"]),
     "tuples": ({"prefixItems": [STRING], "items": INTEGER, "maxItems": 2}, ['["",1]'], ["[1]", '["",1,2]']),
-    "depth": (TREE, ["[" * 32 + "]" * 32], ["[" * 33 + "]" * 33]),
+    "depth": (TREE, ["[" * 96 + "]" * 96], ["[" * 97 + "]" * 97]),
     "alternatives that part late": (
         {"anyOf": [{"prefixItems": [{"items": kind}, kind]} for kind in (INTEGER, STRING)]},
         ["[[],1]", '[[],""]', "[[1],1]"],
@@ -135,17 +130,13 @@ def test_a_pydantic_class_allows_no_extra_keys_unless_it_says_so():
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        ({"properties": {"a/b": {"uniqueItems": True}}}, "uniqueItems at #/properties/a~1b"),
-        ({"items": {"contains": INTEGER}}, "contains at #/items"),
-        ({"unevaluatedProperties": False}, "unevaluatedProperties at #"),
-        ({"not": {"items": INTEGER}}, "not at #"),
-        ({"pattern": "(?=a)"}, "pattern at #: a look-around"),
+        ({"properties": {"a/b": {"uniqueItems": 1}}}, "uniqueItems at #/properties/a~1b"),
+        ({"contains": {"items": {"type": "text"}}}, "type at #/contains/items"),
+        ({"contains": True, "maxContains": "2"}, "contains at #: it must be a count"),
+        ({"unevaluatedItems": {"$ref": "a.json"}}, r"\$ref at #/unevaluatedItems: .* remote"),
+        ({"patternProperties": {r"(.)\1": {"minimum": []}}}, "minimum at #/patternProperties"),
         ({"pattern": "("}, "pattern at #: cannot read"),
-        ({"pattern": "a.{30}$"}, "pattern at #: it needs more than"),
-        ({"format": "regex"}, "format at #"),
-        ({"minProperties": 3}, "minProperties at #"),
-        ({"minItems": 5000}, "minItems at #"),
-        ({"minLength": 10**9}, "minLength"),
+        ({"pattern": r"\p{Elvish}"}, "pattern at #: .* not a property of Unicode"),
         ({"$ref": "https://example.com/a.json"}, r"\$ref at #: .* remote"),
         ({"$ref": "#/$defs/a"}, r"\$ref at #: .* not in the schema"),
         ({"$ref": "#"}, r"\$ref at #: it leads back"),
@@ -161,7 +152,6 @@ def test_a_pydantic_class_allows_no_extra_keys_unless_it_says_so():
         (object(), "not JSON"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
         ([], "one or more strings"),
-        (re.compile("a", re.IGNORECASE), "IGNORECASE"),
     ],
 )
 def test_refusals_name_the_keyword_and_its_place(schema, message):
@@ -188,7 +178,7 @@ def test_a_costly_schema_runs_out_of_steps(schema, monkeypatch):
 def test_neither_the_clock_nor_earlier_schemas_change_what_a_schema_costs(monkeypatch):
     def steps(schema):
         with limits.compiling():
-            building._table(json_value(schema), whitespace=True)
+            building._Format(json_value(schema), whitespace=True).compile(limits.MAX_STATES)
             return limits._work.get().steps
 
     members = {"a": {"pattern": "^[é-ü]{3}x+$"}, "b": {"minimum": -7.25, "maximum": 1234.5}}

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxir.errors import SchemaError
-from jaxir.schema import Grammar, choice, json_value, optional, regex, repeat, sequence, until
+from jaxir.schema import Grammar, choice, commit, json_value, optional, regex, repeat, sequence, until
 
 
 def accepted(syntax, texts):
@@ -43,6 +43,11 @@ def test_the_constraint_starts_at_the_first_marker(marker, texts, may_end):
     for text in texts + [text + marker + "!" for text in texts]:
         _, found, rest = text.partition(marker)
         assert grammar.accepts(text) == (rest == "!" if found else may_end), text
+
+
+def test_a_commitment_drops_the_other_readings():
+    syntax = choice(until("<a>", commit("1")), until("<b>", commit("2")))
+    assert accepted(syntax, ["x<a>1", "<b>2", "<a><b>2", "<b><a>1"]) == ["x<a>1", "<b>2"]
 
 
 def test_free_text_takes_any_bytes():

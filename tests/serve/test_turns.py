@@ -67,11 +67,11 @@ def test_a_schema_compiles_the_same_in_another_process_and_cheap_ones_do_not_wai
     syntax = sequence(until("<a>", value), repeat(regex(",[a-z]")))
     with ThreadPoolExecutor() as clients, compile._workers[0][1]:  # as if another were being compiled
         costly = clients.submit(aside, turns, lambda: compile(syntax, False))
-        assert len(aside(turns, lambda: compile(json_value({"type": "null"}), True))) > 4
+        assert len(aside(turns, lambda: compile(json_value({"type": "null"}), True)).table) > 4
         assert not costly.done()
-    assert np.array_equal(costly.result(), building.compile_syntax(syntax, False))
+    assert np.array_equal(costly.result().table, building.compile_syntax(syntax, False).table)
 
-    late = {"type": "object", "properties": {"a": {"format": "date"}, "b": {"uniqueItems": True}}}
+    late = {"type": "object", "properties": {"a": {"format": "date"}, "b": {"uniqueItems": "yes"}}}
     with pytest.raises(SchemaError) as here:
         Grammar.from_schema(late)
     with pytest.raises(SchemaError) as apart:
