@@ -1,13 +1,14 @@
-"""Takes ggml's blocks apart into the fields of `jaxir.ops.formats`. No value changes.
+"""Takes ggml's blocks apart into the fields of `jaxir.ops.formats`, and puts them together. No value changes.
 
 Codes are handled four to a 32-bit word, with the blocks as the last axis, which keeps NumPy's inner
 loops long.
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
-from jaxtyping import Int8, Shaped, UInt8, UInt32
+from jaxtyping import Int, Int8, Shaped, UInt8, UInt32
 
 from jaxir.ops.formats import Format
 
@@ -15,6 +16,7 @@ Blocks = UInt8[np.ndarray, "blocks bytes"]
 Words = UInt32[np.ndarray, "words blocks"]
 Fields = dict[str, Shaped[np.ndarray, "_ _"]]
 
+_BLOCKS_AT_ONCE = 4096
 _EACH_BYTE = 0x01010101
 # Bit t of a byte, moved to where a one-bit plane keeps code t.
 _SPREAD = np.array(
@@ -35,6 +37,40 @@ def split_fields(format: Format, rows: UInt8[np.ndarray, "rows row_bytes"]) -> F
         name: np.ascontiguousarray(fields[name]).view(spec.dtype).reshape(len(rows), -1)
         for name, spec in format.fields.items()
     }
+
+
+def join_fields(format: Format, fields: Fields) -> UInt8[np.ndarray, "rows row_bytes"]:
+    """The inverse of `split_fields`, but for the padding of unquantised rows."""
+    if not format.low_bits:
+        return np.ascontiguousarray(fields["values"]).view(np.uint8)
+    blank, places = _bit_places(format)
+    parts = _by_block(format, fields) ^ blank
+    blocks = np.empty((len(parts), len(places)), np.uint8)
+    for start in range(0, len(parts), _BLOCKS_AT_ONCE):
+        chunk = np.ascontiguousarray(parts[start : start + _BLOCKS_AT_ONCE].T)
+        bits = (
+            (chunk[at // 8] >> (at % 8).astype(np.uint8)[:, None] & 1) << n for n, at in enumerate(places.T)
+        )
+        blocks[start : start + _BLOCKS_AT_ONCE] = sum(bits, np.uint8(0)).T
+    return blocks.reshape(len(fields["low"]), -1)
+
+
+@cache
+def _bit_places(format: Format) -> tuple[Blocks, Int[np.ndarray, "bytes 8"]]:
+    """Splitting only moves bits and flips some, so it is undone by seeing where each goes.
+
+    Gives the fields of a block of zeros, and for each bit of a block its place among theirs.
+    """
+    bits = 8 * _SPLITTERS[format.name][0]
+    probes = np.packbits(np.eye(1 + bits, bits, -1, np.uint8), axis=1, bitorder="little")
+    parts = _by_block(format, split_fields(format, probes))
+    changes = np.unpackbits(parts[1:] ^ parts[:1], axis=1, bitorder="little")
+    return parts[:1], changes.argmax(1).reshape(-1, 8)
+
+
+def _by_block(format: Format, fields: Fields) -> Blocks:
+    arrays = ((np.ascontiguousarray(fields[name]), spec) for name, spec in format.fields.items())
+    return np.hstack([array.view(np.uint8).reshape(-1, spec.nbytes) for array, spec in arrays])
 
 
 def _q8_0(blocks: Blocks) -> Fields:

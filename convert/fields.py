@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32
+from jaxtyping import Array
 
-from jaxir.convert.blocks import Fields, split_fields
+from jaxir.convert.blocks import Fields, join_fields, split_fields
 from jaxir.convert.checkpoint import Tensor
 from jaxir.ops.formats import FORMATS, Format
 from jaxir.ops.packed import TILE, Split
@@ -44,9 +45,19 @@ class PlanarTensor(Tensor):
     fields: Callable[[Share], Fields]
     """Each as [choices, rows, elements]."""
 
-    def values(self) -> Float32[np.ndarray, "*shape"]:
-        values = FORMATS[self.storage.name].dequantize(jax.device_put(self.fields(WHOLE)))
-        return np.asarray(values)[..., : self.shape[-1]].reshape(self.shape)
+    @staticmethod
+    def from_fields(
+        shape: tuple[int, ...], format: Format, fields: Callable[[Share], Fields]
+    ) -> "PlanarTensor":
+        def read() -> np.ndarray:
+            stored = gguf.quant_shape_to_byte_shape(shape, storage)
+            rows = join_fields(
+                format, {name: a.reshape(-1, a.shape[-1]) for name, a in fields(WHOLE).items()}
+            )
+            return np.ascontiguousarray(rows[:, : stored[-1]]).reshape(stored)
+
+        storage = gguf.GGMLQuantizationType[format.name]
+        return PlanarTensor(shape, storage, read, fields)
 
 
 def read_chunks(

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,19 @@ from jaxtyping import UInt8
 from jaxir import ir
 from jaxir.convert.architectures import build_document
 from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor
-from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource, plan_for
+from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource
 from jaxir.convert.gguf_reader import NUMBER_TYPES
+from jaxir.convert.loaded import IN_MEMORY
 from jaxir.convert.model_files import model_files
 from jaxir.convert.packing import packed_bytes
 from jaxir.convert.portability import llama_cpp_differences
 from jaxir.convert.scales import apply_scales, find_scales
-from jaxir.convert.sources import ModelSource, open_checkpoint
+from jaxir.convert.sources import ModelSource, open_stored
 from jaxir.convert.widening import loadable
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.files import as_path, check_outputs, replacing
 from jaxir.progress import track
+from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
 
 TYPES = {
@@ -49,38 +52,40 @@ _CHUNK_VALUES = 2**20
 
 
 def to_gguf(
-    source: ModelSource | Checkpoint,
+    source: ModelSource | Checkpoint | Model,
     output: str | os.PathLike[str],
     *,
-    type: str = "q8_0",
+    type: str | None = None,
     embed_ir: bool = False,
     ir: DocumentSource | None = None,
 ) -> Path:
-    """Convert a GGUF file, a Hugging Face folder or a hub model, one tensor at a time.
+    """Convert a GGUF file, a folder or a hub model, or save a `Model`, one tensor at a time.
 
+    Without `type`, a `Model` keeps its storage types, and any other source becomes Q8_0.
     `embed_ir` stores the document in the file. A document given as `ir`, or one that the source came
     with, is always stored.
     """
-    if str(type).lower() not in TYPES:
+    if type is None and not isinstance(source, Model):
+        type = "q8_0"
+    if type is not None and str(type).lower() not in TYPES:
         raise JaxirError(f"the type {type!r} cannot be written; these can: {', '.join(TYPES)}")
-    storage, file_type = TYPES[type.lower()]
-    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
-    check_outputs([path := as_path("output", output)], model_files(checkpoint.path, ir))
-    plan = plan_for(checkpoint, ir)
+    checkpoint, plan = open_stored(source, ir)
+    files = () if checkpoint.path == IN_MEMORY else model_files(checkpoint.path)
+    check_outputs([path := as_path("output", output)], chain(files, model_files(ir)))
     packed_bytes(loadable(checkpoint.tensors), plan)
     scales = find_scales(checkpoint, plan.document)
     checkpoint = replace(checkpoint, tensors=apply_scales(checkpoint.tensors, scales))
     metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith(DOCUMENT_KEY)}
-    metadata["general.file_type"] = np.uint32(file_type)
+    storages: dict[str, Storage] = {}
+    if type is not None:
+        storage, file_type = TYPES[type.lower()]
+        metadata["general.file_type"] = np.uint32(file_type)
+        # Models come in MXFP4 as they were trained, so that any other type would only be larger or worse.
+        targets = _storages(plan, storage).items()
+        storages = {name: to for name, to in targets if checkpoint.tensors[name].storage != Storage.MXFP4}
     metadata["general.quantization_version"] = np.uint32(gguf.GGML_QUANT_VERSION)
     if embed_ir or DOCUMENT_KEY in checkpoint.metadata or not _builds(checkpoint, plan.document):
         metadata = _with_document(metadata, checkpoint, plan.document)
-    # Models come in MXFP4 as they were trained, so that any other type would only be larger or worse.
-    storages = {
-        name: target
-        for name, target in _storages(plan, storage).items()
-        if checkpoint.tensors[name].storage != Storage.MXFP4
-    }
     write_gguf(path, metadata, checkpoint.tensors, storages)
     if _builds(checkpoint, plan.document) and (differences := "; ".join(llama_cpp_differences(checkpoint))):
         message = f"llama.cpp will not run {path.name} as jaxir does: it {differences}"

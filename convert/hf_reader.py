@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Container
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -27,6 +28,7 @@ from jaxir.errors import JaxirError
 from jaxir.text.vocabulary import SUPPRESSED_KEY
 
 WEIGHTS, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
+FAMILIES = {each.model_type: (name, each) for name, known in ARCHITECTURES.items() for each in known.sources}
 _BUFFERS = re.compile(  # saved, but not weights
     r".*\.(att(n|ention)\.(masked_)?bias|rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)"
     r"|position_ids|token_type_ids|num_batches_tracked|self_attn\.(k|v|kv)_scale)"
@@ -68,7 +70,7 @@ def read_folder(folder: Path) -> Checkpoint:
         "general.architecture": architecture,
         **{f"{architecture}.{key}": value for key, value in keys.items()},
         **vocabulary_metadata(folder, embedding.shape[0] if embedding else None),
-        **_generation_keys(folder),
+        **generation_keys(folder),
         **recipe_keys(folder, architecture),
     }
     return Checkpoint(folder, metadata, tensors)
@@ -110,23 +112,20 @@ def _language_model(folder: Path) -> tuple[str, Source, Config]:
     return architecture, source, config
 
 
-def _generation_keys(folder: Path) -> dict[str, Any]:
+def generation_keys(folder: Path) -> dict[str, Any]:
     """As in transformers, config.json counts only where there is no generation_config.json."""
     if not (path := folder / "generation_config.json").exists():
         path = folder / "config.json"
-    config = Config(path, read_json(path))
+    config = Config(path, read_json(path) if path.exists() else {})
     listed = config.integers("suppress_tokens") if config.has("suppress_tokens") else []
     ids = [token for token in listed if 0 <= token < MAX_TOKENS]
     return sampling_keys(config.values) | ({SUPPRESSED_KEY: np.array(ids, np.int32)} if ids else {})
 
 
 def _find_source(model_type: str) -> tuple[str, Source]:
-    known = {
-        source.model_type: (name, source) for name, each in ARCHITECTURES.items() for source in each.sources
-    }
-    if model_type not in known:
-        raise unsupported(model_type, known)
-    return known[model_type]
+    if model_type not in FAMILIES:
+        raise unsupported(model_type, FAMILIES)
+    return FAMILIES[model_type]
 
 
 def _rename(names: gguf.TensorNameMap, name: str) -> str:
@@ -162,20 +161,30 @@ def _with_experts_stacked(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
-def stored_tensors(folder: Path, unwanted: re.Pattern[str] | None = None) -> dict[str, Tensor]:
-    """Under the folder's own names."""
-    tensors = {}
-    for path in _weight_files(folder):
-        try:
-            with safetensors.safe_open(path, "np") as file:
-                for name in file.keys():  # noqa: SIM118  # it is not iterable
-                    if not _BUFFERS.fullmatch(name) and not (unwanted and unwanted.fullmatch(name)):
-                        part = file.get_slice(name)
-                        tensors[name] = _tensor(path, name, tuple(part.get_shape()), part.get_dtype())
-        except (safetensors.SafetensorError, OSError) as error:
-            cause = describe_non_model(path) or f"it is truncated or corrupt ({error})"
-            raise JaxirError(f"{path}: {cause}") from None
-    return tensors
+def stored_tensors(
+    folder: Path, unwanted: re.Pattern[str] | None = None, needed: Container[str] = ()
+) -> dict[str, Tensor]:
+    """Under the folder's own names. Those that are `needed` are kept even if they look like buffers."""
+
+    def wanted(name: str) -> bool:
+        return name in needed or not (_BUFFERS.fullmatch(name) or (unwanted and unwanted.fullmatch(name)))
+
+    return {
+        name: tensor
+        for path in _weight_files(folder)
+        for name, tensor in read_safetensors(path, wanted).items()
+    }
+
+
+def read_safetensors(path: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    """No tensor data is read."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            parts = {name: file.get_slice(name) for name in filter(wanted, file.keys())}
+            return {n: _tensor(path, n, tuple(p.get_shape()), p.get_dtype()) for n, p in parts.items()}
+    except (safetensors.SafetensorError, OSError) as error:
+        cause = describe_non_model(path) or f"it is truncated or corrupt ({error})"
+        raise JaxirError(f"{path}: {cause}") from None
 
 
 def shard_names(folder: Path) -> list[str]:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType as Storage
@@ -102,10 +102,7 @@ class _Store:
             with self.reading():
                 return {name: share.of(array) for name, array in arrays.items()}
 
-        def refuse() -> NoReturn:
-            raise JaxirError(f"{self.path} is an Orbax checkpoint; convert the file that it was made from")
-
-        return PlanarTensor(shape, Storage[format.name], refuse, fields)
+        return PlanarTensor.from_fields(shape, format, fields)
 
     def _member(self, leaf: str, member: int, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         array = self._open(leaf)[int(member)]

@@ -29,7 +29,7 @@ _LEAST_CHUNK_BYTES = 2**20
 
 
 def to_orbax(
-    source: ModelSource,
+    source: ModelSource | Model,
     output: str | os.PathLike[str],
     *,
     type: str | None = None,

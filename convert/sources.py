@@ -7,40 +7,66 @@ from pathlib import Path
 import gguf
 
 from jaxir.convert.checkpoint import Checkpoint
-from jaxir.convert.documents import DocumentSource, plan_for
+from jaxir.convert.documents import DocumentSource, plan_for, read_document
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.hf_reader import check_settings, read_config, read_folder
 from jaxir.convert.hub_names import HubName, parse_hub_name
+from jaxir.convert.loaded import as_checkpoint
 from jaxir.convert.orbax_reader import OrbaxCheckpoint, is_orbax, read_orbax
+from jaxir.convert.own_names import goes_by_own_names, read_as_stored
 from jaxir.convert.scales import find_scales
 from jaxir.convert.tasks import GENERATE, is_voice, task_of
 from jaxir.convert.widening import widen_rare_types
 from jaxir.errors import JaxirError
+from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
 
 ModelSource = str | os.PathLike[str]
 
 
-def open_model(source: ModelSource | Checkpoint, ir: DocumentSource | None = None) -> tuple[Checkpoint, Plan]:
-    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source)
-    if ir is None and isinstance(checkpoint, OrbaxCheckpoint):
-        ir = checkpoint.document
-    plan = plan_for(checkpoint, ir)
+def open_model(
+    source: ModelSource | Checkpoint | Model, ir: DocumentSource | None = None
+) -> tuple[Checkpoint, Plan]:
+    """The tensors in types that can be packed, and their plan."""
+    checkpoint, plan = open_stored(source, ir)
     return widen_rare_types(checkpoint, find_scales(checkpoint, plan.document)), plan
 
 
-def open_checkpoint(source: ModelSource) -> Checkpoint:
+def open_stored(
+    source: ModelSource | Checkpoint | Model, ir: DocumentSource | None
+) -> tuple[Checkpoint, Plan]:
+    """The tensors as they are stored, and their plan."""
+    if isinstance(source, Model):
+        checkpoint = as_checkpoint(source)
+        return checkpoint, source.plan if ir is None else plan_for(checkpoint, ir)
+    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, ir)
+    if ir is None and isinstance(checkpoint, OrbaxCheckpoint):
+        ir = checkpoint.document
+    return checkpoint, plan_for(checkpoint, ir)
+
+
+def open_checkpoint(source: ModelSource, ir: DocumentSource | None = None) -> Checkpoint:
+    """With `ir`, a folder's tensors keep their own names if that document goes by those."""
+
     def refuse_other_tasks(path: Path) -> None:
         if (path.is_dir() or is_voice(path)) and (task := task_of(path)):  # a GGUF file may bring a document
             raise task.refusal(source, GENERATE)
 
-    if not (path := locate(source, check=refuse_other_tasks)).is_dir():
+    path = locate(source, check=refuse_other_tasks, any_family=ir is not None)
+    if not path.is_dir():
         return read_gguf(path)
-    return read_orbax(path) if is_orbax(path) else read_folder(path)
+    if is_orbax(path):
+        return read_orbax(path)
+    if ir is not None and goes_by_own_names(path, document := read_document(ir)):
+        return read_as_stored(path, document)
+    return read_folder(path)
 
 
 def locate(
-    source: ModelSource, weights: bool = True, check: Callable[[Path], object] = lambda _: None
+    source: ModelSource,
+    weights: bool = True,
+    check: Callable[[Path], object] = lambda _: None,
+    any_family: bool = False,
 ) -> Path:
     """A path that exists wins over a hub name. Without `weights`, a hub's safetensors are not fetched.
 
@@ -49,7 +75,7 @@ def locate(
 
     def check_early(folder: Path) -> None:
         check(folder)
-        (read_config if task_of(folder) else check_settings)(folder)
+        (read_config if any_family or task_of(folder) else check_settings)(folder)
 
     if name := hub_name(source):
         from jaxir.convert.hub import download  # it converts, and so needs this module

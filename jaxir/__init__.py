@@ -9,6 +9,7 @@ from jaxir.api.llm import LLM
 from jaxir.api.load import load, load_tokenizer
 from jaxir.api.media import load_detector, load_embedder, load_speaker, load_transcriber
 from jaxir.api.session import Session
+from jaxir.convert.loaded import read_weights, replace_weights
 from jaxir.engine.decode import bind_grammars, decode
 from jaxir.engine.memory import Admission, DeniedError
 from jaxir.engine.results import Chunk, Completion, Score
@@ -64,4 +65,6 @@ __all__ = [
     "load_speaker",
     "load_tokenizer",
     "load_transcriber",
+    "read_weights",
+    "replace_weights",
 ]

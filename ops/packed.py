@@ -98,6 +98,19 @@ def interleave(
         target.reshape(units.shape)[...] = units
 
 
+def deinterleave(
+    format: Format, tiles: UInt8[np.ndarray, "choices tiles blocks bytes"]
+) -> dict[str, Shaped[np.ndarray, "choices rows _"]]:
+    """The canonical layout of the tiles' rows, padding included."""
+    fields, start = {}, 0
+    for name, spec in format.fields.items():
+        part = tiles[..., start : (start := start + TILE * spec.nbytes)]
+        units = part.view(f"u{spec.unit * spec.dtype.itemsize}").reshape(*tiles.shape[:3], -1, TILE)
+        rows = np.ascontiguousarray(units.transpose(0, 1, 4, 2, 3))
+        fields[name] = rows.reshape(len(tiles), tiles.shape[1] * TILE, -1).view(spec.dtype)
+    return fields
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stack:

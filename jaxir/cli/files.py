@@ -14,6 +14,7 @@ from jaxir.cli.measure import AsJson
 from jaxir.convert import to_gguf, to_orbax
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.documents import read_document
+from jaxir.convert.own_names import is_of_unknown_family, read_as_stored
 from jaxir.convert.packing import packed_bytes
 from jaxir.convert.sources import open_checkpoint, open_model
 from jaxir.engine.memory import size_pool
@@ -57,6 +58,8 @@ def inspect(
     """Show a model's metadata, tensors, document and memory, or check a document alone."""
     if source.lower().endswith(".json"):
         report = _describe_document(read_document(Path(source)))
+    elif (folder := Path(source).expanduser()).is_dir() and is_of_unknown_family(folder):
+        report = _describe_model(read_as_stored(folder))
     else:
         report = _describe_model(open_checkpoint(source))
     if only_ir:

@@ -34,6 +34,8 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Field:
     convert: Callable[[Any, Place], Any]
+    expected: str
+    """What a value must be, in words."""
     rule: str | None = None
     """What a bad value breaks; if None, the rule of the field that holds this one."""
     missing: str | None = None
@@ -41,6 +43,10 @@ class Field:
     default: Any = _REQUIRED
     per_layer: bool = False
     names_tensors: bool = False
+
+    @property
+    def required(self) -> bool:
+        return self.default is _REQUIRED
 
     def under(self, rule: str, missing: str | None = None) -> "Field":
         return replace(self, rule=rule, missing=missing)
@@ -75,14 +81,14 @@ def _scalar(expected: str, accepts: Callable[[Any], bool], cast: Callable[[Any],
             place.refuse(f"must be {expected}, not {show(value)}")
         return cast(value)
 
-    return Field(convert)
+    return Field(convert, expected)
 
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-ANY = Field(lambda value, place: value)
+ANY = Field(lambda value, place: value, "anything")
 OBJECT = _scalar("an object", lambda value: isinstance(value, dict))
 TEXT = _scalar("a string", lambda value: isinstance(value, str))
 FLAG = _scalar("true or false", lambda value: isinstance(value, bool))
@@ -97,21 +103,21 @@ def _name(value: Any, place: Place) -> str:
     return value
 
 
-NAME = Field(_name)
-TENSOR = Field(_name, names_tensors=True)
+NAME = Field(_name, "a name")
+TENSOR = Field(_name, "a tensor", names_tensors=True)
 
 
 def integer(least: int | None = None) -> Field:
     """As in JSON Schema, 2.0 is the integer 2."""
+    expected = "an integer" if least is None else f"an integer of at least {least}"
 
     def convert(value: Any, place: Place) -> int:
         if not _is_number(value) or value % 1 or (least is not None and value < least):
-            bound = "" if least is None else f" of at least {least}"
-            place.refuse(f"must be an integer{bound}, not {show(value)}")
+            place.refuse(f"must be {expected}, not {show(value)}")
         check_limit(f"{place.where}: the size of {place.field}", abs(int(value)), MAX_INTEGER)
         return int(value)
 
-    return Field(convert)
+    return Field(convert, expected)
 
 
 def one_of(*choices: Any) -> Field:
@@ -129,7 +135,7 @@ def either(forms: Mapping[type, Field], expected: str) -> Field:
             place.refuse(f"must be {expected}, not {show(value)}")
         return forms[type(value)].read(value, place)
 
-    return Field(convert, names_tensors=any(form.names_tensors for form in forms.values()))
+    return Field(convert, expected, names_tensors=any(form.names_tensors for form in forms.values()))
 
 
 def or_null(field: Field) -> Field:
@@ -147,7 +153,7 @@ def list_of(item: Field, *, empty: bool = True) -> Field:
             place.refuse(f"must be a {'list' if empty else 'list that is not empty'}, not {show(value)}")
         return tuple(item.read(entry, place.item(n)) for n, entry in enumerate(value))
 
-    return Field(convert)
+    return Field(convert, f"[{item.expected}, ...]")
 
 
 def map_of(member: Field) -> Field:
@@ -157,7 +163,7 @@ def map_of(member: Field) -> Field:
         members = OBJECT.read(value, place).items()
         return Frozen((name, member.read(entry, place.member(show(name)[1:-1]))) for name, entry in members)
 
-    return Field(convert, names_tensors=member.names_tensors)
+    return Field(convert, f"{{NAME: {member.expected}, ...}}", names_tensors=member.names_tensors)
 
 
 def record(members: Mapping[str, Field], *, unknown: str | None = None, missing: str | None = None) -> Field:
@@ -171,13 +177,15 @@ def record(members: Mapping[str, Field], *, unknown: str | None = None, missing:
         for name, field in members.items():
             if name in value:
                 result[name] = field.read(value[name], place.member(name))
-            elif field.default is _REQUIRED:
+            elif field.required:
                 place.member(name).refuse("is missing", field.missing or missing or field.rule)
             else:
                 result[name] = field.default
         return Frozen(result)
 
-    return Field(convert, names_tensors=any(member.names_tensors for member in members.values()))
+    listed = (f"{name}{'' if each.required else '?'}: {each.expected}" for name, each in members.items())
+    names_tensors = any(member.names_tensors for member in members.values())
+    return Field(convert, "{" + ", ".join(listed) + "}", names_tensors=names_tensors)
 
 
 _PER_LAYER = record({"per_layer": ANY}).under("1")

@@ -58,6 +58,8 @@ class StackSpec:
     tensors: tuple[str, ...]
     matrix: tuple[int, int, int] | None
     """Choices, rows and columns if they stay packed; None if they are flat f32 arrays."""
+    shape: tuple[int, ...] = ()
+    """Of each tensor in its file."""
 
 
 class PoolSpec(NamedTuple):

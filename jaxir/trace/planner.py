@@ -140,7 +140,9 @@ class _Binder:
         return Frozen(
             (
                 name,
-                StackSpec(tuple(self._stacks.members[name]), widths.as_matrices(shape) if packed else None),
+                StackSpec(
+                    tuple(self._stacks.members[name]), widths.as_matrices(shape) if packed else None, shape
+                ),
             )
             for name, (shape, packed) in self._stacks.forms.items()
         )

@@ -135,8 +135,6 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(source, saved, tmp_
     for taken in (saved, source):
         with pytest.raises(jaxir.JaxirError, match="exists already"):
             to_orbax(source, taken)
-    with pytest.raises(jaxir.JaxirError, match="convert the file that it was made from"):
-        to_gguf(saved, tmp_path / "back.gguf")
 
     def full_disk(*_):
         raise OSError(28, "No space left on device")
