@@ -23,6 +23,7 @@ from jaxir.media.vision.pictures import EncodedImage
 from jaxir.media.whisper.results import Segment, Transcript
 from jaxir.schema import Grammar
 from jaxir.text import Tokenizer
+from jaxir.trace.adapter import init_adapter
 from jaxir.trace.forward import commit, forward, init_state
 from jaxir.trace.model import Model
 from jaxir.trace.state import State
@@ -57,6 +58,7 @@ __all__ = [
     "decode",
     "draw_detections",
     "forward",
+    "init_adapter",
     "init_state",
     "load",
     "load_describer",

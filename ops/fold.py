@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -41,17 +40,17 @@ def fold(
         updated, out = kernel(*operands, store=True, backend=backend)
         return updated, kernel(*operands, store=False, backend=backend)[1] if apart else out
 
-    compute = with_gradient_of(partial(_definition, update), kernel and fast)
+    compute = with_gradient_of(partial(_definition, update, backend), kernel and fast, backend.training)
     return compute(states, jnp.int32(layer), sequence.astype(jnp.int32), rows, weights)
 
 
 def _definition(
-    update: Callable[..., Any], states: States, layer: Index, sequence: Array, rows: Arrays, weights: Arrays
+    update: Callable[..., Any], backend: Backend, states: States, layer: Index, sequence: Array, rows: Arrays, weights: Arrays
 ) -> Result:
     def step(batch: Array, row: tuple[Array, Arrays]) -> tuple[Array, Array]:
         own, inputs = row
         new, out = update(batch[own], *inputs, *weights)
         return batch.at[own].set(jnp.where(own >= 0, new, batch[own])), jnp.where(own >= 0, out, 0)
 
-    batch, out = jax.lax.scan(step, states[:, layer], (sequence, rows))
+    batch, out = backend.scan(step, states[:, layer], (sequence, rows))
     return states.at[:, layer].set(batch), out

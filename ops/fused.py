@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxir.ops.backend import Backend, with_gradient_of
 from jaxir.ops.linear import check_rows, linear
+from jaxir.ops.low_rank import Adapted, low_rank_product
 from jaxir.ops.norm import norm
 from jaxir.ops.packed import Index, Stack
 
@@ -42,8 +43,10 @@ def fused_linear(
     choice: Int[Array, " rows"],
     backend: Backend,
     residual: Float[Array, "rows _"] | None = None,
+    adapted: Adapted | None = None,
 ) -> Products:
-    """`linear` of the rows once they are computed, with `residual` added to the first product."""
+    """`linear` of the rows once they are computed. `residual` is added to the first product, and to each
+    its `adapted` term."""
     x = rows.x if isinstance(rows, Normed | Gated) else rows
     check_rows(x, stacks)
     if (
@@ -52,10 +55,15 @@ def fused_linear(
         or (residual is not None and residual.shape != (len(x), stacks[0].shape[1]))
     ):
         raise ValueError(f"a gain, gate or residual does not fit rows of shape {x.shape}")
-    compute = with_gradient_of(
-        _definition, backend.kernels.linear if fuses(backend) else None, backend=backend
-    )
-    return compute(rows, stacks, member, choice, residual)
+    operands = rows, stacks, member, choice, residual
+    if adapted is None:
+        kernel = backend.kernels.linear if fuses(backend) else None
+        return with_gradient_of(_definition, kernel, backend.training, backend=backend)(*operands)
+    for stack, factors in zip(stacks, adapted.factors, strict=True):
+        if factors and (len(adapted.adapter) != len(x) or not factors.fit(*stack.shape)):
+            raise ValueError(f"low-rank factors do not fit {len(x)} rows and a stack of shape {stack.shape}")
+    kernel = backend.kernels.adapted_linear if fuses(backend) else None
+    return with_gradient_of(_adapted, kernel, backend.training, backend=backend)(*operands, adapted)
 
 
 def fuses(backend: Backend) -> bool:
@@ -79,3 +87,19 @@ def _definition(
 ) -> Products:
     first, *others = linear(computed(rows, backend), stacks, member, choice, backend)
     return (first if residual is None else residual + first, *others)
+
+
+def _adapted(
+    rows: Rows | Normed | Gated,
+    stacks: tuple[Stack, ...],
+    member: Index,
+    choice: Int[Array, " rows"],
+    residual: Float[Array, "rows _"] | None,
+    adapted: Adapted,
+    backend: Backend,
+) -> Products:
+    x, products = computed(rows, backend), fused_linear(rows, stacks, member, choice, backend, residual)
+    return tuple(
+        y + low_rank_product(x, factors, member, choice, adapted.adapter, backend) if factors else y
+        for y, factors in zip(products, adapted.factors, strict=True)
+    )

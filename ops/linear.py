@@ -2,13 +2,17 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxir.ops.backend import Backend, with_gradient_of
+from jaxir.ops.differentiation import linear_map
 from jaxir.ops.mesh import DATA, TENSOR, along
 from jaxir.ops.packed import Index, Split, Stack, stack_axes
 
@@ -75,7 +79,40 @@ def _local(
     choice: Int[Array, " rows"],
     backend: Backend,
 ) -> tuple[Float[Array, "rows _"], ...]:
-    return with_gradient_of(_definition, backend.kernels.linear, backend=backend)(x, stacks, member, choice)
+    multiply = with_gradient_of(_definition, backend.kernels.linear, backend=backend)
+    if not backend.training:
+        return multiply(x, stacks, member, choice)
+    function = jax.custom_jvp(lambda *operands: multiply(*operands))
+    function.defjvp(partial(_training_jvp, backend), symbolic_zeros=True)
+    return function(x, stacks, jnp.int32(member), choice)
+
+
+def _training_jvp(backend: Backend, operands: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    """A gradient then multiplies by the matrices as they are packed, and keeps no decoded copy."""
+    (_, stacks, member, choice), products = operands, _local(*operands, backend)
+    if isinstance(tangents[0], SymbolicZero) or not all(
+        isinstance(each, SymbolicZero) for each in jax.tree.leaves(tangents[1])
+    ):
+        tangents = jax.tree.map(_instantiated, tangents)
+        return products, jax.jvp(partial(_definition, backend=backend), operands, tangents)[1]
+    plain = replace(backend.in_f32() if backend.activations == "int8" else backend, training=False)
+
+    def forward(x: Array, stack: Stack, member: Array, choice: Array) -> Array:
+        return _local(x, (stack,), member, choice, plain)[0]
+
+    backward = with_gradient_of(plain_transposed, backend.kernels.transposed, backend=plain)
+    return products, tuple(linear_map(forward, backward, tangents[0], s, member, choice) for s in stacks)
+
+
+def _instantiated(tangent: Any) -> Any:
+    return np.zeros(tangent.shape, tangent.dtype) if isinstance(tangent, SymbolicZero) else tangent
+
+
+def plain_transposed(
+    y: Float[Array, "rows outputs"], stack: Stack, member: Index, choice: Int[Array, " rows"], backend: Backend
+) -> Float[Array, "rows columns"]:
+    """`y @ matrix`, where `linear` is `x @ matrix.T`."""
+    return _definition(y, (stack,), member, choice, backend, transposed=True)[0]
 
 
 def _definition(
@@ -84,9 +121,10 @@ def _definition(
     member: Index,
     choice: Int[Array, " rows"],
     backend: Backend,
+    transposed: bool = False,
 ) -> tuple[Float[Array, "rows _"], ...]:
     def multiply(rows: Float[Array, "n columns"], chosen: Index) -> tuple[Float[Array, "n _"], ...]:
-        if len(rows) > 1:
+        if len(rows) > 1 or transposed:
             return dot(rows, chosen)
         return jax.lax.platform_dependent(rows, chosen, cpu=dot, default=multiply_and_sum)
 
@@ -96,10 +134,11 @@ def _definition(
 
     def dot(rows: Float[Array, "n columns"], chosen: Index) -> tuple[Float[Array, "n _"], ...]:
         matrix = Stack.bf16_matrix if backend.activations == "bf16" else Stack.matrix
-        return tuple(backend.einsum("ri,oi->ro", rows, matrix(stack, member, chosen)) for stack in stacks)
+        subscripts = "ro,oi->ri" if transposed else "ri,oi->ro"
+        return tuple(backend.einsum(subscripts, rows, matrix(stack, member, chosen)) for stack in stacks)
 
     def nothing(rows: Float[Array, "n columns"], _: Index) -> tuple[Float[Array, "n _"], ...]:
-        return tuple(jnp.zeros((len(rows), stack.shape[1]), jnp.float32) for stack in stacks)
+        return tuple(jnp.zeros((len(rows), s.shape[2 if transposed else 1]), jnp.float32) for s in stacks)
 
     choices = stacks[0].shape[0]
     if choices == 1:
@@ -115,7 +154,8 @@ def _definition(
         return jax.lax.cond(chosen < choices, multiply, nothing, rows, chosen)
 
     # A branch makes a GPU wait for the host. Among single rows, it would only save the work of padding.
-    run = if_used if size > 1 else partial(jax.lax.platform_dependent, cpu=if_used, default=multiply_and_sum)
+    by_platform = partial(jax.lax.platform_dependent, cpu=if_used, default=multiply_and_sum)
+    run = if_used if size > 1 or transposed else by_platform
     products = jax.lax.map(lambda block: run(*block), (blocks.reshape(count, size, -1), chosen))
     return tuple(y.reshape(count * size, -1).at[place].get(mode="fill", fill_value=0) for y in products)
 

@@ -16,7 +16,7 @@ def norm(
     """Normalise each group of columns: layer norm if there is a `bias`, RMS norm if not."""
     if x.shape[1] % len(gain) or (bias is not None and bias.shape != gain.shape):
         raise ValueError(f"rows of shape {x.shape} do not fit a gain of {len(gain)}")
-    compute = with_gradient_of(_definition, backend.kernels.norm)
+    compute = with_gradient_of(_definition, backend.kernels.norm, backend.training)
     return compute(x, gain, bias, jnp.float32(eps))
 
 

@@ -32,7 +32,7 @@ def recur(
         return state, jnp.zeros(width, jnp.float32)
 
     def fold(state: Tensors, rows: tuple[Array, ...]) -> tuple[Tensors, Array]:
-        return jax.lax.scan(lambda s, row: jax.lax.cond(row[0], update, skip, s, *row[1:]), state, rows)
+        return backend.scan(lambda s, row: jax.lax.cond(row[0], update, skip, s, *row[1:]), state, rows)
 
     def advance(states: Tensors, group: tuple[Array, ...]) -> tuple[Tensors, Array]:
         index, *rows = group

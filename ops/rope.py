@@ -25,7 +25,7 @@ def rope(
     """
     if 2 * frequencies.shape[1] > q.shape[2] or q.shape[::2] != k.shape[::2]:
         raise ValueError(f"{frequencies.shape[1]} pairs do not fit heads of shapes {q.shape} and {k.shape}")
-    compute = with_gradient_of(_definition, backend.kernels.rope, interleaved=interleaved)
+    compute = with_gradient_of(_definition, backend.kernels.rope, backend.training, interleaved=interleaved)
     return compute(q, k, positions.astype(jnp.int32), frequencies, jnp.float32(magnitude))
 
 

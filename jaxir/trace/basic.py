@@ -56,7 +56,8 @@ def linear(frame: Frame, step: Step, x: Value | Normed | Gated) -> tuple[Value, 
     steps = (step, *step.siblings)
     stacks = tuple(frame.model.matrices[each.places["weight"].name] for each in steps)
     member = frame.number(step.places["weight"].member)
-    multiply = partial(fused_linear, x, stacks, member, frame.choice, frame.model.backend)
+    adapted = frame.adapted(steps, "weight", len(frame.choice))
+    multiply = partial(fused_linear, x, stacks, member, frame.choice, frame.model.backend, adapted=adapted)
     if _defers(frame, step):
         return Product(multiply)
     return tuple(_add_bias(frame, each, y) for each, y in zip(steps, multiply(), strict=True))

@@ -12,6 +12,7 @@ from jaxir.errors import JaxirError
 from jaxir.ops import grammar
 from jaxir.ops import tree as trees
 from jaxir.ops.tree import Tree
+from jaxir.trace.adapter import Adapter, with_adapter
 from jaxir.trace.gradients import is_differentiated, through_cache
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
@@ -53,6 +54,7 @@ def forward(
     parents: Int[ArrayLike, "batch rows"] | None = None,
     last: int | None = None,
     embeddings: Float[ArrayLike, "batch rows width"] | None = None,
+    adapter: Adapter | None = None,
 ) -> tuple[Float[Array, "batch n vocab"], State]:
     """Append tokens to each sequence, and give their logits.
 
@@ -65,7 +67,7 @@ def forward(
 
     With `embeddings`, a token of -1 stands for the vector at its place there.
     """
-    tokens = jnp.asarray(tokens)
+    model, tokens = with_adapter(model, adapter), jnp.asarray(tokens)
     batch = len(state.length)
     if (
         tokens.ndim != 2
@@ -160,10 +162,11 @@ def _forward_tree(
     return run_head(model, hidden).reshape(*tree.tokens.shape, -1), state
 
 
-def commit(model: Model, state: State, nodes: Int[ArrayLike, " batch"]) -> State:
+def commit(model: Model, state: State, nodes: Int[ArrayLike, " batch"], *, adapter: Adapter | None = None) -> State:
     """After `forward` with `parents`: append the path down to each sequence's node, and drop the rest.
 
     -1 appends nothing. A node that the tree does not have appends nothing either, and sets `state.error`.
+    `adapter` is the one that `forward` had.
     """
     if state.tree is None:
         raise JaxirError("there is no tree to commit: call forward with parents first")
@@ -172,7 +175,7 @@ def commit(model: Model, state: State, nodes: Int[ArrayLike, " batch"]) -> State
         raise JaxirError(
             f"nodes must be {len(state.length)} signed integers, not {nodes.dtype}{list(nodes.shape)}"
         )
-    return through_cache(_commit, model, state, nodes.astype(jnp.int32))[1]
+    return through_cache(_commit, with_adapter(model, adapter), state, nodes.astype(jnp.int32))[1]
 
 
 @partial(jax.jit, inline=True)

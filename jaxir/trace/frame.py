@@ -1,6 +1,6 @@
 """What a rule sees while one pass over some steps is traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.ir import PerLayer
+from jaxir.ops.fused import fused_linear
 from jaxir.ops.linear import linear
+from jaxir.ops.low_rank import Adapted, low_rank_rows
 from jaxir.ops.packed import Index
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Step
@@ -37,6 +39,8 @@ class Frame:
     state: Any = None
     iteration: Index = 0
     loop: int = 0
+    adapter: Int[Array, " rows"] | None = None
+    """As `State.adapter`."""
     paths: Any = None
     """Set where the rows are a tree's nodes. A rule that keeps state is then given one path at a time."""
     wanted: Bool[Array, " rows"] | None = field(default=None, init=False)
@@ -47,7 +51,10 @@ class Frame:
     @staticmethod
     def over(model: Model, state: State, rows: Rows) -> "Frame":
         extent = jnp.broadcast_to(rows.extent[rows.sequence[:, None]], rows.positions.shape)
-        return Frame(model, jnp.where(rows.positions >= 0, 0, -1).ravel(), extent.ravel(), rows, state)
+        frame = Frame(model, jnp.where(rows.positions >= 0, 0, -1).ravel(), extent.ravel(), rows, state)
+        if state.adapter is not None:
+            frame.adapter = state.adapter[rows.sequence].repeat(rows.positions.shape[1])
+        return frame
 
     @property
     def live(self) -> Bool[Array, " rows"]:
@@ -73,13 +80,27 @@ class Frame:
 
     def look_up(self, step: Step, role: str, ids: Int[Array, " rows"]) -> Value:
         name, index = step.places[role]
-        return self.model.matrices[name].rows(self.number(index), ids)
+        x = self.model.matrices[name].rows(member := self.number(index), ids)
+        if adapted := self.adapted([step], role, len(ids)):
+            return x + low_rank_rows(self.model.adapters[step.adapter_key(role)], member, ids, adapted.adapter)
+        return x
+
+    def adapted(self, steps: Sequence[Step], role: str, rows: int) -> Adapted | None:
+        """The low-rank terms of the steps' matrices. Each of the frame's rows may stand for several."""
+        factors = tuple(self.model.adapters.get(step.adapter_key(role)) for step in steps)
+        if not any(factors):
+            return None
+        if self.adapter is None:
+            return Adapted(factors, jnp.zeros(rows, jnp.int32))
+        return Adapted(factors, self.adapter.repeat(rows // len(self.adapter)))
 
     def multiply(self, x: Value, step: Step, role: str, choice: Int[Array, " rows"] | None = None) -> Value:
         """`x` times the matrix in that role of the step, or the one that each row chooses."""
         name, index = step.places[role]
         choice = self.choice if choice is None else choice
-        return linear(x, (self.model.matrices[name],), self.number(index), choice, self.model.backend)[0]
+        operands = x, (self.model.matrices[name],), self.number(index), choice, self.model.backend
+        adapted = self.adapted([step], role, len(x))
+        return (fused_linear(*operands, adapted=adapted) if adapted else linear(*operands))[0]
 
 
 Rule = Callable[..., Any]

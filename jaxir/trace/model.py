@@ -6,6 +6,7 @@ import jax
 from jaxtyping import Array, Float
 
 from jaxir.ops.backend import Backend
+from jaxir.ops.low_rank import Factors
 from jaxir.ops.packed import Stack
 from jaxir.text.lexicon import Lexicon
 from jaxir.trace.plan import Plan
@@ -22,6 +23,8 @@ class Model:
     backend: Backend = field(metadata={"static": True})
     kv_format: str = field(metadata={"static": True})
     lexicon: Lexicon = field(metadata={"static": True})
+    adapters: dict[str, Factors] = field(default_factory=dict)
+    """A bank, among which `State.adapter` chooses. See `adapter.py`."""
 
     def __repr__(self) -> str:
         return f"<Model of {self.plan.document!r}, {self.backend}, {self.kv_format} cache>"

@@ -42,6 +42,11 @@ class Step:
     def outputs(self) -> dict[str, Kind]:
         return {n: k for s in (self, *self.siblings) for n, k in zip(s.node.outputs, s.writes, strict=True)}
 
+    def adapter_key(self, role: str) -> str:
+        """The name of its stack, unless that stands in for a matrix that the file lacks."""
+        name, tensors = self.places[role].name, self.node.tensors
+        return tensors[role] if name.rstrip("'") == tensors.get("tied_to") and "{i}" not in name else name
+
 
 @dataclass(frozen=True)
 class Loop:

@@ -51,6 +51,8 @@ class State:
     tree: Tree | None = None
     """What has been scored, but is not part of the sequence until a path of it is committed."""
     tape: Tape = field(default_factory=dict)
+    adapter: Int[Array, " batch"] | None = None
+    """Each sequence's among `Model.adapters`, or -1 for none. Without it, all take the first."""
     embedded: Embedded | None = None
     """Set for the length of a call."""
     witness: Float[Array, " batch"] | None = None

@@ -27,6 +27,7 @@ class Hidden(NamedTuple):
     values: Values
     choice: Int[Array, " rows"]
     extent: Int[Array, " rows"]
+    adapter: Int[Array, " rows"] | None = None
 
     @staticmethod
     def blank(plan: Plan, rows: int) -> "Hidden":
@@ -48,7 +49,8 @@ def run_loops(frame: Frame) -> tuple[Hidden, State]:
     for number, loop in enumerate(plan.trunk):
         carried, frame.state = _run_loop(replace(frame, loop=number), loop, values)
         values |= carried
-    return Hidden({name: values[name] for name in plan.hidden}, frame.choice, frame.extent), frame.state
+    hidden = {name: values[name] for name in plan.hidden}
+    return Hidden(hidden, frame.choice, frame.extent, frame.adapter), frame.state
 
 
 def _row_by_row(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
@@ -63,7 +65,8 @@ def _row_by_row(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
 
 
 def run_head(model: Model, hidden: Hidden) -> Float[Array, "rows vocab"]:
-    values = run_steps(Frame(model, hidden.choice, hidden.extent), model.plan.head, hidden.values)
+    frame = Frame(model, hidden.choice, hidden.extent, adapter=hidden.adapter)
+    values = run_steps(frame, model.plan.head, hidden.values)
     return values["logits"][:, : model.plan.vocab]
 
 

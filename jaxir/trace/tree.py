@@ -53,7 +53,7 @@ def run_tree(
         return hidden.values, state
 
     values, state = paths.run(along, state, Hidden.blank(model.plan, rows.tokens.size).values)
-    return Hidden(values, frame.choice, frame.extent), state
+    return Hidden(values, frame.choice, frame.extent, frame.adapter), state
 
 
 def close_tree(model: Model, state: State, ends: Int[Array, " batch"]) -> State:

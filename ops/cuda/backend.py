@@ -13,6 +13,7 @@ CUDA = Backend(
     Planar,
     Kernels(
         linear=linear.linear,
+        transposed=linear.transposed,
         rope=attention.rope,
         attention=attention.attention,
         convolution=folds.convolution,

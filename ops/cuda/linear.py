@@ -10,6 +10,7 @@ from jaxir.ops.backend import Backend
 from jaxir.ops.cuda.launch import ENOUGH_BLOCKS, Out, launch, template
 from jaxir.ops.formats import FORMATS, RUN, Format
 from jaxir.ops.fused import Gated, Normed, Products, Rows, computed
+from jaxir.ops.linear import plain_transposed
 from jaxir.ops.packed import Index, Planar, Stack
 
 MOST_ROWS = 128
@@ -58,6 +59,14 @@ def linear(
     kernel = template("Product", columns, tiles, across, matrices)
     launch("linear", kernel, grid, _THREADS, **operands, count=count, stacks=members)
     return tuple(out.value for out in outs)
+
+
+def transposed(
+    y: Float[Array, "rows outputs"], stack: Stack, member: Index, choice: Int[Array, " rows"], backend: Backend
+) -> Rows:
+    if stack.shape[0] > 1:
+        return plain_transposed(y, stack, member, choice, backend)
+    return jnp.where(choice[:, None] >= 0, backend.einsum("ro,oi->ri", y, _bf16(stack, member)), 0)
 
 
 def _choose_tiling(count: int, stacks: tuple[Stack, ...]) -> tuple[int, int, int]:

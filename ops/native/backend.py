@@ -18,6 +18,7 @@ from jaxir.ops.fused import Gated, Normed, Products, Rows
 from jaxir.ops.grammar import STATE_SIZE, Tables
 from jaxir.ops.grammar.masks import Mask
 from jaxir.ops.grammar.walk import State
+from jaxir.ops.low_rank import Adapted
 from jaxir.ops.packed import Index, Stack, Tiled
 from jaxir.ops.rope import Frequencies
 
@@ -32,30 +33,49 @@ def _linear(
     member: Index,
     choice: Int[Array, " rows"],
     residual: Float[Array, "rows _"] | None = None,
+    adapted: Adapted | None = None,
     *,
     backend: Backend,
 ) -> Products:
     x = rows.x if isinstance(rows, Normed | Gated) else rows
     gain, eps = (rows.gains[rows.member], rows.eps) if isinstance(rows, Normed) else (None, None)
     fused = gain, eps, rows.up if isinstance(rows, Gated) else None, residual
-    parts: list[Tiled] = []
-    places = []
-    for stack in stacks:
-        places += [(len(parts) + part, index) for part, index in stack.places]
-        parts += [part for part in stack.parts if isinstance(part, Tiled)]
+    extras = [operand for operand in fused if operand is not None]
+    if adapted:
+        nothing = (jnp.zeros(0, jnp.float32),) * 2
+        extras += [adapted.adapter.astype(jnp.int32), *(a for each in adapted.factors for a in each or nothing)]
+    tiles, attributes = _parts(stacks)
     return tuple(
         native.call("linear", [_floats(len(x), stack.shape[1]) for stack in stacks])(
             x,
             choice.astype(jnp.int32),
             jnp.int32(member),
-            *(part.tiles for part in parts),
-            *(operand for operand in fused if operand is not None),
-            formats=np.array([list(FORMATS).index(part.format.name) for part in parts], np.int32),
-            places=np.array(places, np.int32).ravel(),
+            *tiles,
+            *extras,
+            **attributes,
             int8=backend.activations == "int8",
             fused=np.int32(sum(1 << bit for bit, operand in enumerate(fused) if operand is not None)),
         )
     )
+
+
+def _transposed(
+    y: Float[Array, "rows outputs"], stack: Stack, member: Index, choice: Int[Array, " rows"], backend: Backend
+) -> Rows:
+    tiles, attributes = _parts((stack,))
+    call = native.call("transposed", _floats(len(y), stack.shape[2]))
+    return call(y, choice.astype(jnp.int32), jnp.int32(member), *tiles, **attributes)
+
+
+def _parts(stacks: tuple[Stack, ...]) -> tuple[list[Array], dict[str, np.ndarray]]:
+    """The tiles of each part, and the attributes that describe them."""
+    parts: list[Tiled] = []
+    places = []
+    for stack in stacks:
+        places += [(len(parts) + part, index) for part, index in stack.places]
+        parts += [part for part in stack.parts if isinstance(part, Tiled)]
+    formats = np.array([list(FORMATS).index(part.format.name) for part in parts], np.int32)
+    return [part.tiles for part in parts], {"formats": formats, "places": np.array(places, np.int32).ravel()}
 
 
 def _conv2d(
@@ -174,6 +194,8 @@ CPU = Backend(
     Tiled,
     Kernels(
         linear=_linear,
+        adapted_linear=_linear,
+        transposed=_transposed,
         conv2d=_conv2d,
         norm=_norm,
         rope=_rope,

@@ -16,34 +16,71 @@ using Any = ffi::AnyBuffer;
 template <class Buffer>
 using Out = ffi::Result<Buffer>;
 
-// There is one result for each stack. `places` is [stacks, members, 2]: which of `parts` holds a
-// member, and where in it. A part is [members held, choices, tiles, blocks, bytes]. After the
-// parts come those of a gain, its epsilon, a gate's other factor and a residual that `fused` has a bit for.
+// The matrices of one member of a stack. `place` says which of `parts` holds it, and where in that. A part is
+// [members held, choices, tiles, blocks, bytes].
+struct Member {
+  Format format;
+  const uint8_t* tiles;
+  int64_t choices, tile_bytes;
+
+  Member(ffi::RemainingArgs parts, ffi::Span<const int32_t> formats, const int32_t* place) {
+    const Any part = *parts.get<Any>(place[0]);
+    const auto shape = part.dimensions();
+    format = Format(formats[place[0]]);
+    choices = shape[1];
+    tile_bytes = shape[3] * shape[4];
+    tiles = part.typed_data<uint8_t>() + place[1] * choices * shape[2] * tile_bytes;
+  }
+};
+
+// Those of Factors in low_rank.py, or empty arrays.
+Factors factors(Any a, Any b, int64_t member) {
+  if (!a.element_count()) return {};
+  const auto shape = a.dimensions();
+  const auto start = [&](Any all) {
+    return static_cast<const uint8_t*>(all.untyped_data()) +
+           all.size_bytes() / shape[0] / shape[1] * std::min(member, shape[1] - 1);
+  };
+  return {start(a), start(b), shape[0], shape[1] * shape[2], shape[3], a.element_type() == ffi::U16};
+}
+
+// There is one result for each stack, and `places` is [stacks, members, 2]. After the parts come those of a
+// gain, its epsilon, a gate's other factor and a residual that `fused` has a bit for. If there is more, it is
+// each row's adapter, then the two factors for each stack.
 ffi::Error linear(Floats x, Ints choice, Ints member, ffi::RemainingArgs parts, ffi::RemainingRets results,
                   ffi::Span<const int32_t> formats, ffi::Span<const int32_t> places, bool int8,
                   int32_t fused) {
   const float* extras[4] = {};
-  for (size_t bit = 0, next = formats.size(); bit < 4; ++bit) {
+  size_t next = formats.size();
+  for (size_t bit = 0; bit < 4; ++bit) {
     if (fused >> bit & 1) extras[bit] = parts.get<Floats>(next++)->typed_data();
   }
   const auto [gain, eps, up, residual] = extras;
+  const int32_t* adapter = next < parts.size() ? parts.get<Ints>(next++)->typed_data() : nullptr;
   const int64_t members = places.size() / results.size() / 2;
   const int64_t chosen = std::clamp<int64_t>(*member.typed_data(), 0, members - 1);
   std::vector<Projection> projections(results.size());
   int64_t choices = 0;
-  for (size_t p = 0; p < results.size(); ++p) {
-    const int32_t* place = &places[(p * members + chosen) * 2];
-    const Any part = *parts.get<Any>(place[0]);
+  for (size_t p = 0; p < results.size(); ++p, next += 2) {
+    const Member m(parts, formats, &places[(p * members + chosen) * 2]);
     const Floats out = **results.get<Floats>(p);
-    const auto shape = part.dimensions();
-    choices = shape[1];
-    const int64_t tile_bytes = shape[3] * shape[4];
-    const uint8_t* tiles = part.typed_data<uint8_t>() + place[1] * choices * shape[2] * tile_bytes;
-    projections[p] = {Format(formats[place[0]]), tiles, tile_bytes, out.dimensions()[1], out.typed_data(),
-                      p == 0 ? residual : nullptr};
+    choices = m.choices;
+    projections[p] = {m.format, m.tiles, m.tile_bytes, out.dimensions()[1], out.typed_data(),
+                      p == 0 ? residual : nullptr,
+                      adapter ? factors(*parts.get<Any>(next), *parts.get<Any>(next + 1), chosen) : Factors{}};
   }
   run(Linear{x.typed_data(), choice.typed_data(), x.dimensions()[0], x.dimensions()[1], choices, int8,
-             projections.data(), int64_t(projections.size()), gain, eps, up});
+             projections.data(), int64_t(projections.size()), gain, eps, up, adapter});
+  return ffi::Error::Success();
+}
+
+// As `linear`, for one stack.
+ffi::Error transposed(Floats y, Ints choice, Ints member, ffi::RemainingArgs parts, Out<Floats> out,
+                      ffi::Span<const int32_t> formats, ffi::Span<const int32_t> places) {
+  const int64_t chosen = std::clamp<int64_t>(*member.typed_data(), 0, places.size() / 2 - 1);
+  const Member m(parts, formats, &places[chosen * 2]);
+  run(Transposed{y.typed_data(), choice.typed_data(), y.dimensions()[0], y.dimensions()[1], out->dimensions()[1],
+                 m.choices, m.format, m.tiles, m.tile_bytes, out->typed_data()});
   return ffi::Error::Success();
 }
 
@@ -202,6 +239,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_linear, linear,
                                   .Attr<ffi::Span<const int32_t>>("places")
                                   .Attr<bool>("int8")
                                   .Attr<int32_t>("fused"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_transposed, transposed,
+                              ffi::Ffi::Bind()
+                                  .Arg<Floats>()
+                                  .Arg<Ints>()
+                                  .Arg<Ints>()
+                                  .RemainingArgs()
+                                  .Ret<Floats>()
+                                  .Attr<ffi::Span<const int32_t>>("formats")
+                                  .Attr<ffi::Span<const int32_t>>("places"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_conv2d, conv2d,
                               ffi::Ffi::Bind()

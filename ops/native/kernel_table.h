@@ -13,15 +13,18 @@
 #include "delta_rule_kernel.h"
 #include "gate_kernel.h"
 #include "linear_kernel.h"
+#include "low_rank_kernel.h"
 #include "norm_kernel.h"
+#include "transposed_kernel.h"
 
 namespace jaxir {
 namespace {
 
 template <Format Kind>
-constexpr TileKernels kFloats{nullptr, multiply_float<FloatBlock<Kind>>};
+constexpr TileKernels kFloats{nullptr, multiply_float<FloatBlock<Kind>>, decode_strip<FloatBlock<Kind>>};
 template <class L>
-constexpr TileKernels kCodes{multiply_int8<QuantizedBlock<L>>, multiply_float<QuantizedBlock<L>>};
+constexpr TileKernels kCodes{multiply_int8<QuantizedBlock<L>>, multiply_float<QuantizedBlock<L>>,
+                             decode_strip<QuantizedBlock<L>>};
 
 constexpr Kernels kernel_table(const char* name) {
   return {
@@ -31,6 +34,8 @@ constexpr Kernels kernel_table(const char* name) {
       {kFloats<Format::F32>, kFloats<Format::F16>, kFloats<Format::BF16>, kCodes<Q8_0>, kCodes<Q4_0>,
        kCodes<Q4_1>, kCodes<Q5_0>, kCodes<Q5_1>, kCodes<Q2_K>, kCodes<Q3_K>, kCodes<Q4_K>, kCodes<Q5_K>,
        kCodes<Q6_K>, kCodes<IQ4_NL>, kCodes<IQ4_XS>, kCodes<MXFP4>},
+      multiply_panel,
+      {add_low_rank<float>, add_low_rank<uint16_t>},
       {attend<CacheFormat::F32>, attend<CacheFormat::F16>, attend<CacheFormat::BF16>, attend<CacheFormat::Q8>,
        attend<CacheFormat::Q4>},
       delta_rule,

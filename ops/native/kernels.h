@@ -9,6 +9,7 @@ namespace jaxir {
 constexpr int kChunk = 128;   // the most rows that one pass over a tile multiplies
 constexpr int kStrip = 8;     // columns in a block of a float format
 constexpr int kQueries = 48;  // the most queries that one pass over a sequence's pages serves
+constexpr int kBand = 32, kGroupRows = 6;  // a transposed product's columns and rows at a time
 
 // A run of activations in int8, with the sums of its codes: of each half, then of the whole.
 struct alignas(64) Int8Run {
@@ -43,10 +44,19 @@ struct DeltaHead {
   float* after;
 };
 
+// out[outputs] += (a[rank, columns] x) b[rank, outputs]
+struct LowRankRow {
+  const float* x;
+  const void *a, *b;
+  int64_t rank, columns, outputs;
+  float* out;
+};
+
 using TileKernel = void(const uint8_t* tile, const Chunk& x, float* sums);  // sums: [rows, kTile]
 
 struct TileKernels {
   TileKernel *int8, *floats;  // by the type of the activations; the float formats have no int8
+  void (*decode)(const uint8_t* tile, int64_t strip, float* panel);
 };
 
 struct Kernels {
@@ -54,6 +64,8 @@ struct Kernels {
   void (*gate)(const float* x, const float* up, int64_t size, float* out);
   void (*quantize)(const float* x, int64_t runs, Int8Run* out, int64_t stride);
   TileKernels multiply[int(Format::Count)];
+  void (*multiply_panel)(const float* panel, int64_t depth, const float* x, int64_t groups, float* sums);
+  void (*add_low_rank[2])(const LowRankRow&);  // of f32 and of bf16
   // scratch: count * (keys.width + padded value_dim) floats
   void (*attend[int(CacheFormat::Count)])(const Attention&, const QueryGroup&, float* scratch);
   void (*delta_rule)(const DeltaRule&, const DeltaHead&);

@@ -4,48 +4,19 @@
 #include <vector>
 
 #include "kernels.h"
+#include "schedule.h"
 #include "threads.h"
 
 namespace jaxir {
 namespace {
 
-// Consecutive entries of `order` that multiply the same matrix.
-struct Span {
-  int64_t start, rows, choice;
-};
-
-struct Schedule {
-  std::vector<int32_t> order;  // the live rows, by their choice
-  std::vector<Span> spans;
-};
-
-void make_schedule(const Linear& op, Schedule& schedule) {
-  auto& [order, spans] = schedule;
-  order.clear();
-  spans.clear();
-  for (int64_t row = 0; row < op.rows; ++row) {
-    if (op.choice[row] >= 0 && op.choice[row] < op.choices) {
-      order.push_back(row);
-      continue;
+void write_padding(const Linear& op, int64_t row) {
+  for (const Projection* p = op.projections; p < op.projections + op.projection_count; ++p) {
+    if (p->residual) {
+      std::copy_n(p->residual + row * p->outputs, p->outputs, p->out + row * p->outputs);
+    } else {
+      std::fill_n(p->out + row * p->outputs, p->outputs, 0.f);
     }
-    for (int64_t p = 0; p < op.projection_count; ++p) {
-      const auto& [format, tiles, tile_bytes, outputs, out, residual] = op.projections[p];
-      if (residual) {
-        std::copy_n(residual + row * outputs, outputs, out + row * outputs);
-      } else {
-        std::fill_n(out + row * outputs, outputs, 0.f);
-      }
-    }
-  }
-  if (op.choices > 1) {
-    std::sort(order.begin(), order.end(), [&](int a, int b) { return op.choice[a] < op.choice[b]; });
-  }
-  for (int64_t i = 0; i < int64_t(order.size()); ++i) {
-    const int64_t choice = op.choice[order[i]];
-    if (spans.empty() || spans.back().choice != choice || spans.back().rows == kChunk) {
-      spans.push_back({i, 0, choice});
-    }
-    ++spans.back().rows;
   }
 }
 
@@ -91,12 +62,24 @@ void copy_strips(const float* x, int64_t columns, float* out, int64_t stride) {
   if (columns) std::fill(std::copy_n(x, columns, out), out + kStrip, 0.f);
 }
 
+void add_low_rank(const Linear& op, int64_t row) {
+  const float* x = nullptr;
+  for (const Projection* p = op.projections; p < op.projections + op.projection_count; ++p) {
+    const Factors& f = p->factors;
+    if (!f.rank || op.adapter[row] < 0 || op.adapter[row] >= f.adapters) continue;
+    const int64_t bytes = (op.adapter[row] * f.stride + op.choice[row]) * f.rank * (f.bf16 ? 2 : 4);
+    if (!x) x = input_row(op, row);
+    kernels().add_low_rank[f.bf16](
+        {x, f.a + bytes * op.columns, f.b + bytes * p->outputs, f.rank, op.columns, p->outputs, p->out + row * p->outputs});
+  }
+}
+
 }  // namespace
 
 void run(const Linear& op) {
   thread_local Schedule own_schedule;
   thread_local Scratch int8_scratch, float_scratch;
-  make_schedule(op, own_schedule);
+  own_schedule.make(op.choice, op.rows, op.choices, kChunk, [&](int64_t row) { write_padding(op, row); });
   const std::vector<int32_t>& order = own_schedule.order;
   const std::vector<Span>& spans = own_schedule.spans;
   const Kernels& isa = kernels();
@@ -144,6 +127,8 @@ void run(const Linear& op) {
       emit(*p, sums + row * kTile, order[span.start + row] * p->outputs + tile * kTile, width);
     }
   });
+
+  if (op.adapter) parallel_for(live, live * op.columns > 1024, [&](int64_t i) { add_low_rank(op, order[i]); });
 }
 
 }  // namespace jaxir

@@ -20,6 +20,13 @@ enum class Format : int32_t {
 // In the order of CACHE_FORMATS in cache.py.
 enum class CacheFormat : int32_t { F32, F16, BF16, Q8, Q4, Count };
 
+// One member's low-rank terms.
+struct Factors {
+  const uint8_t *a, *b;  // [adapters, stride, rank, columns or outputs], of which the first are the choices
+  int64_t adapters, stride, rank;  // a rank of 0 stands for none
+  bool bf16;
+};
+
 struct Projection {
   Format format;
   const uint8_t* tiles;  // [choices, tiles, tile_bytes]
@@ -27,6 +34,7 @@ struct Projection {
   int64_t outputs;
   float* out;             // [rows, outputs]
   const float* residual;  // likewise: added to the product, unless null
+  Factors factors;
 };
 
 struct Linear {
@@ -38,6 +46,17 @@ struct Linear {
   int64_t projection_count;
   const float *gain, *eps;  // unless null, the rows are the RMS norm of x
   const float* up;          // unless null, they are silu(x) * up
+  const int32_t* adapter;   // [rows], or null: whose factors each row takes; one out of range takes none
+};
+
+struct Transposed {
+  const float* y;         // [rows, outputs]
+  const int32_t* choice;  // as in Linear
+  int64_t rows, outputs, columns, choices;
+  Format format;
+  const uint8_t* tiles;  // [choices, tiles, tile_bytes]
+  int64_t tile_bytes;
+  float* out;  // [rows, columns]
 };
 
 struct Conv2d {
@@ -130,6 +149,7 @@ struct Advance {
 };
 
 void run(const Linear&);
+void run(const Transposed&);
 void run(const Conv2d&);
 void run(const Norm&);
 void run(const Rope&);

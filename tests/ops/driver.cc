@@ -52,6 +52,8 @@ int main(int, char** argv) {
   if (handler == "linear") {
     linear(f(0), i(1), i(2), {&args, 3}, {&rets, 0}, attribute(0), attribute(1), attribute(2)[0],
            attribute(3)[0]);
+  } else if (handler == "transposed") {
+    transposed(f(0), i(1), i(2), {&args, 3}, f(n), attribute(0), attribute(1));
   } else if (handler == "conv2d") {
     conv2d(f(0), i(1), any(2), i(3), f(4), {&args, 5}, f(n), attribute(0)[0], attribute(1)[0], attribute(2)[0],
            attribute(3)[0], attribute(4)[0]);
