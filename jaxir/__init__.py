@@ -24,6 +24,7 @@ from jaxir.media.whisper.results import Segment, Transcript
 from jaxir.schema import Grammar
 from jaxir.text import Tokenizer
 from jaxir.trace.adapter import init_adapter
+from jaxir.trace.apply import apply
 from jaxir.trace.forward import commit, forward, init_state
 from jaxir.trace.model import Model
 from jaxir.trace.state import State
@@ -53,6 +54,7 @@ __all__ = [
     "Ticket",
     "Tokenizer",
     "Transcript",
+    "apply",
     "bind_grammars",
     "commit",
     "decode",

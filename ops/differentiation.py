@@ -63,7 +63,7 @@ mlir.register_lowering(_linear_map, mlir.lower_fun(_run, multiple_results=False)
 
 
 def scan_in_stretches(step: Map, carry: Any, inputs: Any) -> tuple[Any, Any]:
-    """`lax.scan`, whose gradient keeps the carry for about twice the root of its length, not for each step."""
+    """`lax.scan`, whose gradient keeps the carry for only about twice the root of its length."""
     length = len(jax.tree.leaves(inputs)[0])
     size = math.isqrt(length)
     whole = length // size * size

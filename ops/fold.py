@@ -45,7 +45,13 @@ def fold(
 
 
 def _definition(
-    update: Callable[..., Any], backend: Backend, states: States, layer: Index, sequence: Array, rows: Arrays, weights: Arrays
+    update: Callable[..., Any],
+    backend: Backend,
+    states: States,
+    layer: Index,
+    sequence: Array,
+    rows: Arrays,
+    weights: Arrays,
 ) -> Result:
     def step(batch: Array, row: tuple[Array, Arrays]) -> tuple[Array, Array]:
         own, inputs = row

@@ -109,7 +109,11 @@ def _instantiated(tangent: Any) -> Any:
 
 
 def plain_transposed(
-    y: Float[Array, "rows outputs"], stack: Stack, member: Index, choice: Int[Array, " rows"], backend: Backend
+    y: Float[Array, "rows outputs"],
+    stack: Stack,
+    member: Index,
+    choice: Int[Array, " rows"],
+    backend: Backend,
 ) -> Float[Array, "rows columns"]:
     """`y @ matrix`, where `linear` is `x @ matrix.T`."""
     return _definition(y, (stack,), member, choice, backend, transposed=True)[0]

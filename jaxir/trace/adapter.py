@@ -86,7 +86,11 @@ def _targets(plan: Plan, targets: str | Sequence[str] | None) -> set[str]:
             raise JaxirError("the model's blocks have no matrix to adapt: name the targets")
         return found
     patterns = [targets] if isinstance(targets, str) else targets
-    if not isinstance(patterns, list | tuple) or not patterns or not all(isinstance(p, str) for p in patterns):
+    if (
+        not isinstance(patterns, list | tuple)
+        or not patterns
+        or not all(isinstance(p, str) for p in patterns)
+    ):
         raise JaxirError(f"targets must be names of matrices, not {targets!r}")
     short = {key: key.rstrip("'").removesuffix(".weight").rpartition("}.")[2] for key in adaptable(plan)}
     found = set()
@@ -137,7 +141,9 @@ def with_bank(model: Model, adapters: Sequence[Adapter]) -> Model:
         bank = jnp.zeros((len(terms), *widest.shape[1:]), jnp.uint16 if _rounds(model) else jnp.float32)
         for index, term in enumerate(terms):
             if term:
-                values = term[side][0].astype(jnp.bfloat16).view(jnp.uint16) if _rounds(model) else term[side][0]
+                values = (
+                    term[side][0].astype(jnp.bfloat16).view(jnp.uint16) if _rounds(model) else term[side][0]
+                )
                 bank = bank.at[index, :, :, : values.shape[2]].set(values)
         return jax.device_put(bank, placement(model.backend.mesh)) if model.backend.mesh else bank
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxir.ops.attention import Cells, Extras
 from jaxir.ops.attention import attention as attend
 from jaxir.ops.cache import PAGE
+from jaxir.trace import dense
 from jaxir.trace.frame import Frame, Rule, Value
 from jaxir.trace.plan import Step
 
@@ -47,6 +48,9 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads, chunks: Valu
         )
     if chunks is not None:
         cells = cells._replace(chunks=chunks.reshape(*cells.own.shape, -1) > 0)
+    extras = _extras(frame, step, by_turns)
+    if name not in state.pools:
+        return dense.over_sequences(frame, step, q, k, v, cells, extras)
     out, pool = attend(
         q,
         k,
@@ -57,12 +61,14 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads, chunks: Valu
         cells,
         frame.number(attributes["scale"]),
         frame.number(attributes.get("softcap")),
-        _extras(frame, step, by_turns),
+        extras,
         frame.model.backend,
         sink_logits=frame.optional(step, "sink_logits"),
         chunk=attributes.get("chunk") or 0,
     )
     frame.state = replace(state, pools=state.pools | {name: pool})
+    if "tapped" in attributes:
+        return dense.over_pool(frame, step, q, v.shape[2], state.table, cells, extras)
     return out
 
 

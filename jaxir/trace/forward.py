@@ -13,11 +13,13 @@ from jaxir.ops import grammar
 from jaxir.ops import tree as trees
 from jaxir.ops.tree import Tree
 from jaxir.trace.adapter import Adapter, with_adapter
+from jaxir.trace.edits import Functions
 from jaxir.trace.gradients import is_differentiated, through_cache
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
 from jaxir.trace.state import Embedded, Rows, State, empty_pools, next_rows, table_width
 from jaxir.trace.step import run_head, run_trunk
+from jaxir.trace.taps import tapped
 from jaxir.trace.tree import close_tree, open_tree, run_tree
 
 BAD_ID, CONTEXT_FULL, ROPE_SWITCH, DEAD_END, BAD_TREE, NON_FINITE = 1, 2, 4, 8, 16, 32
@@ -55,6 +57,7 @@ def forward(
     last: int | None = None,
     embeddings: Float[ArrayLike, "batch rows width"] | None = None,
     adapter: Adapter | None = None,
+    edit: Functions | None = None,
 ) -> tuple[Float[Array, "batch n vocab"], State]:
     """Append tokens to each sequence, and give their logits.
 
@@ -65,7 +68,8 @@ def forward(
     With `parents`, the tokens are a tree: each follows the earlier one that it names, or the sequence
     for -1, and sees only its ancestors. The sequence then stays as it was until `commit` adds a path.
 
-    With `embeddings`, a token of -1 stands for the vector at its place there.
+    With `embeddings`, a token of -1 stands for the vector at its place there. `adapter` and `edit` are
+    those of `apply`; an edit sees only this call's rows.
     """
     model, tokens = with_adapter(model, adapter), jnp.asarray(tokens)
     batch = len(state.length)
@@ -86,6 +90,8 @@ def forward(
             raise JaxirError("last cannot be used with parents: a tree has no last rows")
         if embeddings is not None:
             raise JaxirError("embeddings cannot be used with parents: a tree is of tokens")
+        if edit:
+            raise JaxirError("edit cannot be used with parents: a tree's nodes are not a sequence")
         tree = Tree(
             tokens.astype(jnp.int32),
             _parents(parents, tokens.shape, lengths),
@@ -97,6 +103,7 @@ def forward(
         vectors = jnp.asarray(embeddings, jnp.float32)
         if vectors.shape != (shape := (*tokens.shape, model.plan.embedding_width)):
             raise JaxirError(f"embeddings must have the shape {list(shape)}, not {list(vectors.shape)}")
+    model = tapped(model, edit, state.length, rows=tokens.shape[1], ctx=state.tokens.shape[1], last=last)
     return through_cache(partial(_forward, last=last and int(last)), model, state, tokens, lengths, vectors)
 
 
@@ -162,7 +169,9 @@ def _forward_tree(
     return run_head(model, hidden).reshape(*tree.tokens.shape, -1), state
 
 
-def commit(model: Model, state: State, nodes: Int[ArrayLike, " batch"], *, adapter: Adapter | None = None) -> State:
+def commit(
+    model: Model, state: State, nodes: Int[ArrayLike, " batch"], *, adapter: Adapter | None = None
+) -> State:
     """After `forward` with `parents`: append the path down to each sequence's node, and drop the rest.
 
     -1 appends nothing. A node that the tree does not have appends nothing either, and sets `state.error`.

@@ -41,6 +41,7 @@ class Frame:
     loop: int = 0
     adapter: Int[Array, " rows"] | None = None
     """As `State.adapter`."""
+    captured: list[Array] = field(default_factory=list)
     paths: Any = None
     """Set where the rows are a tree's nodes. A rule that keeps state is then given one path at a time."""
     wanted: Bool[Array, " rows"] | None = field(default=None, init=False)
@@ -82,7 +83,9 @@ class Frame:
         name, index = step.places[role]
         x = self.model.matrices[name].rows(member := self.number(index), ids)
         if adapted := self.adapted([step], role, len(ids)):
-            return x + low_rank_rows(self.model.adapters[step.adapter_key(role)], member, ids, adapted.adapter)
+            return x + low_rank_rows(
+                self.model.adapters[step.adapter_key(role)], member, ids, adapted.adapter
+            )
         return x
 
     def adapted(self, steps: Sequence[Step], role: str, rows: int) -> Adapted | None:

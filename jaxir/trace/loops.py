@@ -11,7 +11,7 @@ from jaxir.trace.plan import Loop, Place, StackSpec, Step
 MAX_PERIOD = 16
 NUMBERS = frozenset(
     {"eps", "weight_offset", "scale", "shift", "theta", "freq_scale", "attn_factor", "window", "sinks"}
-    | {"softcap", "den_floor", "step", "routes", "opens", "closes", "start"}
+    | {"softcap", "den_floor", "step", "routes", "opens", "closes", "start", "edit", "capture"}
 )
 """The attributes that can differ between the iterations of a loop. Any other difference is structure."""
 

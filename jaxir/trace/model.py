@@ -9,6 +9,7 @@ from jaxir.ops.backend import Backend
 from jaxir.ops.low_rank import Factors
 from jaxir.ops.packed import Stack
 from jaxir.text.lexicon import Lexicon
+from jaxir.trace.edits import Edit
 from jaxir.trace.plan import Plan
 
 
@@ -25,6 +26,8 @@ class Model:
     lexicon: Lexicon = field(metadata={"static": True})
     adapters: dict[str, Factors] = field(default_factory=dict)
     """A bank, among which `State.adapter` chooses. See `adapter.py`."""
+    edits: tuple[Edit, ...] = ()
+    """Set for the length of a call, with a plan that runs them. See `taps.py`."""
 
     def __repr__(self) -> str:
         return f"<Model of {self.plan.document!r}, {self.backend}, {self.kv_format} cache>"

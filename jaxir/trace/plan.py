@@ -1,6 +1,6 @@
 """A document made ready to trace: its nodes bound to stacks of tensors, its layers rolled into loops."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -103,6 +103,10 @@ class Plan:
     masks: frozenset[str] = field(compare=False)
     rope_switches: tuple[int, ...] = field(compare=False)
     """Lengths past which LongRoPE changes its factors, so that a sequence has to be run again."""
+    sections: tuple[tuple[Step, ...], ...] = field(compare=False)
+    """The steps of the embed section, of each block and of the head, before any are rolled or joined."""
+    taps: Hashable = None
+    """What it captures and edits. See `sites.py`."""
 
     def __hash__(self) -> int:
         return hash(self.document)

@@ -25,6 +25,9 @@ from jaxir.trace.state import Recurrent
 
 def recur(frame: Frame, step: Step, *inputs: Value) -> Value:
     name, index = step.places["state"]
+    if name not in frame.state.recurrent:  # whole sequences, which keep nothing
+        out = _method(frame, step)(frame, step, _initial_layer(frame, step), 0, inputs)[1]
+        return out.reshape(len(inputs[0]), -1)
     operands = frame, step, frame.state.recurrent[name], frame.number(index), inputs
     stored, out = _method(frame, step)(*operands)
     frame.state = replace(frame.state, recurrent=frame.state.recurrent | {name: stored})
@@ -151,6 +154,17 @@ def initial_recurrent(model: Model, batch: int) -> Recurrent:
             stored = initial[step.places["state"].name]
             stored |= {name: stored[name].at[:, layers].set(value[None]) for name, value in values.items()}
     return initial
+
+
+def _initial_layer(frame: Frame, step: Step) -> Tensors:
+    """The state that this step starts from, as the only layer."""
+    shapes = frame.model.plan.recurrent[step.places["state"].name].shapes
+    has_init = step.node.op == "recurrence" and step.node["init"]
+    values = _initial_values(frame.model, step, jnp.int32(frame.iteration))[1] if has_init else {}
+    return {
+        name: jnp.full((len(frame.state.length), 1, *shape), values.get(name, 0), jnp.float32)
+        for name, shape in shapes.items()
+    }
 
 
 def _initial_values(model: Model, step: Step, iteration: Int[Array, ""]) -> tuple[Int[Array, ""], Tensors]:

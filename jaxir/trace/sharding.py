@@ -79,7 +79,7 @@ def _run_placed(rule: Rule, frame: Frame, step: Step, *inputs: Any) -> Any:
     mesh, before = frame.model.backend.mesh, frame.state
     if mesh is None:
         return rule(frame, step, *inputs)
-    if step.node.op == "attention":  # queries go with their rows; every copy of the pool stores all rows
+    if step.node.op == "attention" and before.pools:  # every copy of the pool stores all rows
         heads = along(mesh, TENSOR, step.node["kv_heads"])
         queries = constrain(inputs[0], mesh, along(mesh, DATA, len(inputs[0])), heads)
         inputs = (queries, *constrain(inputs[1:3], mesh, None, heads), *inputs[3:])

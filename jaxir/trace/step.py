@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxir.trace import attention, basic, depth, expressions, extensions, mixtures, recurrent, sharding
+from jaxir.trace import attention, basic, depth, expressions, extensions, mixtures, recurrent, sharding, taps
 from jaxir.trace.frame import Frame
 from jaxir.trace.model import Model
 from jaxir.trace.paths import over_paths
@@ -16,7 +16,7 @@ from jaxir.trace.plan import Kind, Loop, Plan, Step
 from jaxir.trace.state import Rows, State
 
 RULES = basic.RULES | attention.RULES | mixtures.RULES | recurrent.RULES | depth.RULES | extensions.RULES
-RULES = sharding.keeping_placement(RULES)
+RULES = sharding.keeping_placement(RULES | taps.RULES)
 
 Values = dict[str, Any]
 
@@ -97,7 +97,7 @@ def _run_loop(outer: Frame, loop: Loop, values: Values) -> tuple[Values, State]:
     if loop.count == 1:
         return body(({}, outer.state), 0)
     rows = len(outer.choice)
-    initial = {name: _starting_value(values.get(name), kind, rows) for name, kind in loop.carried.items()}
+    initial = {name: starting_value(values.get(name), kind, rows) for name, kind in loop.carried.items()}
     return jax.lax.fori_loop(0, loop.count, lambda i, carry: body(carry, i), (initial, outer.state))
 
 
@@ -105,7 +105,7 @@ def _zeros(kind: Kind, rows: int) -> Any:
     return mixtures.empty_bank(rows, kind) if kind.entries else jnp.zeros((rows, kind.width), jnp.float32)
 
 
-def _starting_value(earlier: Any, kind: Kind, rows: int) -> Any:
+def starting_value(earlier: Any, kind: Kind, rows: int) -> Any:
     """A carried value of another shape, or none, is written before it is read: zeros stand in for it."""
     zeros = _zeros(kind, rows)
     shapes = [[leaf.shape for leaf in jax.tree.leaves(value)] for value in (earlier, zeros)]

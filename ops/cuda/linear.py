@@ -62,7 +62,11 @@ def linear(
 
 
 def transposed(
-    y: Float[Array, "rows outputs"], stack: Stack, member: Index, choice: Int[Array, " rows"], backend: Backend
+    y: Float[Array, "rows outputs"],
+    stack: Stack,
+    member: Index,
+    choice: Int[Array, " rows"],
+    backend: Backend,
 ) -> Rows:
     if stack.shape[0] > 1:
         return plain_transposed(y, stack, member, choice, backend)

@@ -16,7 +16,18 @@ import jaxlib.version
 from jaxir import host
 from jaxir.errors import JaxirWarning
 
-_HANDLERS = ("linear", "transposed", "conv2d", "norm", "rope", "attention", "convolution", "delta_rule", "mask", "advance")
+_HANDLERS = (
+    "linear",
+    "transposed",
+    "conv2d",
+    "norm",
+    "rope",
+    "attention",
+    "convolution",
+    "delta_rule",
+    "mask",
+    "advance",
+)
 
 
 @functools.cache

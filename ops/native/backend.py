@@ -43,7 +43,10 @@ def _linear(
     extras = [operand for operand in fused if operand is not None]
     if adapted:
         nothing = (jnp.zeros(0, jnp.float32),) * 2
-        extras += [adapted.adapter.astype(jnp.int32), *(a for each in adapted.factors for a in each or nothing)]
+        extras += [
+            adapted.adapter.astype(jnp.int32),
+            *(a for each in adapted.factors for a in each or nothing),
+        ]
     tiles, attributes = _parts(stacks)
     return tuple(
         native.call("linear", [_floats(len(x), stack.shape[1]) for stack in stacks])(
@@ -60,7 +63,11 @@ def _linear(
 
 
 def _transposed(
-    y: Float[Array, "rows outputs"], stack: Stack, member: Index, choice: Int[Array, " rows"], backend: Backend
+    y: Float[Array, "rows outputs"],
+    stack: Stack,
+    member: Index,
+    choice: Int[Array, " rows"],
+    backend: Backend,
 ) -> Rows:
     tiles, attributes = _parts((stack,))
     call = native.call("transposed", _floats(len(y), stack.shape[2]))

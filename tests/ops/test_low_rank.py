@@ -70,7 +70,9 @@ def test_a_terms_bits_depend_on_neither_the_batch_nor_padding_nor_storage(kernel
 def test_factors_of_the_wrong_shape_never_reach_the_kernel():
     packed, _ = stack(["Q8_0"], 32, 64, tiled=True)
     with pytest.raises(ValueError, match="do not fit"):
-        fused_linear(inputs(2, 64), (packed,), 0, first(2), CPU, None, Adapted((factors(1, 32, 32),), first(2)))
+        fused_linear(
+            inputs(2, 64), (packed,), 0, first(2), CPU, None, Adapted((factors(1, 32, 32),), first(2))
+        )
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -1,0 +1,144 @@
+"""The step on whole sequences: the same plan and rules, with no state from layer to layer.
+
+A rule that finds no storage in the state makes its own, so a gradient keeps only what passes between layers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxir.ir import PerLayer
+from jaxir.ops.backend import with_gradient_of
+from jaxir.ops.mesh import DATA, along, constrain
+from jaxir.ops.sampling import log_softmax
+from jaxir.trace.forward import init_state
+from jaxir.trace.frame import Frame
+from jaxir.trace.model import Model
+from jaxir.trace.plan import Loop, Step
+from jaxir.trace.state import Rows, State, next_rows
+from jaxir.trace.step import Hidden, Values, run_steps, starting_value
+
+Seen = dict[str, Float[Array, "rows ..."]]
+
+_HEAD_ROWS = 256  # whose logits a loss holds at a time
+
+
+def run_trunk(
+    model: Model, tokens: Int[Array, "batch span"], lengths: Int[Array, " batch"]
+) -> tuple[Hidden, Seen]:
+    """The embed section and the blocks, and what they captured."""
+    if mesh := model.backend.mesh:
+        tokens = constrain(tokens, mesh, along(mesh, DATA, len(tokens)))
+    state = init_state(replace(model, kv_format="f32"), *tokens.shape)
+    rows = next_rows(state, tokens, lengths)
+    state = state.with_tokens(rows)
+    if not model.plan.shares_state:
+        return _run_loops(model, replace(state, pools={}, recurrent={}), rows)[1]
+
+    def run(state: State, at: Int[Array, ""]) -> tuple[State, tuple[Hidden, Seen]]:
+        """Nodes that share a slot take turns at every token, and so do need a state."""
+        group, row = jnp.divmod(at, tokens.shape[1])
+        one = jax.tree.map(lambda a: a[group, None], rows._replace(extent=None))
+        one = one._replace(tokens=one.tokens[:, row, None], positions=one.positions[:, row, None])
+        state, results = _run_loops(model, state, one._replace(extent=rows.extent))
+        return state, jax.tree.map(lambda leaf: leaf[0], results)
+
+    return model.backend.scan(run, state, jnp.arange(tokens.size))[1]
+
+
+def _run_loops(model: Model, state: State, rows: Rows) -> tuple[State, tuple[Hidden, Seen]]:
+    frame, seen = Frame.over(model, state, rows), Seen()
+    values: Values = {"tokens": rows.tokens.ravel(), "pos": rows.positions.ravel()}
+    for loop in model.plan.trunk:
+        (carried, frame.state), captured = _run_loop(frame, loop, values)
+        values |= carried
+        seen |= _named(loop.steps, captured)
+    hidden = Hidden({name: values[name] for name in model.plan.hidden}, frame.choice, frame.extent)
+    return frame.state, (hidden, seen)
+
+
+def _run_loop(outer: Frame, loop: Loop, values: Values) -> tuple[tuple[Values, State], list[Array]]:
+    """Each capture has an entry for each iteration."""
+
+    def body(
+        carry: tuple[Values, State], iteration: Int[Array, ""] | int
+    ) -> tuple[tuple[Values, State], list]:
+        frame = replace(outer, state=carry[1], iteration=iteration, captured=[])
+        written = run_steps(frame, loop.steps, values | carry[0])
+        return ({name: written[name] for name in loop.carried}, frame.state), frame.captured
+
+    if loop.count == 1:
+        carry, captured = jax.checkpoint(partial(body, iteration=0))(({}, outer.state))
+        return carry, [x[None] for x in captured]
+    rows = len(outer.choice)
+    initial = {name: starting_value(values.get(name), kind, rows) for name, kind in loop.carried.items()}
+    return jax.lax.scan(
+        jax.checkpoint(body, prevent_cse=False), (initial, outer.state), jnp.arange(loop.count)
+    )
+
+
+def _captures(steps: Sequence[Step]) -> list[str | PerLayer]:
+    return [name for step in steps if (name := step.node.attributes.get("capture"))]
+
+
+def _named(steps: Sequence[Step], captured: Sequence[Array]) -> Seen:
+    return {
+        name: x[iteration]
+        for names, x in zip(_captures(steps), captured, strict=True)
+        for iteration, name in enumerate(names.values if isinstance(names, PerLayer) else [names])
+    }
+
+
+def run_head(
+    model: Model, hidden: Hidden, shape: tuple[int, ...], targets: Int[Array, "batch span"] | None
+) -> tuple[Float[Array, "batch span ..."], Seen]:
+    """The logits or the targets' log-probabilities, and what the head captured."""
+    steps, frame = model.plan.head, Frame(model, hidden.choice, hidden.extent)
+    taps = [index + 1 for index, step in enumerate(steps) if step.node.op == "tap"]
+    whole = len(steps) if targets is None else max(taps, default=0)  # a tap needs all the rows at once
+    values = run_steps(frame, steps[:whole], hidden.values)
+    seen = _named(steps, [x[None] for x in frame.captured])
+    if targets is None:
+        return values["logits"][:, : model.plan.vocab].reshape(*shape, -1), seen
+    return _score(model, steps[whole:], hidden._replace(values=values), targets), seen
+
+
+def _score(
+    model: Model, steps: Sequence[Step], hidden: Hidden, targets: Int[Array, "batch span"]
+) -> Float[Array, "batch span"]:
+    """A few positions of every sequence at a time, so that on a mesh the rows stay where they are."""
+    batch, span = targets.shape
+    chunks = min(-(-batch * span // _HEAD_ROWS), span)
+    size = -(-span // chunks)
+
+    def split(x: Array, fill: int = 0) -> Array:
+        padding = [(0, 0), (0, chunks * size - span), *[(0, 0)] * (x.ndim - 1)]
+        padded = jnp.pad(x.reshape(batch, span, *x.shape[1:]), padding, constant_values=fill)
+        return padded.reshape(batch, chunks, -1).swapaxes(0, 1).reshape(chunks, batch * size, *x.shape[1:])
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def score(chunk: tuple[Hidden, Int[Array, " rows"]]) -> Float[Array, " rows"]:
+        hidden, ids = chunk
+        frame = Frame(model, jnp.where(ids >= 0, hidden.choice, -1), hidden.extent)
+        logits = run_steps(frame, steps, hidden.values)["logits"][:, : model.plan.vocab]
+        return jnp.where(ids >= 0, _log_probabilities(logits, jnp.clip(ids, 0, model.plan.vocab - 1)), 0)
+
+    scores = jax.lax.map(score, (jax.tree.map(split, hidden), split(targets.ravel(), -1)))
+    return scores.reshape(chunks, batch, size).swapaxes(0, 1).reshape(batch, -1)[:, :span]
+
+
+def _definition(logits: Float[Array, "rows vocab"], ids: Int[Array, " rows"]) -> Float[Array, " rows"]:
+    chosen = ids[:, None] == jnp.arange(logits.shape[1])[None]
+    return jnp.where(chosen, logits, 0).sum(1) - jax.nn.logsumexp(logits, 1)
+
+
+def _as_scored(logits: Float[Array, "rows vocab"], ids: Int[Array, " rows"]) -> Float[Array, " rows"]:
+    """With the bits that scoring gives."""
+    return jnp.take_along_axis(log_softmax(logits), ids[:, None], 1)[:, 0]
+
+
+_log_probabilities = with_gradient_of(_definition, _as_scored, keep=True)
