@@ -1,6 +1,7 @@
 """Pass rates, compile times and mask times over MaskBench.
 
 python scripts/maskbench.py maskbench.jsonl.gz -m MODEL
+python scripts/maskbench.py JSON-Schema-Test-Suite/tests/draft2020-12
 """
 
 import argparse
@@ -39,6 +40,8 @@ class Sample(NamedTuple):
 
 
 def read(path: Path) -> list[dict[str, Any]]:
+    if path.is_dir():
+        return [case for file in sorted(path.glob("*.json")) for case in json.loads(file.read_bytes())]
     data = path.read_bytes()
     return [
         json.loads(line) for line in (gzip.decompress(data) if path.suffix == ".gz" else data).splitlines()
@@ -52,6 +55,7 @@ def compact(value: Any) -> str:
 def report_passes(cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Compile every schema and try its instances. Returns the cases that pass."""
     passed, seconds, refused, unsound = [], [], 0, 0
+    checked = saved = 0
     for case in cases:
         start = time.perf_counter()
         try:
@@ -67,9 +71,17 @@ def report_passes(cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
         unsound += wrong.count(False)
         if not wrong:
             passed.append(case)
+            checked += grammar._checked
+            invalid = [compact(test["data"]) for test in case["tests"] if not test["valid"]]
+            saved += any(grammar._allows(text.encode()) for text in invalid)
     for title, prefixes in ("all", ""), ("tool", TOOLS):
-        good, total = (sum(case["name"].startswith(prefixes) for case in part) for part in (passed, cases))
-        print(f"{title} schemas: {good} of {total} pass ({good / max(total, 1):.1%})")
+        good, total = (
+            sum(case.get("name", "").startswith(prefixes) for case in part) for part in (passed, cases)
+        )
+        if total:
+            print(f"{title} schemas: {good} of {total} pass ({good / total:.1%})")
+    print(f"by masks alone: {len(passed) - checked}; with the check of finished values: {checked}")
+    print(f"of those, with an invalid instance that only the check rejects: {saved}")
     print(f"refused: {refused}; invalid instances accepted: {unsound}")
     print(f"compile: median {statistics.median(seconds) * 1e3:.1f} ms, worst {max(seconds):.1f} s")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -138,11 +150,15 @@ def report_time(title: str, runs: list[tuple[float, int]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", type=Path, help="a .jsonl or .jsonl.gz of names, schemas and tests")
-    parser.add_argument("-m", "--model", required=True, help="the model whose vocabulary is masked")
+    parser.add_argument(
+        "cases", type=Path, help="a .jsonl or .jsonl.gz of schemas and tests, or a folder of .json"
+    )
+    parser.add_argument("-m", "--model", help="the model over whose vocabulary masks are timed")
     parser.add_argument("--timed", type=int, default=96, help="how many schemas to time masks on")
     arguments = parser.parse_args()
     passed = report_passes(read(arguments.cases))
+    if not arguments.model:
+        return
 
     tokenizer = jaxir.load_tokenizer(arguments.model)
     texts = [tokenizer.token_bytes(token) for token in range(len(tokenizer))]

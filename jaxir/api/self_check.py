@@ -80,9 +80,13 @@ def cases() -> Iterator[Case]:
         (_normal(2, 2, 3, 20, 20), 1, sequence, Terms(*_normal(6, 4, 3, 20) / 4)),
     )
     tables = Vocabulary([bytes([byte]) for byte in range(128)], [], [0], 128).stack(
-        [Grammar.from_schema({"type": "array", "items": {"type": "integer"}}), None]
+        [Grammar.from_schema({"properties": {"a": True, "b": True}, "additionalProperties": False}), None]
     )
-    yield "grammars", _walk, (tables, grammar.initial_state(2), np.int32(list(b"[a")))
+    yield (
+        "grammars",
+        _walk,
+        (tables, grammar.initial_state(2), np.int32([[byte] * 2 for byte in b'{"a":[],"'])),
+    )
     yield "sampling", _search, (-np.abs(_normal(2, 3000)), np.int32([1, 300]))
 
 
@@ -146,7 +150,9 @@ def _attention(format: str, groups: int, span: int) -> Case:
 
 
 def _walk(tables: grammar.Tables, state: Any, tokens: Any, backend: Backend) -> Any:
-    state = grammar.advance(tables, state, tokens, backend)
+    state, _ = jax.lax.scan(
+        lambda old, ids: (grammar.advance(tables, old, ids, backend), None), state, tokens
+    )
     return state, grammar.mask(tables, state, backend)
 
 

@@ -88,7 +88,7 @@ class _Matcher:
                 items = look_around(argument.name, flags, negative)
                 return [(_then(items or (), flags, rest), at, groups)] if items or not at else []
             case "ASSERT" | "ASSERT_NOT":
-                found = self._look(*argument, flags, at, groups, negative == (name == "ASSERT"))
+                found = self._look(argument, flags, at, groups, negative == (name == "ASSERT"))
                 return (
                     [(rest, at, found[1] if found else groups)] if bool(found) == (name == "ASSERT") else []
                 )
@@ -113,8 +113,9 @@ class _Matcher:
         return index > 0 and code <= ranges[index - 1][1]
 
     def _look(
-        self, direction: int, items: Any, flags: int, at: int, groups: _Groups, negative: bool
+        self, argument: Any, flags: int, at: int, groups: _Groups, negative: bool
     ) -> tuple[int, _Groups] | None:
+        direction, items = argument
         body = _then(items, flags, None)
         if direction > 0:
             return self.run(body, at, groups, negative)

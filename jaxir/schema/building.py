@@ -33,6 +33,8 @@ from jaxir.schema.syntax import Syntax
 from jaxir.schema.table import Table, tabulate
 from jaxir.schema.values import Option, Style, Values
 
+_STATES_OF_A_RETRY = MAX_STATES // 4  # so that several fit the limit of steps
+
 
 @dataclass(eq=False)
 class _Point:
@@ -75,7 +77,7 @@ class _Format:
     def compile(self, most: int) -> Compiled:
         loose: set[Node] = set()
         while costly := self._attempt(loose, most):
-            loose = loose.union(costly)
+            loose, most = loose.union(costly), min(most, _STATES_OF_A_RETRY)
         for reader in self._readers.values():
             reader.read_unmasked()
         return Compiled(tabulate(self._values.machine.states), needs_check())

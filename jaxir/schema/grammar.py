@@ -52,10 +52,12 @@ class Grammar:
     def accepts(self, text: str | bytes) -> bool:
         """Whether this is a complete and valid output."""
         data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+        return self._allows(data) and self._breach(data.decode(errors="replace")) is None
+
+    def _allows(self, data: bytes) -> bool:
+        """Whether the masks let this be a complete output."""
         position = read(self._table, Position(), data)
-        if position is None or step(self._table, position, END) is None:
-            return False
-        return self._breach(data.decode(errors="replace")) is None
+        return position is not None and step(self._table, position, END) is not None
 
     def _breach(self, text: str) -> str | None:
         """What is wrong with a complete output that the masks allowed, if it is one value or one pattern."""

@@ -38,8 +38,10 @@ class Frontier(NamedTuple):
     @property
     def ahead(self) -> frozenset[Any]:
         """The goals that are reached, or still can be."""
-        parts = [lexeme.ahead(at) for lexeme, at in self.threads]
-        return parts[0] if len(parts) == 1 and not self.goals else self.goals.union(*parts)
+        ahead = self.goals
+        for lexeme, at in self.threads:
+            ahead = ahead | lexeme.ahead(at) if ahead else lexeme.ahead(at)
+        return ahead
 
     def fill(self, state: State, state_of: Callable[["Frontier"], int | None], endless: bool = True) -> None:
         """Give a state its edges, to the frontiers for which `state_of` has a number.

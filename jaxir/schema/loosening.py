@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from jaxir.schema.automata import ANY_TEXT
 from jaxir.schema.limits import once, spend
 from jaxir.schema.numbers import Number
 from jaxir.schema.shapes import (
@@ -21,6 +20,7 @@ from jaxir.schema.shapes import (
 )
 
 _FEW = 8
+_LONG = 256
 
 
 @once
@@ -38,8 +38,8 @@ def loosened(node: Node) -> Shapes:
 def _scalar(shape: Shape) -> Shape:
     if isinstance(shape, Number):
         return Number(shape.low, shape.high, shape.integer)
-    if isinstance(shape, String) and (shape.language is not ANY_TEXT or shape.least > _FEW):
-        return String(min(shape.least, 1), shape.most)
+    if isinstance(shape, String):
+        return String(min(shape.least, _FEW), shape.most if shape.most <= _LONG else math.inf, shape.loose)
     return shape
 
 

@@ -27,6 +27,14 @@ class Clause(NamedTuple):
     """The state to enter instead of the guarded one."""
 
 
+class Debt(NamedTuple):
+    """A way towards the end of an object, as the states that read the values which it may still lack."""
+
+    readers: list[int]
+    enough: int | None = None
+    """Room for so many of them will do, if not all are needed."""
+
+
 @dataclass(slots=True)
 class State:
     rule: "Rule | None" = None
@@ -42,8 +50,8 @@ class State:
     may_end: bool = False
     guard: tuple[Clause, ...] | None = None
     """The first of these that holds admits a move into the state."""
-    debts: Sequence[Sequence[int]] | None = None
-    """Where guards hide the way out: each way to finish, as the states that read the missing values."""
+    debts: Sequence[Debt] | None = None
+    """Where guards may bar the shortest way out: the ways, of which one must have room on the stack."""
     shortcut: Shortcut = _NO_SHORTCUT
     room: int = layout.UNLIMITED
     ceiling: int = layout.UNLIMITED
@@ -115,10 +123,10 @@ def stack_needs(states: list[State]) -> list[int]:
     sources: list[list[int]] = [[] for _ in range(nothing + 1)]
     waiters: list[list[tuple[list[int], int]]] = [[] for _ in sources]
 
-    def may_finish(number: int, parts: list[tuple[int, int]]) -> None:
-        """By way of all these states, each so much deeper."""
+    def may_finish(number: int, parts: list[tuple[int, int]], enough: int | None = None) -> None:
+        """By way of all these states, or `enough` of them, each so much deeper."""
         spend(1 + len(parts))
-        way = [number, len(parts) + 1, 0]  # with the parts that it waits for, and its need so far
+        way = [number, (enough or len(parts)) + 1, 0]  # with the parts that it waits for, and its need so far
         for part, deeper in [*parts, (nothing, 0)]:
             waiters[part].append((way, deeper))
 
@@ -133,8 +141,9 @@ def stack_needs(states: list[State]) -> list[int]:
     for number, state in enumerate(states):
         spend(2)
         if state.debts is not None:
-            for debt in state.debts:
-                may_finish(number, [part for reader in debt for part in call(states[reader], number)])
+            for readers, enough in state.debts:
+                calls = [[(each, 0)] if enough else call(states[each], number) for each in readers]
+                may_finish(number, [part for parts in calls for part in parts], enough)
             continue
         for edge in state.edges:
             sources[edge[2]].append(number)

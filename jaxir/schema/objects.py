@@ -123,7 +123,8 @@ class Keys:
 
         Each such key could rule out one of them, so every subset would need states.
         """
-        eager, patient = [], []
+        eager: list[tuple[Node, Member]] = []
+        patient: list[tuple[Node, Member]] = []
         for choice, optional, waiting in members:
             plan = self._plans[choice]
             if key.name not in plan.required:
@@ -142,15 +143,15 @@ class Keys:
         )
         return found if found[0] else [0]
 
-    def debts(self, members: Members) -> Iterator[list[Key]]:
-        """Sets of keys, each enough to finish some object, or to come closer to its least size."""
+    def debts(self, members: Members) -> Iterator[tuple[list[Key], int | None]]:
+        """Keys that finish some object, or bring it closer to its least size, as a `Debt` has them."""
         following = self.following(members)
         for member in sorted(members):
             plan = self._plans[member.choice]
             spend(2 + len(plan.required))
             if member.optional >= plan.least or member.waiting:
                 if all(Key(name) in following for name in plan.required):
-                    yield list(map(Key, plan.required))
+                    yield list(map(Key, plan.required)), None
                 continue
             spend(len(following) * len(members))
             own = [
@@ -159,9 +160,8 @@ class Keys:
                 if any(m.choice == member.choice for _, m in options)
             ]
             optional = [key for key in own if key.name not in plan.required]
-            if any(key.name is None for key in optional) or len(optional) >= plan.least:
-                unseen = [key for key in optional if key.name is None or not member.optional]
-                yield from [[key] for key in unseen] or [optional]
+            yield [key for key in optional if key.name is None], 1
+            yield optional, member.optional + 1  # of which one has not been seen
 
     def endings(self, members: Members, groups: tuple[int, ...]) -> list[tuple[int, frozenset[int]]]:
         """Sets of keys that complete some objects, with their groups. The first that was seen counts."""

@@ -49,7 +49,8 @@ def parse(pattern: str, flags: int = 0) -> Any:
 
 def _as_python(pattern: str) -> str:
     pieces = [found[0] for found in _PIECE.finditer(pattern)]
-    written, opened = [], None
+    written: list[str] = []
+    opened = None
     for index, piece in enumerate(pieces):
         inside, text = opened is not None, piece
         if piece == "[" and not inside:

@@ -9,7 +9,7 @@ from jaxir.ops.grammar.layout import KEYS_PER_WORD, UNLIMITED
 from jaxir.schema.lexemes import Frontier, Writer, goal, joined
 from jaxir.schema.limits import MAX_MEMBERS, UnenforceableError, blame, check_size, leave_to_check, spend
 from jaxir.schema.loosening import loosened
-from jaxir.schema.machine import Clause, Machine, Rule, State
+from jaxir.schema.machine import Clause, Debt, Machine, Rule, State
 from jaxir.schema.notation import Notation
 from jaxir.schema.numbers import Number
 from jaxir.schema.objects import CLOSE, Key, Keys, Members, Plan
@@ -187,7 +187,8 @@ class _Value:
         self.key(state, members, texts.first if first else texts.later)
         state.guard = None
         state.debts = [
-            [self.state(self.key, members, goal(key)) for key in debt] for debt in self.keys.debts(members)
+            Debt([self.state(self.key, members, goal(key)) for key in keys], enough)
+            for keys, enough in self.keys.debts(members)
         ]
 
     def key(self, state: State, members: Members, frontier: Frontier) -> None:

@@ -17,8 +17,10 @@ import jaxir
 from jaxir.errors import SchemaError
 from jaxir.ops.backend import XLA
 from jaxir.ops.grammar import advance, initial_state, is_complete, layout, mask
+from jaxir.ops.grammar.forced import forced_tokens
 from jaxir.ops.native.backend import CPU
 from jaxir.schema import Grammar, Vocabulary, choice, json_value, matcher, regex, sequence, until
+from tests.schema import notations
 from tests.schema.strategies import compact, schemas
 from tests.schema.test_corpora import maskbench
 from tests.support.data import shared
@@ -100,6 +102,27 @@ def test_an_opening_that_could_not_close_is_masked():
     assert legal(grammar, '{"next":' * (layout.DEPTH // 2 - 1), "{") == {token("}")}
 
 
+def test_a_key_is_masked_from_where_it_can_only_repeat():
+    grammar = Grammar.from_schema(
+        {"properties": dict.fromkeys(["ab", "ac", "b"], True), "additionalProperties": False}
+    )
+    assert legal(grammar, '{"ac":1,"') == {token("a"), token("ab"), token("b")}
+    assert legal(grammar, '{"ac":1,"ab":2,"') == {token("b")}
+    assert legal(grammar, '{"b":1,"ac":2,"ab":[]') == {token("}")}
+
+
+@pytest.mark.parametrize("backend", [pytest.param(XLA, marks=pytest.mark.slow), CPU], ids=["xla", "cpu"])
+def test_the_last_key_that_is_left_is_forced(backend):
+    schema = {"properties": dict.fromkeys(["abab", "abc", "b"], True), "additionalProperties": False}
+    grammar, texts = Grammar.from_schema(schema, whitespace=False), ['{"abc":1,"b":2,', '{"b":2,', "{"]
+    tables, states = SMALL.stack([grammar] * 3), [after(grammar, text)[1] for text in texts]
+    forced = jax.jit(forced_tokens, static_argnums=(3, 4))(
+        tables, jnp.concatenate(states), np.ones(3, bool), 5, backend
+    )
+    spelt = [[TEXTS[one].decode() for one in row if one >= 0] for row in forced.tolist()]
+    assert spelt == [['"', "ab", "ab", '":'], ['"', "ab"], []]
+
+
 def test_a_marker_starts_the_constraint_even_in_mid_token():
     grammar = Grammar(until("<call>", then=json_value(PERSON), may_end=True))
     assert legal(grammar, "so ") >= set(range(len(TEXTS)))
@@ -135,6 +158,52 @@ def test_the_kernels_mask_and_advance_as_the_definitions_do(kernels):
         tokens = jnp.array({3: [-1, 10**6, CALL], 7: [token("x")] * 3}.get(step, tokens))
         state, ours = advance(tables, state, tokens), advance(tables, state, tokens, CPU)
         np.testing.assert_array_equal(ours, state)
+
+
+MANY = {
+    "type": "object",
+    "properties": {f"k{i}": {"type": "integer"} for i in range(40)}
+    | {
+        "ab": {"type": ["string", "null"]},
+        "a": {"type": ["string", "integer"], "maxLength": 2},
+        "b": {"$ref": "#"},
+    },
+    "required": ["k39", "k1"],
+}
+ARGUMENTS = {
+    "k7": 12,
+    "b": {"k1": 1, "ab": None, "k39": 2},
+    "ab": "é<",
+    "k39": 0,
+    "a": "ab",
+    "x": [{"y": 1}],
+    "k1": 3,
+}
+
+
+@pytest.mark.parametrize("backend", [XLA, CPU], ids=["xla", "cpu"])
+def test_every_notation_is_masked_as_the_host_matches_it(backend):
+    written = [(notation, write(ARGUMENTS)) for notation, write in notations.WRITERS.values()]
+    written.append((notations.ELEMENTS, notations.elements(ARGUMENTS)))
+    rows = [(Grammar(json_value(MANY, any_order=True, notation=each)), text) for each, text in written]
+    rows.append(
+        (Grammar(choice(*(sequence(json_value({"required": [k]}), k) for k in "ab"))), '{"b":{"a":1}}b')
+    )
+    rows = [(grammar, text.encode()) for grammar, text in rows]
+    tables, state = SMALL.stack([grammar for grammar, _ in rows]), initial_state(len(rows))
+    positions = [matcher.Position()] * len(rows)
+    step = jax.jit(
+        lambda tables, state, ids: (mask(tables, state, backend), advance(tables, state, ids, backend))
+    )
+    for index in range(max(len(text) for _, text in rows)):
+        allowed, state = step(tables, state, np.array([[*text[index:], -1][0] for _, text in rows]))
+        for row, (grammar, text) in enumerate(rows):
+            if index < len(text):
+                table, position = grammar._table, positions[row]
+                expected = [matcher.read(table, position, piece) is not None for piece in TEXTS[:CALL]]
+                np.testing.assert_array_equal(np.asarray(allowed)[row, :CALL], expected, repr(text[:index]))
+                positions[row] = matcher.step(table, position, text[index])
+    assert is_complete(tables, state).all()
 
 
 def test_a_new_schema_has_the_same_shapes():
@@ -220,6 +289,10 @@ REAL = [
     ({"format": "email", "maxLength": 15}, '"jo.doe@mail.org"'),
     ({"patternProperties": {"^[a-z]+$": True}, "additionalProperties": False}, compact({"some": {"x": []}})),
     (re.compile("[a-z]{2,7}( [A-Z]\\w*)?"), "letters Then"),
+    (json_value(MANY, any_order=True, notation=notations.ELEMENTS), notations.elements(ARGUMENTS)),
+    (json_value(MANY, any_order=True, notation=notations.BRACES), notations.braces(ARGUMENTS)),
+    (json_value(MANY, any_order=True, notation=notations.PYTHON), notations.python(ARGUMENTS)),
+    (json_value({"maxLength": 150}, notation=notations.ELEMENTS.inner), "some words\n<" * 12 + notations.END),
     (choice(regex("[a-z]{1,3}"), "abcdef"), "abcdef"),
     (until("<b>", then=sequence(json_value(True), until("\n\n")), may_end=True), 'a <i> <b>"x" then\n\n'),
 ]

@@ -34,7 +34,7 @@ def passes(case):
 def test_the_test_suite_has_no_invalid_instance_accepted():
     files = sorted(shared("schemas/json-schema-test-suite").glob("*.json"))
     results = [passes(case) for path in files for case in json.loads(path.read_bytes())]
-    assert sum(results) >= 200
+    assert sum(results) >= 320
 
 
 def test_tool_schemas():
@@ -44,4 +44,4 @@ def test_tool_schemas():
 
 @pytest.mark.slow
 def test_all_of_maskbench():
-    assert statistics.mean(map(passes, maskbench())) >= 0.92
+    assert statistics.mean(map(passes, maskbench())) >= 0.98
