@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from jaxir.errors import SchemaError
 from jaxir.schema.automata import ANY_TEXT, words
 from jaxir.schema.formats import FORMATS, LONGEST, NOT_REGULAR
-from jaxir.schema.limits import SizeError, UnenforceableError, blame, leave_to_check, spend
+from jaxir.schema.limits import SizeError, UnenforceableError, blame, spend
 from jaxir.schema.numbers import Number
 from jaxir.schema.references import Document, Path, pointer
 from jaxir.schema.regex import Pattern, compile_pattern, compile_regex
@@ -26,6 +25,7 @@ from jaxir.schema.shapes import (
     Shapes,
     String,
     Term,
+    as_loose,
     either,
     is_inhabited,
     is_possible,
@@ -144,7 +144,7 @@ class Reader:
                 try:
                     shapes = self._apply(shapes, keyword, schema, path, place)
                 except SizeError:
-                    shapes = _loose(shapes)
+                    shapes = as_loose(shapes)
         return shapes
 
     def _apply(self, shapes: Shapes, keyword: str, schema: dict[str, Any], path: Path, place: str) -> Shapes:
@@ -190,7 +190,7 @@ class Reader:
                 return shapes
             case "$dynamicRef" | "$recursiveRef":
                 self.document.resolve(value, path)
-                return _loose(shapes)
+                return as_loose(shapes)
         shape = _scalar(keyword, schema) or self._container(keyword, schema, path)
         return meet(shapes, restricted(shape)) if shape else shapes
 
@@ -254,13 +254,7 @@ def _one_of(shapes: Shapes, branches: list[Shapes]) -> Shapes:
             )
         return either(parts)
     except SizeError:
-        return _loose(either(shape for branch in narrowed for shape in branch))
-
-
-def _loose(shapes: Shapes) -> Shapes:
-    """The same shapes, as more than what is valid."""
-    leave_to_check()
-    return either(replace(s, loose=True) if isinstance(s, String | Array | Object) else s for s in shapes)
+        return as_loose(either(shape for branch in narrowed for shape in branch))
 
 
 def _pattern(source: str) -> Pattern:

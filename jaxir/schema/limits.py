@@ -16,6 +16,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_STEPS = 20_000_000
+MAX_PATTERN_STEPS = 2_000_000
 MAX_STATES = 1 << 17
 MAX_LEXEME_STATES = 20_000
 MAX_ALTERNATIVES = 2048
@@ -29,6 +30,7 @@ _STEPS_A_PACE = 1000
 @dataclass(slots=True)
 class _Work:
     allowance: float
+    ration: float = math.inf
     steps: int = 0
     paced: int = 0
     checked: bool = False
@@ -75,6 +77,17 @@ def compiling(allowance: float = math.inf) -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def rationed(steps: int) -> Iterator[None]:
+    """What takes more than these steps is too large, and leaves the others to the rest of the schema."""
+    work = _work.get()
+    work.ration = work.steps + steps
+    try:
+        yield
+    finally:
+        work.ration = math.inf
+
+
 def spend(steps: int) -> None:
     """Count work. A step is about a microsecond's worth."""
     work = _work.get()
@@ -83,6 +96,8 @@ def spend(steps: int) -> None:
         raise UnenforceableError(f"it takes more than {MAX_STEPS:,} steps to compile")
     if work.steps > work.allowance:
         raise AllowanceError
+    if work.steps > work.ration:
+        raise SizeError("it takes too many steps to compile")
     if work.steps >= work.paced + _STEPS_A_PACE:
         pace(work.steps - work.paced)
         work.paced = work.steps

@@ -27,6 +27,7 @@ def step(table: Table, position: Position, symbol: int, control: bool = False) -
         if (mark := table.item(node, Column.MARK)) >= 0:
             word, bit = divmod(mark, layout.KEYS_PER_WORD)
             stack = (*stack[: -2 - word], stack[-2 - word] | 1 << bit, *stack[-1 - word :])
+        characters = 0
         stack += (0,) * table.item(node, Column.WORDS) + (table.item(node, Column.FRAME),)
     node, characters = move & layout.TARGET, characters + bool(move & layout.COUNT)
     verdict = table.item(node, Column.GUARD)

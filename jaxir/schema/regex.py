@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from jaxir.schema.automata import CHARACTERS, Dfa, Edge, explore, split
-from jaxir.schema.limits import MAX_STATES, check_size, shared, spend
+from jaxir.schema.limits import MAX_PATTERN_STEPS, MAX_STATES, check_size, rationed, shared, spend
 from jaxir.schema.patterns import CLASSES, ENDLESS, Ranges, characters, look_around, others, parse
 
 Threads = frozenset[tuple[int, frozenset[tuple[bool, "Threads"]]]]
@@ -38,11 +38,11 @@ def compile_regex(pattern: str) -> Dfa:
 def compile_pattern(pattern: str, flags: int = 0, *, search: bool = False) -> Pattern:
     """The texts that match as a whole, or with `search` those that hold a match."""
     tree = parse(pattern, flags)
-    found = _Nfa(tree, search, coarse=False).determinised()
-    wide = {
-        tuple(edge for edge in row if edge[1] > 0x7F) for row in found.dfa.edges if len(row) > _FEW_RANGES
-    }
-    return found if sum(map(len, wide)) <= _MOST_RANGES else _Nfa(tree, search, coarse=True).determinised()
+    with rationed(MAX_PATTERN_STEPS):
+        found = _Nfa(tree, search, coarse=False).determinised()
+        rows = (row for row in found.dfa.edges if len(row) > _FEW_RANGES)
+        ranges = sum(map(len, {tuple(edge for edge in row if edge[1] > 0x7F) for row in rows}))
+        return found if ranges <= _MOST_RANGES else _Nfa(tree, search, coarse=True).determinised()
 
 
 class _Look(NamedTuple):

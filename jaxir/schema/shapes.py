@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from jaxir.errors import SchemaError
@@ -158,11 +158,23 @@ def either(shapes: Iterable[Shape]) -> Shapes:
     return tuple(found)
 
 
+def as_loose(shapes: Shapes) -> Shapes:
+    """The same shapes, where some constraint on them is left to the check."""
+    leave_to_check()
+    return either(replace(shape, loose=True) if isinstance(shape, _Sized) else shape for shape in shapes)
+
+
 def shapes_of(node: Node) -> Shapes:
     if not node:
         return EVERYTHING
     if node not in node[0].meets:
-        node[0].meets[node] = reduce(meet, [term.shapes() for term in node])
+        shapes = EVERYTHING
+        for term in node:
+            try:
+                shapes = meet(shapes, term.shapes())
+            except SizeError:
+                shapes = as_loose(shapes)
+        node[0].meets[node] = shapes
     return node[0].meets[node]
 
 

@@ -118,7 +118,7 @@ class Automaton {
       const auto [reader, bits, popped] = find_move(c, t_.data[i]);
       c.node = bits & kTarget;
       c.depth -= popped;
-      c.characters = (popped ? 0 : c.characters) + bool(bits & kCount);
+      c.characters = (popped || bits & kPush ? 0 : c.characters) + bool(bits & kCount);
       if (c.depth >= bits >> kHeadroomShift || c.characters > at(c.node, kCeiling)) return false;
       if ((bits & needed) != needed) return false;
       if (bits & kPush) push(c, reader);

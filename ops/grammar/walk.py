@@ -121,13 +121,15 @@ def _read_byte(
     """The cursors after a byte, the moves, and whether those were legal."""
     reader, move, popped = find_move(tables, before.base, before.node, before.top(), byte)
     node, depth = move & layout.TARGET, before.depth - popped
-    characters = jnp.where(popped > 0, 0, before.characters) + (move & layout.COUNT != 0).astype(jnp.int32)
+    pushed = reading & (move & layout.PUSH != 0)
+    characters = jnp.where(pushed | (popped > 0), 0, before.characters) + (move & layout.COUNT != 0).astype(
+        jnp.int32
+    )
     columns = jnp.arange(Column.FRAME, Column.CEILING + 1)[:, None]
     rows = jnp.stack([reader, reader, reader, node, node])
     frame, words, mark, guard, ceiling = tables.at(before.base[None], rows, columns)
     legal = (depth < move >> layout.HEADROOM_SHIFT) & (characters <= ceiling)
 
-    pushed = reading & (move & layout.PUSH != 0)
     word, bit = jnp.divmod(mark, layout.KEYS_PER_WORD)
     above = jnp.arange(layout.DEPTH)[None] - depth[:, None]
     marked = before.stack | jnp.where(

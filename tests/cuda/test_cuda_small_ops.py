@@ -43,7 +43,8 @@ def test_convolution(past, channels, apart):
 
 
 def test_walks_through_grammars_meet_the_same_masks():
-    schemas = [test_grammar.PERSON, test_grammar.CHAIN, {"pattern": "^\\S+ [a-z]+$", "maxLength": 12}]
+    keys = {"properties": dict.fromkeys(["a", "ab", "b"], {"$ref": "#"}), "additionalProperties": False}
+    schemas = [keys | {"type": "object"}, test_grammar.CHAIN, {"pattern": "^\\S+ [a-z]+$", "maxLength": 12}]
     grammars = [*map(Grammar.from_schema, schemas), Grammar(until("l>", then=json_value(True))), None]
     tables = test_grammar.SMALL.stack(grammars)
     assert np.any(tables.suspects)

@@ -31,7 +31,7 @@ DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
         ({"allOf": [{"properties": {"a": True}}], "unevaluatedProperties": False}, {"a": 1}, {"b": 1}, "'b'"),
         ({"not": {"items": INTEGER}}, [1, ""], [1], "not at #"),
         ({"pattern": r"^(.)\1$"}, "aa", "ab", "pattern at #"),
-        ({"pattern": "a.{30}$"}, "a" * 31, "b" * 31, "pattern at #"),
+        ({"pattern": "^(a{999}){999}|b"}, "b", "a", "pattern at #"),
         (
             {"patternProperties": {r"(.)\1": True}, "additionalProperties": False},
             {"aa": 1},
@@ -52,6 +52,13 @@ def test_the_masks_allow_it_and_the_check_names_it(schema, valid, invalid, messa
     assert grammar._allows(json.dumps(invalid).encode())
     assert message in grammar._breach(json.dumps(invalid))
     assert not grammar.accepts(json.dumps(invalid))
+
+
+def test_a_costly_pattern_leaves_steps_for_the_rest(monkeypatch):
+    monkeypatch.setattr("jaxir.schema.regex.MAX_PATTERN_STEPS", 20_000)
+    grammar = Grammar.from_schema({"pattern": "^(b?){9000}$"})
+    assert grammar._allows(b'"a"')
+    assert grammar.accepts('"bb"')
 
 
 def test_undeclared_keys_that_must_differ():

@@ -1,4 +1,4 @@
-"""Every position that the masks allow can still be finished. A shallow stack makes it possible to visit all."""
+"""Every position that the masks allow can still be finished. On a shallow stack, all can be visited."""
 
 from collections import defaultdict
 

@@ -48,6 +48,7 @@ def test_random_schemas_agree_with_a_validator(notation, write, schema):
         ({**STRING, "minLength": 2, "maxLength": 3}, ["é\n<", "😀😀😀"], ["é", "a\n</", "abcd"]),
         ({"type": ["string", "integer"], "maxLength": 2}, ["ab", 12345], ["abc", "123a"]),
         ({"type": ["string", "array"], "format": "date"}, ["2024-02-29", [1, "a"]], ["2023-02-29", "[1"]),
+        ({"type": ["string", "array"], "maxLength": 5, "items": {"maxLength": 1}}, [["a"]], [["ab"]]),
         ({}, ["{", {"a": [None]}, 1.5], []),
         ({"type": "object"}, [{"a": {"b": "c"}}], ["{a: 1}", "text"]),
     ],

@@ -56,7 +56,7 @@ def test_any_pattern_is_checked_exactly_and_masks_no_match(body, search):
     [r"\p{Lu}\p{Ll}", r"[\p{L}\d]\P{N}", r"[^\p{Script=Greek}]\pL", "(?i)[k-s]É", "(?i)ω[^é]", "(?m)^$\n^.$"],
 )
 def test_properties_and_case_beyond_ascii(pattern):
-    texts = list(map("".join, product("aKſ\u212aéÉωΩ漢7½\n-", repeat=2)))  # noqa: RUF001
+    texts = list(map("".join, product("aKſ\u212aéÉωΩ漢7½\n-", repeat=2)))
     grammar = Grammar.from_schema({"pattern": pattern})
     expected = list(filter(regex.compile(pattern).search, texts))
     assert not grammar._checked
