@@ -1,18 +1,13 @@
 """Reads the keywords of a JSON Schema into shapes."""
 
-import math
-from collections.abc import Callable
-from fractions import Fraction
 from itertools import islice
 from typing import Any
 
 from jaxir.errors import SchemaError
-from jaxir.schema.automata import ANY_TEXT, words
-from jaxir.schema.formats import FORMATS, LONGEST, NOT_REGULAR
+from jaxir.schema.assertions import SIZES, read_count, read_enum, read_names, read_pattern, read_scalar
 from jaxir.schema.limits import SizeError, UnenforceableError, blame, spend
 from jaxir.schema.numbers import Number
 from jaxir.schema.references import Document, Path, pointer
-from jaxir.schema.regex import Pattern, compile_pattern, compile_regex
 from jaxir.schema.shapes import (
     EVERYTHING,
     NOTHING,
@@ -32,8 +27,8 @@ from jaxir.schema.shapes import (
     meet,
     restricted,
     shapes_of,
-    subtract,
 )
+from jaxir.schema.subtraction import one_of, subtract
 
 _TYPES: dict[str, Shapes] = {
     "null": (Constant("null"),),
@@ -44,12 +39,11 @@ _TYPES: dict[str, Shapes] = {
     "array": (Array(),),
     "object": (Object(),),
 }
-_SIZES: dict[str, Callable[..., Shape]] = {"Length": String, "Items": Array, "Properties": Object}
 _NUMBER, _SCHEMA = (int, float), (dict, bool)
 # The type of each constraint's value, in the order in which constraints apply.
 _CONSTRAINTS: dict[str, tuple[type, ...]] = {
     "type": (str, list),
-    **{end + size: _NUMBER for size in _SIZES for end in ("min", "max")},
+    **{end + size: _NUMBER for size in SIZES for end in ("min", "max")},
     **dict.fromkeys(["minimum", "maximum", "multipleOf"], _NUMBER),
     **dict.fromkeys(["exclusiveMinimum", "exclusiveMaximum"], (*_NUMBER, bool)),
     **dict.fromkeys(["pattern", "format"], (str,)),
@@ -156,12 +150,12 @@ class Reader:
 
         match keyword:
             case "type":
-                names = _names([value] if isinstance(value, str) else value)
+                names = read_names([value] if isinstance(value, str) else value)
                 if unknown := [name for name in names if name not in _TYPES]:
                     raise UnenforceableError(f"{unknown[0]!r} is not a type")
                 return meet(shapes, either(shape for name in names for shape in _TYPES[name]))
             case "enum" | "const":
-                return meet(shapes, _exactly(value if keyword == "enum" else [value], place))
+                return meet(shapes, read_enum(value if keyword == "enum" else [value], place))
             case "$ref":
                 return meet(shapes, shapes_of(self.node(self.document.resolve(value, path))))
             case "allOf":
@@ -172,7 +166,7 @@ class Reader:
                 return meet(shapes, either(s for index in range(len(value)) for s in child(keyword, index)))
             case "oneOf":
                 branches = [child(keyword, index) for index in range(len(value))]
-                return _one_of(shapes, branches)
+                return one_of(shapes, branches)
             case "not":
                 return subtract(shapes, child("not"))
             case "if":
@@ -183,7 +177,7 @@ class Reader:
             case "dependencies" | "dependentRequired" | "dependentSchemas":
                 for name, needs in value.items():
                     listed = isinstance(needs, list)
-                    implied = (Object(required=_names(needs)),) if listed else child(keyword, name)
+                    implied = (Object(required=read_names(needs)),) if listed else child(keyword, name)
                     present = meet((Object(required=(name,)),), implied)
                     shapes = meet(shapes, restricted(Object(properties=((name, NOTHING),))) + present)
                     shapes = either(filter(is_possible, shapes))
@@ -191,7 +185,7 @@ class Reader:
             case "$dynamicRef" | "$recursiveRef":
                 self.document.resolve(value, path)
                 return as_loose(shapes)
-        shape = _scalar(keyword, schema) or self._container(keyword, schema, path)
+        shape = read_scalar(keyword, schema) or self._container(keyword, schema, path)
         return meet(shapes, restricted(shape)) if shape else shapes
 
     def _container(self, keyword: str, schema: dict[str, Any], path: Path) -> Shape | None:
@@ -211,13 +205,13 @@ class Reader:
                 return Array(loose=True)
             case "contains":
                 self._unmasked.append((*path, keyword))
-                counts = [_count(schema.get(end, 1)) for end in ("minContains", "maxContains")]
+                counts = [read_count(schema.get(end, 1)) for end in ("minContains", "maxContains")]
                 return Array(least=min(counts[0], 1), loose=True)
             case "unevaluatedItems" | "unevaluatedProperties" if value not in (True, {}):
                 self._unmasked.append((*path, keyword))
                 return (Array if keyword == "unevaluatedItems" else Object)(loose=True)
             case "required":
-                return Object(required=_names(value), ordered=frozenset(value))
+                return Object(required=read_names(value), ordered=frozenset(value))
             case "propertyNames":
                 return Object(keys=node(keyword))
             case "properties":
@@ -226,7 +220,7 @@ class Reader:
                 )
             case "patternProperties" | "additionalProperties":
                 sources = schema.get("patternProperties", ())
-                patterns = {source: _pattern(source) for source in sources}
+                patterns = {source: read_pattern(source) for source in sources}
                 if not all(pattern.exact for pattern in patterns.values()):
                     self._unmasked += (
                         [(*path, keyword, s) for s in sources] if value is sources else [(*path, keyword)]
@@ -240,89 +234,3 @@ class Reader:
                 declared = tuple((name, ()) for name in schema.get("properties", ()))
                 return Object(properties=declared, extras=(extras,))
         return None
-
-
-def _one_of(shapes: Shapes, branches: list[Shapes]) -> Shapes:
-    """Where telling the branches apart takes too many shapes, that is left to the check."""
-    narrowed = [meet(shapes, branch) for branch in branches]
-    parts: list[Shape] = []
-    try:
-        for index, branch in enumerate(narrowed):
-            spend(len(branches) // 8)
-            parts += subtract(
-                branch, tuple(s for other in branches[:index] + branches[index + 1 :] for s in other)
-            )
-        return either(parts)
-    except SizeError:
-        return as_loose(either(shape for branch in narrowed for shape in branch))
-
-
-def _pattern(source: str) -> Pattern:
-    try:
-        return compile_pattern(source, search=True)
-    except SizeError:
-        return Pattern(ANY_TEXT, exact=False)
-
-
-def _scalar(keyword: str, schema: dict[str, Any]) -> Shape | None:
-    """The shape that a keyword without subschemas asks for."""
-    value = schema[keyword]
-    match keyword:
-        case "minimum":
-            return Number(low=(value, int(schema.get("exclusiveMinimum") is True)))
-        case "maximum":
-            return Number(high=(value, -(schema.get("exclusiveMaximum") is True)))
-        case "exclusiveMinimum" if not isinstance(value, bool):
-            return Number(low=(value, 1))
-        case "exclusiveMaximum" if not isinstance(value, bool):
-            return Number(high=(value, -1))
-        case "multipleOf":
-            if not 0 < value < math.inf:
-                raise UnenforceableError("it must be positive")
-            return Number(multiple_of=frozenset([Fraction(repr(value))]))
-        case "pattern":
-            language, exact = _pattern(value)
-            return String(language=language, loose=not exact)
-        case "format" if value in FORMATS:
-            language = compile_regex(FORMATS[value])
-            return String(most=LONGEST.get(value, math.inf), language=language, formatted=True)
-        case "format" if value in NOT_REGULAR:
-            return String(loose=True)
-        case _ if keyword[3:] in _SIZES:
-            return _SIZES[keyword[3:]](**{"least" if keyword.startswith("min") else "most": _count(value)})
-    return None
-
-
-def _count(value: Any) -> int:
-    if type(value) not in _NUMBER or value < 0 or value % 1:
-        raise UnenforceableError("it must be a count")
-    return int(value)
-
-
-def _names(values: list[Any]) -> tuple[str, ...]:
-    if not all(isinstance(value, str) for value in values):
-        raise UnenforceableError("it must list strings")
-    return tuple(dict.fromkeys(values))
-
-
-def _exactly(values: list[Any], place: str) -> Shapes:
-    def node(value: Any) -> Node:
-        return (Term(place, lambda: _exactly([value], place)),)
-
-    shapes: list[Shape] = []
-    if texts := frozenset(value for value in values if isinstance(value, str)):
-        shapes.append(String(most=max(map(len, texts)), language=words(texts)))
-    for value in values:
-        match value:
-            case None | bool():
-                shapes.append(Constant("null" if value is None else str(value).lower()))
-            case int() | float():
-                shapes.append(Number((value, 0), (value, 0), integer=isinstance(value, int)))
-            case list():
-                shapes.append(Array(len(value), len(value), prefix=tuple(map(node, value))))
-            case dict():
-                properties = tuple((name, node(member)) for name, member in value.items())
-                shapes.append(
-                    Object(properties=properties, required=(*value,), extras=(Extras((), NOTHING),))
-                )
-    return either(shapes)

@@ -1,15 +1,14 @@
-"""Sets of JSON values: a union of shapes, each of one type. They intersect and subtract exactly."""
+"""Sets of JSON values: a union of shapes, each of one type. They intersect exactly."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from jaxir.errors import SchemaError
-from jaxir.schema.automata import ANY_TEXT, Dfa, difference, distances, intersection, lengths, union
+from jaxir.schema.automata import ANY_TEXT, Dfa, distances, intersection, lengths, union
 from jaxir.schema.limits import MAX_ALTERNATIVES, SizeError, blame, check_size, leave_to_check, once, spend
 from jaxir.schema.numbers import Number, spell_number
 
@@ -26,12 +25,7 @@ class Term:
         # Memos for the nodes that start with this term, which go when the schema does.
         self.meets: dict[Node, Shapes] = {}
         self.inhabited: dict[Node, bool] = {}
-
-    @cached_property
-    def negation(self) -> "Term":
-        negation = Term(self.place, lambda: subtract(EVERYTHING, self.shapes()))
-        negation.negation = self
-        return negation
+        self.negation: Term | None = None
 
     def shapes(self) -> "Shapes":
         if (self,) not in self.meets:
@@ -182,10 +176,10 @@ def meet(first: Shapes, second: Shapes) -> Shapes:
     if first is EVERYTHING or second is EVERYTHING:
         return second if first is EVERYTHING else first
     spend(len(first) * len(second) // 4)
-    return either(shape for a in first for b in second if (shape := _meet(a, b)))
+    return either(shape for a in first for b in second if (shape := overlap(a, b)))
 
 
-def _meet(a: Any, b: Any) -> Shape | None:
+def overlap(a: Any, b: Any) -> Shape | None:
     """The intersection, or None if a glance shows it to be empty."""
     if type(a) is not type(b) or isinstance(a, Constant):
         return a if a == b else None
@@ -212,69 +206,6 @@ def _meet(a: Any, b: Any) -> Shape | None:
     extras, keys = tuple(dict.fromkeys(a.extras + b.extras)), both(a.keys, b.keys)
     listed, ordered = a.lists_keys or b.lists_keys, a.ordered | b.ordered
     return Object(*sized, tuple(properties.items()), required, extras, keys, listed, ordered)
-
-
-def subtract(shapes: Shapes, removed: Shapes) -> Shapes:
-    """What is in `shapes` and not in `removed`. A part that no shape describes is kept, as loose."""
-
-    def without(a: Shape, b: Shape) -> Iterable[Shape]:
-        if not (common := _meet(a, b)) or not is_possible(common):
-            return [a]
-        return [part for way in _violations(a, b) if (part := _meet(a, way)) and is_possible(part)]
-
-    for b in removed:
-        shapes = either([part for a in shapes for part in without(a, b)])
-    return shapes
-
-
-def _violations(a: Any, b: Any) -> Iterator[Shape]:
-    """Each way in which a value of `a` can fail to be in `b`, which has the same type."""
-    if isinstance(b, Constant):
-        return
-    if isinstance(b, Number):
-        if b.low[0] > -math.inf:
-            yield Number(high=(b.low[0], b.low[1] - 1))
-        if b.high[0] < math.inf:
-            yield Number(low=(b.high[0], b.high[1] + 1))
-        for divisor in sorted(b.multiple_of | ({Fraction(1)} if b.integer else set())):
-            yield Number(not_multiple_of=frozenset([divisor]))
-        yield from (Number(multiple_of=frozenset([divisor])) for divisor in sorted(b.not_multiple_of))
-        return
-    kind = type(b)
-    if b.loose:
-        yield kind(loose=True)
-        return
-    if b.least:
-        yield kind(most=b.least - 1)
-    if b.most < math.inf:
-        yield kind(least=b.most + 1)
-    if isinstance(b, String):
-        yield String(language=difference(a.language, b.language), loose=b.formatted)
-    elif isinstance(b, Array):
-        known = max(len(a.prefix), len(b.prefix), a.most == 1)
-        for index in range(known):
-            for node in _breaches(b.item(index), a.item(index)):
-                yield Array(least=index + 1, prefix=((),) * index + (node,))
-        if b.rest == NOTHING:
-            yield Array(least=known + 1)
-        elif any(is_inhabited(both(a.rest, node)) for node in _breaches(b.rest, a.rest)):
-            yield Array(least=known + 1, loose=True)
-    else:
-        yield from (Object(properties=((name, NOTHING),)) for name in b.required)
-        closed = Extras((), NOTHING) in a.extras
-        if not closed and (set(b.extras) - {*a.extras, Extras((), ())} or _breaches(b.keys, a.keys)):
-            yield Object(least=1, loose=True)
-            return
-        for name in dict.fromkeys(a.names + b.names):
-            for node in _breaches(b.value(name), a.value(name)):
-                yield Object(properties=((name, node),), required=(name,))
-
-
-def _breaches(node: Node, known: Node) -> list[Node]:
-    """The ways in which a value of `known` can fail `node`."""
-    if known == NOTHING:
-        return []
-    return [()] if node == NOTHING else [(term.negation,) for term in node if term not in known]
 
 
 def is_inhabited(node: Node, path: dict[Node, bool] | None = None) -> bool:

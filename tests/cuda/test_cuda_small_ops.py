@@ -43,7 +43,7 @@ def test_convolution(past, channels, apart):
 
 
 def test_walks_through_grammars_meet_the_same_masks():
-    keys = {"properties": dict.fromkeys(["a", "ab", "b"], {"$ref": "#"}), "additionalProperties": False}
+    keys = {"properties": {key: {"$ref": "#"} for key in ("a", "ab", "b")}, "additionalProperties": False}
     schemas = [keys | {"type": "object"}, test_grammar.CHAIN, {"pattern": "^\\S+ [a-z]+$", "maxLength": 12}]
     grammars = [*map(Grammar.from_schema, schemas), Grammar(until("l>", then=json_value(True))), None]
     tables = test_grammar.SMALL.stack(grammars)

@@ -55,7 +55,7 @@ def test_the_masks_allow_it_and_the_check_names_it(schema, valid, invalid, messa
 
 
 def test_a_costly_pattern_leaves_steps_for_the_rest(monkeypatch):
-    monkeypatch.setattr("jaxir.schema.regex.MAX_PATTERN_STEPS", 20_000)
+    monkeypatch.setattr(sys.modules["jaxir.schema.regex"], "MAX_PATTERN_STEPS", 20_000)
     grammar = Grammar.from_schema({"pattern": "^(b?){9000}$"})
     assert grammar._allows(b'"a"')
     assert grammar.accepts('"bb"')

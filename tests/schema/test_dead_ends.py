@@ -70,6 +70,6 @@ def test_raw_text(notation):
 @given(schemas())
 def test_random_schemas(schema):
     try:
-        assert dead_ends(json_value(schema), 3, b'{}[]":,0123456789+-.abcnultrefs') == []
+        assert dead_ends(json_value(schema), 3, '{}[]":,0123456789+-.abcnultrefsé'.encode()) == []
     except SchemaError as error:
         assert "unsatisfiable" in str(error)  # noqa: PT017
