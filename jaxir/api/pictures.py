@@ -40,7 +40,7 @@ def read_pictures(prompts: Prompts, messages: Any) -> list[Picture]:
         with naming(name):
             pictures.append(prompts.seeing().picture(_source(part)))
         rows += sum(tile.count for tile in pictures[-1].tiles)
-        prompts.runner.check_fits(rows, f"up to {name}, the conversation's imagery alone", room=1)
+        prompts.engine.check_fits(rows, f"up to {name}, the conversation's imagery alone", room=1)
     return pictures
 
 
