@@ -83,7 +83,7 @@ clean:
 # pip takes torch's CPU build wherever one of its indexes offers it.
 .venv/.references: Makefile | .venv/.dev
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 "transformers>=5,<6" accelerate protobuf sentencepiece \
-		rwkv rwkv-x==0.2.7 onnxruntime scikit-image sentence-transformers
+		rwkv rwkv-x==0.2.7 onnxruntime peft scikit-image sentence-transformers
 	touch $@
 
 .venv-oldest/.installed: pyproject.toml $(KERNELS)

@@ -10,6 +10,8 @@ import gguf
 import numpy as np
 from jaxtyping import Float, Float32, UInt8
 
+ONLY_AN_ADAPTER = "is a LoRA adapter, not a model; load its base model, with this as --adapter or adapter="
+
 Metadata = Mapping[str, Any]
 """GGUF keys. Numbers are NumPy scalars or arrays, and so keep their stored type. Strings are decoded
 with `surrogateescape`, which loses nothing of a token that is not UTF-8."""
@@ -43,6 +45,8 @@ class Checkpoint:
     path: Path
     metadata: Metadata
     tensors: Mapping[str, Tensor]
+    has_adapter: bool = False
+    """Whether the folder also holds a PEFT adapter, which the tensors do not include."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

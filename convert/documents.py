@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxir import ir
 from jaxir.convert.architectures import build_document, spare_prefixes
-from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.checkpoint import ONLY_AN_ADAPTER, Checkpoint
 from jaxir.convert.scales import find_scales, named_tensors
 from jaxir.convert.tasks import BY_ARCHITECTURE, GENERATE
 from jaxir.errors import JaxirError, JaxirWarning
@@ -81,9 +81,7 @@ def _never_read(path: Path, names: Sequence[str]) -> str:
 def _refuse_other_kinds(checkpoint: Checkpoint, given: DocumentSource | None) -> None:
     kind, architecture = (str(checkpoint.metadata.get(f"general.{key}")) for key in ("type", "architecture"))
     if kind == "adapter":
-        raise JaxirError(
-            f"{checkpoint.path} is a LoRA adapter, not a model; merge it into its base model first"
-        )
+        raise JaxirError(f"{checkpoint.path} {ONLY_AN_ADAPTER}")
     if kind in ("mmproj", "projector") or architecture == "clip":
         raise JaxirError(
             f"{checkpoint.path} is a multimodal projector, not a model; give the language model's file"

@@ -16,6 +16,7 @@ from gguf import GGUFValueType, LlamaFileType
 from jaxtyping import UInt8
 
 from jaxir import ir
+from jaxir.convert.adapters.files import AdapterSource
 from jaxir.convert.architectures import build_document
 from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor
 from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource
@@ -58,20 +59,21 @@ def to_gguf(
     type: str | None = None,
     embed_ir: bool = False,
     ir: DocumentSource | None = None,
+    adapter: AdapterSource | None = None,
 ) -> Path:
     """Convert a GGUF file, a folder or a hub model, or save a `Model`, one tensor at a time.
 
     Without `type`, a `Model` keeps its storage types, and any other source becomes Q8_0.
     `embed_ir` stores the document in the file. A document given as `ir`, or one that the source came
-    with, is always stored.
+    with, is always stored. `adapter` is merged into the matrices before they are rounded.
     """
     if type is None and not isinstance(source, Model):
         type = "q8_0"
     if type is not None and str(type).lower() not in TYPES:
         raise JaxirError(f"the type {type!r} cannot be written; these can: {', '.join(TYPES)}")
-    checkpoint, plan = open_stored(source, ir)
+    checkpoint, plan = open_stored(source, ir, adapter)
     files = () if checkpoint.path == IN_MEMORY else model_files(checkpoint.path)
-    check_outputs([path := as_path("output", output)], chain(files, model_files(ir)))
+    check_outputs([path := as_path("output", output)], chain(files, model_files(ir, adapter)))
     packed_bytes(loadable(checkpoint.tensors), plan)
     scales = find_scales(checkpoint, plan.document)
     checkpoint = replace(checkpoint, tensors=apply_scales(checkpoint.tensors, scales))

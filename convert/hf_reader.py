@@ -18,7 +18,7 @@ from jaxtyping import UInt8
 from jaxir.convert.architectures import ARCHITECTURES, unsupported
 from jaxir.convert.architectures.config import Config, Source
 from jaxir.convert.architectures.weights import rearranged, stacked
-from jaxir.convert.checkpoint import Checkpoint, Tensor
+from jaxir.convert.checkpoint import ONLY_AN_ADAPTER, Checkpoint, Tensor
 from jaxir.convert.embedding_recipe import recipe_keys
 from jaxir.convert.gguf_reader import describe_non_model
 from jaxir.convert.hf_vocabulary import MAX_TOKENS, vocabulary_metadata
@@ -28,6 +28,7 @@ from jaxir.errors import JaxirError
 from jaxir.text.vocabulary import SUPPRESSED_KEY
 
 WEIGHTS, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 FAMILIES = {each.model_type: (name, each) for name, known in ARCHITECTURES.items() for each in known.sources}
 _BUFFERS = re.compile(  # saved, but not weights
     r".*\.(att(n|ention)\.(masked_)?bias|rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)"
@@ -53,11 +54,11 @@ def read_folder(folder: Path) -> Checkpoint:
     stored = source.prepare(config, stored)
     if raw := [name for name, tensor in stored.items() if tensor.storage == Storage.I8]:
         raise JaxirError(f"tensor {raw[0]!r} in {folder} has the type U8; F32, F16 and BF16 are supported")
-    names = gguf.get_tensor_name_map(_KNOWN_TO_GGUF.get(architecture, gguf.MODEL_ARCH.LLAMA), layers)
+    names = name_map(architecture, layers)
     tensors = {name: Tensor.of(values) for name, values in source.computed(config).items()}
     for name, tensor in _with_experts_stacked(stored).items():
         try:
-            tensors |= source.convert(config, _rename(names, name), tensor)
+            tensors |= source.convert(config, gguf_name(names, name), tensor)
         except ValueError:
             raise JaxirError(
                 f"tensor {name!r} has the shape {list(tensor.shape)}, which does not fit {config.path}"
@@ -73,7 +74,7 @@ def read_folder(folder: Path) -> Checkpoint:
         **generation_keys(folder),
         **recipe_keys(folder, architecture),
     }
-    return Checkpoint(folder, metadata, tensors)
+    return Checkpoint(folder, metadata, tensors, (folder / ADAPTER).exists())
 
 
 def check_settings(folder: Path) -> None:
@@ -84,15 +85,15 @@ def check_settings(folder: Path) -> None:
     vocabulary_metadata(folder, None)
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path, takes_adapter: bool = False) -> Config:
     if not (path := folder / "config.json").exists():
         if (folder / ADAPTER).exists():
-            raise JaxirError(f"{folder} is a LoRA adapter, not a model; merge it into its base model first")
+            raise JaxirError(f"{folder} {ONLY_AN_ADAPTER}")
         raise JaxirError(f"{folder} has no config.json; give a Hugging Face model folder or a GGUF file")
-    if (folder / ADAPTER).exists():
+    if (folder / ADAPTER).exists() and not takes_adapter:
         raise JaxirError(
-            f"{folder} holds a PEFT adapter ({ADAPTER}), which is not applied; merge it into the weights "
-            "first. To run the weights as they are, move that file away"
+            f"{folder} holds a PEFT adapter ({ADAPTER}), which is applied only to generate text; merge it "
+            "into the weights first. To run the weights as they are, move that file away"
         )
     config = Config(path, read_json(path))
     config.require("transformers_weights", WEIGHTS, INDEX)
@@ -101,7 +102,7 @@ def read_config(folder: Path) -> Config:
 
 def _language_model(folder: Path) -> tuple[str, Source, Config]:
     """Its architecture, how that is read, and its settings."""
-    config = read_config(folder)
+    config = read_config(folder, takes_adapter=True)
     architecture, source = _find_source(config.text("model_type"))
     if config.has("quantization_config") and (
         config.section("quantization_config").text("quant_method", "") != source.quantization
@@ -128,7 +129,11 @@ def _find_source(model_type: str) -> tuple[str, Source]:
     return FAMILIES[model_type]
 
 
-def _rename(names: gguf.TensorNameMap, name: str) -> str:
+def name_map(architecture: str, layers: int) -> gguf.TensorNameMap:
+    return gguf.get_tensor_name_map(_KNOWN_TO_GGUF.get(architecture, gguf.MODEL_ARCH.LLAMA), layers)
+
+
+def gguf_name(names: gguf.TensorNameMap, name: str) -> str:
     """GGUF's name for a tensor, or the same name if it has none."""
     plain = re.sub(r"(language|text)_model\.", "", name).replace(
         "e_score_correction_bias", "e_score_correction.bias"

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxir.convert import hub_cache
+from jaxir.convert.checkpoint import ONLY_AN_ADAPTER
 from jaxir.convert.gguf_writer import TYPES
-from jaxir.convert.hf_reader import ADAPTER, INDEX, WEIGHTS, read_config, shard_names
+from jaxir.convert.hf_reader import ADAPTER, ADAPTER_WEIGHTS, INDEX, WEIGHTS, read_config, shard_names
 from jaxir.convert.hub_files import choose_gguf, choose_voice, gguf_models
 from jaxir.convert.hub_names import HubName
 from jaxir.convert.projectors import choose_projector
@@ -59,6 +60,18 @@ def download_projector(name: HubName) -> Path:
     return folder
 
 
+def download_adapter(name: HubName) -> Path:
+    """The repository's PEFT folder, or with a tag, or if it has none, its GGUF file."""
+    files = _list_files(name)
+    if ADAPTER in files and not name.tag:
+        return _fetch(name, [each for each in (ADAPTER, ADAPTER_WEIGHTS) if each in files])
+    if parts := choose_gguf(files, name.tag):
+        return _fetch(name, parts) / parts[0]
+    if offered := sorted(gguf_models(files)):
+        raise JaxirError(f"{name.repository}: after a colon, name one of its files: {', '.join(offered)}")
+    raise JaxirError(f"{name.repository} is not an adapter: it has neither {ADAPTER} nor a GGUF file")
+
+
 def _from_safetensors(
     name: HubName, revision: str | None, files: Sequence[str], weights: bool, check: Callable[[Path], object]
 ) -> Path:
@@ -86,7 +99,7 @@ def _nothing_to_load(name: HubName, files: Sequence[str], has_safetensors: bool)
     if offered:
         cause = f"has no {name.tag or 'default'} file; after a colon, name one of: {', '.join(offered)}"
     elif ADAPTER in files:
-        cause = "is a LoRA adapter, not a model; merge it into its base model first"
+        cause = ONLY_AN_ADAPTER
     elif any(file.endswith(".safetensors") for file in files):
         cause = f"has no {WEIGHTS}, and no {INDEX} to say which of its safetensors make the model"
     else:
@@ -111,6 +124,7 @@ def _fetch_weights(
     name: HubName, files: Sequence[str], folder: Path, check: Callable[[Path], object]
 ) -> None:
     shards = [WEIGHTS] if WEIGHTS in files else shard_names(folder)
+    shards += [ADAPTER_WEIGHTS] * (ADAPTER_WEIGHTS in files)
     if missing := [shard for shard in shards if not (folder / shard).exists()]:
         try:
             check(folder)

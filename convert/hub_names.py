@@ -1,9 +1,12 @@
 """The ways to name a model on the Hugging Face hub: org/name@revision:tag, or the address of its page."""
 
+import os
 import re
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import unquote
+
+from jaxir.errors import JaxirError
 
 _WORD = r"\w[\w.-]*"
 _REVISION = rf"refs/(?:pr|convert)/{_WORD}|\w[\w.%-]*"
@@ -53,3 +56,17 @@ def parse_hub_name(text: str) -> HubName | None:
         None if revision == "main" else revision,
         "/".join(folder.parts),
     )
+
+
+def hub_name(source: str | os.PathLike[str], what: str = "model") -> HubName | None:
+    """None for a path that exists."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise JaxirError(f"the {what} must be a path or a hub name, not {source!r}")
+    path = Path(source).expanduser()
+    if os.path.exists(path):  # noqa: PTH110  # which, unlike Path's, does not raise for a name too long
+        return None
+    if isinstance(source, str) and (name := parse_hub_name(source)):
+        return name
+    if "://" in os.fspath(source):
+        raise JaxirError(f"{source} is not the address of a model, or of its file, on the Hugging Face hub")
+    raise JaxirError(f"there is no file or folder {path}")

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxir import host
 from jaxir.convert import orbax_reader as layout
+from jaxir.convert.adapters.files import AdapterSource
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource
 from jaxir.convert.gguf_writer import to_gguf, write_gguf
@@ -34,8 +35,12 @@ def to_orbax(
     *,
     type: str | None = None,
     ir: DocumentSource | None = None,
+    adapter: AdapterSource | None = None,
 ) -> Path:
-    """Write a new folder, whole or not at all. Matrices keep their storage unless a `type` is given."""
+    """Write a new folder, whole or not at all. Matrices keep their storage unless a `type` is given.
+
+    `adapter` is merged into them, which without a `type` makes those that it changes F32.
+    """
     from_extra("orbax.checkpoint", "orbax")
     host.check_not_forked()
     path = as_path("output", output)
@@ -45,8 +50,9 @@ def to_orbax(
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(".part", f".{path.name}.", path.parent) as scratch:
             if type is not None:
-                source = to_gguf(source, Path(scratch, "converted.gguf"), type=type, ir=ir)
-            _write(Path(scratch, "checkpoint").resolve(), *open_model(source, ir))
+                source = to_gguf(source, Path(scratch, "converted.gguf"), type=type, ir=ir, adapter=adapter)
+                adapter = None
+            _write(Path(scratch, "checkpoint").resolve(), *open_model(source, ir, adapter))
             Path(scratch, "checkpoint").replace(path)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as the latter
         raise JaxirError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None

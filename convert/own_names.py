@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxir import ir
 from jaxir.convert.checkpoint import Checkpoint
-from jaxir.convert.hf_reader import FAMILIES, INDEX, WEIGHTS, generation_keys, stored_tensors
+from jaxir.convert.hf_reader import ADAPTER, FAMILIES, INDEX, WEIGHTS, generation_keys, stored_tensors
 from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.convert.json_files import read_json
 from jaxir.convert.scales import named_tensors
@@ -41,4 +41,5 @@ def read_as_stored(folder: Path, document: ir.Document | None = None) -> Checkpo
         **vocabulary_metadata(folder, document.vocab),
         **generation_keys(folder),
     }
-    return Checkpoint(folder, metadata, stored_tensors(folder, needed=named_tensors(document)))
+    tensors = stored_tensors(folder, needed=named_tensors(document))
+    return Checkpoint(folder, metadata, tensors, (folder / ADAPTER).exists())

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxir.convert.sources import ModelSource, hub_name
+from jaxir.convert.hub_names import hub_name
+from jaxir.convert.sources import ModelSource
 
 
 def locate_projector(source: ModelSource) -> Path:

@@ -2,47 +2,58 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
 
+from jaxir.convert.adapters.files import AdapterSource, adapter_of, merge
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.documents import DocumentSource, plan_for, read_document
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.hf_reader import check_settings, read_config, read_folder
-from jaxir.convert.hub_names import HubName, parse_hub_name
+from jaxir.convert.hub_names import hub_name
 from jaxir.convert.loaded import as_checkpoint
 from jaxir.convert.orbax_reader import OrbaxCheckpoint, is_orbax, read_orbax
 from jaxir.convert.own_names import goes_by_own_names, read_as_stored
 from jaxir.convert.scales import find_scales
 from jaxir.convert.tasks import GENERATE, is_voice, task_of
 from jaxir.convert.widening import widen_rare_types
-from jaxir.errors import JaxirError
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
+from jaxir.trace.planner import make_plan
 
 ModelSource = str | os.PathLike[str]
 
 
 def open_model(
-    source: ModelSource | Checkpoint | Model, ir: DocumentSource | None = None
+    source: ModelSource | Checkpoint | Model,
+    ir: DocumentSource | None = None,
+    adapter: AdapterSource | None = None,
 ) -> tuple[Checkpoint, Plan]:
     """The tensors in types that can be packed, and their plan."""
-    checkpoint, plan = open_stored(source, ir)
+    checkpoint, plan = open_stored(source, ir, adapter)
     return widen_rare_types(checkpoint, find_scales(checkpoint, plan.document)), plan
 
 
 def open_stored(
-    source: ModelSource | Checkpoint | Model, ir: DocumentSource | None
+    source: ModelSource | Checkpoint | Model, ir: DocumentSource | None, adapter: AdapterSource | None = None
 ) -> tuple[Checkpoint, Plan]:
-    """The tensors as they are stored, and their plan."""
+    """The tensors as they are stored, and their plan. The source's own adapter is merged, then `adapter`."""
+    own: AdapterSource | None
     if isinstance(source, Model):
-        checkpoint = as_checkpoint(source)
-        return checkpoint, source.plan if ir is None else plan_for(checkpoint, ir)
-    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, ir)
-    if ir is None and isinstance(checkpoint, OrbaxCheckpoint):
-        ir = checkpoint.document
-    return checkpoint, plan_for(checkpoint, ir)
+        checkpoint, own = as_checkpoint(source), adapter_of(source)
+        plan = source.plan if ir is None else plan_for(checkpoint, ir)
+    else:
+        checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, ir)
+        if ir is None and isinstance(checkpoint, OrbaxCheckpoint):
+            ir = checkpoint.document
+        own, plan = checkpoint.path if checkpoint.has_adapter else None, plan_for(checkpoint, ir)
+    for each in (own, adapter):
+        if each is not None:
+            checkpoint = replace(merge(each, checkpoint, plan), has_adapter=False)
+            plan = make_plan(plan.document, checkpoint.shapes)
+    return checkpoint, plan
 
 
 def open_checkpoint(source: ModelSource, ir: DocumentSource | None = None) -> Checkpoint:
@@ -75,7 +86,10 @@ def locate(
 
     def check_early(folder: Path) -> None:
         check(folder)
-        (read_config if any_family or task_of(folder) else check_settings)(folder)
+        if task_of(folder):
+            read_config(folder)
+        elif not any_family:
+            check_settings(folder)
 
     if name := hub_name(source):
         from jaxir.convert.hub import download  # it converts, and so needs this module
@@ -85,20 +99,6 @@ def locate(
         path = Path(source).expanduser()
     check(path)
     return path
-
-
-def hub_name(source: ModelSource) -> HubName | None:
-    """None for a path that exists."""
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise JaxirError(f"the model must be a path or a hub name, not {source!r}")
-    path = Path(source).expanduser()
-    if os.path.exists(path):  # noqa: PTH110  # which, unlike Path's, does not raise for a name too long
-        return None
-    if isinstance(source, str) and (name := parse_hub_name(source)):
-        return name
-    if "://" in os.fspath(source):
-        raise JaxirError(f"{source} is not the address of a model, or of its file, on the Hugging Face hub")
-    raise JaxirError(f"there is no file or folder {path}")
 
 
 def named_type(source: ModelSource) -> gguf.GGMLQuantizationType | None:

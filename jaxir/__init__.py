@@ -9,6 +9,7 @@ from jaxir.api.llm import LLM
 from jaxir.api.load import load, load_tokenizer
 from jaxir.api.media import load_detector, load_embedder, load_speaker, load_transcriber
 from jaxir.api.session import Session
+from jaxir.convert.adapters.files import load_adapter, save_adapter
 from jaxir.convert.loaded import read_weights, replace_weights
 from jaxir.engine.decode import bind_grammars, decode
 from jaxir.engine.memory import Admission, DeniedError
@@ -63,6 +64,7 @@ __all__ = [
     "init_adapter",
     "init_state",
     "load",
+    "load_adapter",
     "load_describer",
     "load_detector",
     "load_embedder",
@@ -71,4 +73,5 @@ __all__ = [
     "load_transcriber",
     "read_weights",
     "replace_weights",
+    "save_adapter",
 ]

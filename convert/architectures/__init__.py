@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxir.convert.architectures import (
     deepseek2,
     deepseek_source,
@@ -37,17 +39,21 @@ class Architecture(NamedTuple):
     sources: tuple[Source, ...] = ()
     spare: Callable[[Keys], Iterable[str]] = lambda _: ()
     """How the names start of tensors that files may hold, though the model has no use for them."""
+    order: Callable[[Keys, str, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
+    """For adapters: what the converter makes of the rows' and the columns' numbers in a kind of matrix."""
 
 
 ARCHITECTURES = {
-    "llama": Architecture(llama.build, (llama.SOURCE, *llama.VISION_SOURCES, *mistral.SOURCES)),
-    "mistral": Architecture(mistral.build),
+    "llama": Architecture(
+        llama.build, (llama.SOURCE, *llama.VISION_SOURCES, *mistral.SOURCES), order=llama.order
+    ),
+    "mistral": Architecture(mistral.build, order=llama.order),
     "qwen2": Architecture(qwen.build, (qwen.QWEN2,)),
     "qwen3": Architecture(qwen.build, (qwen.QWEN3,)),
     "qwen2moe": Architecture(qwen_moe.build_qwen2, (qwen_moe.QWEN2,)),
     "qwen3moe": Architecture(qwen_moe.build_qwen3, (qwen_moe.QWEN3,)),
-    "qwen35": Architecture(qwen35.build, qwen35_source.SOURCES),
-    "qwen35moe": Architecture(qwen35.build_moe, qwen35_source.MOE_SOURCES),
+    "qwen35": Architecture(qwen35.build, qwen35_source.SOURCES, order=qwen35_source.order),
+    "qwen35moe": Architecture(qwen35.build_moe, qwen35_source.MOE_SOURCES, order=qwen35_source.order),
     "rwkv7": Architecture(rwkv7.build, (rwkv7_source.SOURCE,), rwkv7.spare),
     "rwkvx": Architecture(rwkv_x.build, (rwkv_x.SOURCE,), rwkv7.spare),
     "phi3": Architecture(phi3.build, (phi3.SOURCE,)),
@@ -56,7 +62,7 @@ ARCHITECTURES = {
     "gemma4": Architecture(gemma4.build, gemma4_source.SOURCES, gemma4.spare),
     "gpt-oss": Architecture(gpt_oss.build, (gpt_oss.SOURCE,)),
     "gpt2": Architecture(gpt2.build, (gpt2.SOURCE,)),
-    "gptneox": Architecture(gptneox.build, (gptneox.SOURCE,)),
+    "gptneox": Architecture(gptneox.build, (gptneox.SOURCE,), order=gptneox.order),
     "mamba": Architecture(mamba.build, (mamba.SOURCE,)),
     "deepseek2": Architecture(deepseek2.build, deepseek_source.SOURCES, deepseek2.spare),
 }

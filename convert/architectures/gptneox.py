@@ -40,17 +40,20 @@ def _keys(config: Config) -> dict[str, Any]:
 
 
 def _convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """transformers keeps each head's q, k and v together; GGUF has all of q, then k, then v."""
     if name == "token_embd.weight" and config.flag("tie_word_embeddings", False):
         return {name: tensor, "output.weight": tensor}  # this graph never ties them itself
     if ".attn_qkv." not in name:
         return {name: tensor}
-    heads = int(config.count("num_attention_heads"))
+    return {name: rearranged(tensor, lambda w: _regrouped(w, int(config.count("num_attention_heads"))))}
 
-    def regroup(w: np.ndarray) -> np.ndarray:
-        return w.reshape(heads, 3, -1, *w.shape[1:]).swapaxes(0, 1).reshape(w.shape)
 
-    return {name: rearranged(tensor, regroup)}
+def order(keys: Keys, kind: str, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return _regrouped(rows, keys.heads) if kind == "attn_qkv" else rows, columns
+
+
+def _regrouped(w: np.ndarray, heads: int) -> np.ndarray:
+    """transformers keeps each head's q, k and v together; GGUF has all of q, then k, then v."""
+    return w.reshape(heads, 3, -1, *w.shape[1:]).swapaxes(0, 1).reshape(w.shape)
 
 
 SOURCE = Source("gpt_neox", _keys, _convert)

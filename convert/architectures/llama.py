@@ -29,15 +29,18 @@ def metadata(config: Config) -> dict[str, Any]:
 
 
 def _convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """transformers pairs dimension j of a head with j + half; GGUF's llama pairs neighbours."""
     if ".attn_q." not in name and ".attn_k." not in name:
         return {name: tensor}
-    half = int(head_dim(config)) // 2
+    return {name: rearranged(tensor, lambda w: _interleaved(w, int(head_dim(config))))}
 
-    def interleave(w: np.ndarray) -> np.ndarray:
-        return w.reshape(-1, 2, half, *w.shape[1:]).swapaxes(1, 2).reshape(w.shape)
 
-    return {name: rearranged(tensor, interleave)}
+def order(keys: Keys, kind: str, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return _interleaved(rows, keys.head_dim) if kind in ("attn_q", "attn_k") else rows, columns
+
+
+def _interleaved(w: np.ndarray, size: int) -> np.ndarray:
+    """transformers pairs dimension j of a head with j + half; GGUF's llama pairs neighbours."""
+    return w.reshape(-1, 2, size // 2, *w.shape[1:]).swapaxes(1, 2).reshape(w.shape)
 
 
 def _within_vision_model(config: Config) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxir.convert.architectures.config import Config, Source, decoder_keys, expert_keys
+from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.qwen35 import RECURRENT
 from jaxir.convert.architectures.rope_config import rope_keys
 from jaxir.convert.architectures.weights import mapped, rearranged
@@ -14,6 +15,7 @@ from jaxir.convert.checkpoint import Tensor
 
 _UNUSED = re.compile(r"(model\.)?(visual|mtp)\..*")  # the vision tower, and the layers that draft tokens
 _STEP_BIAS = re.compile(r".*layers\.([0-9]+)\.linear_attn\.dt_bias")
+_BY_HEAD = ("attn_qkv", "ssm_conv1d", "attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt", "ssm_out")
 _DEFAULTS = {
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
@@ -74,17 +76,28 @@ def _convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
 
 
 def _with_heads_reordered(config: Config, kind: str, tensor: Tensor) -> Tensor:
-    """transformers keeps the value heads of one key head together; GGUF takes the key heads in turn."""
-    key_heads, heads = (int(config.count(f"linear_num_{side}_heads")) for side in ("key", "value"))
-    start = (
-        2 * key_heads * int(config.count("linear_key_head_dim")) if kind in ("attn_qkv", "ssm_conv1d") else 0
-    )
-    if not start and kind not in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt", "ssm_out"):
+    if kind not in _BY_HEAD:
         return tensor
+    sizes = (
+        int(config.count(f"linear_{each}")) for each in ("num_key_heads", "num_value_heads", "key_head_dim")
+    )
     axis = len(tensor.shape) - 1 if kind == "ssm_out" else 0
-    order = np.arange(math.prod(tensor.shape[axis : axis + 1]))
-    order[start:] = order[start:].reshape(key_heads, heads // key_heads, -1).swapaxes(0, 1).ravel()
-    return rearranged(tensor, lambda w: w.take(order, axis))
+    places = _in_turn(np.arange(math.prod(tensor.shape[axis : axis + 1])), kind, *sizes)
+    return rearranged(tensor, lambda w: w.take(places, axis))
+
+
+def order(keys: Keys, kind: str, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    sizes = (keys.size(f"ssm.{each}") for each in ("group_count", "time_step_rank", "state_size"))
+    if kind == "ssm_out":
+        return rows, _in_turn(columns, kind, *sizes)
+    return _in_turn(rows, kind, *sizes) if kind in _BY_HEAD else rows, columns
+
+
+def _in_turn(places: np.ndarray, kind: str, key_heads: int, heads: int, key_size: int) -> np.ndarray:
+    """transformers keeps the value heads of one key head together; GGUF takes the key heads in turn."""
+    start = 2 * key_heads * key_size if kind in ("attn_qkv", "ssm_conv1d") else 0
+    values = places[start:].reshape(key_heads, heads // key_heads, -1).swapaxes(0, 1)
+    return np.concatenate([places[:start], values.ravel()])
 
 
 SOURCES = tuple(Source(name, _keys, _convert, defaults=_DEFAULTS) for name in ("qwen3_5_text", "qwen3_5"))

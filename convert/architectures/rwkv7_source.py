@@ -11,6 +11,7 @@ from jaxir.convert.architectures.weights import rearranged, stacked
 from jaxir.convert.checkpoint import Tensor
 from jaxir.errors import JaxirError
 
+_PREFIX = re.compile(r"^(model|rwkv7?)\.")
 _BLOCK = r"(?:blocks|layers)\.([0-9]+)\."
 _TIME, _CHANNEL = _BLOCK + r"(?:att|attn|attention)\.", _BLOCK + r"(?:ffn|feed_forward)\."
 _NAMES = {
@@ -79,10 +80,14 @@ def prepare(config: Config, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
-def _converted(name: str, tensor: Tensor) -> tuple[str, Tensor]:
-    plain = re.sub(r"^(model|rwkv7?)\.", "", name)
+def gguf_name(name: str) -> str:
+    plain = _PREFIX.sub("", name)
     matches = (match.expand(new) for old, new in _NAMES.items() if (match := re.fullmatch(old, plain)))
-    name = next(matches, name)
+    return next(matches, name)
+
+
+def _converted(stored: str, tensor: Tensor) -> tuple[str, Tensor]:
+    name, plain = gguf_name(stored), _PREFIX.sub("", stored)
     if _TRANSPOSED.fullmatch(plain):
         return name, rearranged(tensor, np.transpose)
     return name, rearranged(tensor, np.ravel) if _VECTOR.fullmatch(name) else tensor

@@ -17,9 +17,10 @@ from jaxir.convert.documents import DOCUMENT_KEY
 from jaxir.convert.embedding_recipe import Pooling, Recipe, folder_recipe, gguf_recipe
 from jaxir.convert.hf_reader import read_config, stored_tensors
 from jaxir.convert.hub import download
+from jaxir.convert.hub_names import hub_name
 from jaxir.convert.orbax_reader import is_orbax
 from jaxir.convert.packing import pack_model
-from jaxir.convert.sources import ModelSource, hub_name, locate, named_type, open_checkpoint, open_model
+from jaxir.convert.sources import ModelSource, locate, named_type, open_checkpoint, open_model
 from jaxir.convert.tasks import BY_ARCHITECTURE, EMBED, task_of
 from jaxir.engine.memory import admit
 from jaxir.errors import JaxirError

@@ -41,12 +41,13 @@ def convert(
     ] = None,
     embed_ir: Annotated[bool, Option("--embed-ir", help="Store the document in the file.")] = False,
     ir: Annotated[Path | None, Option(help="A document to store in place of the model's own.")] = None,
+    adapter: Annotated[str | None, Option(help="A LoRA adapter to merge into the weights.")] = None,
 ) -> None:
     """Write a standard GGUF file, or an Orbax checkpoint."""
     if to == "orbax":
-        files = list(to_orbax(source, output, type=type, ir=ir).rglob("*"))
+        files = list(to_orbax(source, output, type=type, ir=ir, adapter=adapter).rglob("*"))
     else:
-        files = [to_gguf(source, output, type=type or "q8_0", embed_ir=embed_ir, ir=ir)]
+        files = [to_gguf(source, output, type=type or "q8_0", embed_ir=embed_ir, ir=ir, adapter=adapter)]
     print(f"{output} ({describe_bytes(sum(each.stat().st_size for each in files if each.is_file()))})")
 
 

@@ -17,11 +17,16 @@ from jaxir.convert.tasks import GENERATE
 Loader = functools.partial[LLM]
 Model = Annotated[str, Option("--model", "-m", help="A model's file or folder, org/name or org/name:TYPE.")]
 Precision = Annotated[Literal["fast", "exact"], Option(help="exact is f32 throughout.")]
+Document = Annotated[Path | None, Option(help="A document to run in place of the file's own.")]
+Mesh = Annotated[str | None, Option(help="Devices to share the work, such as data=2,tensor=2.")]
+Backend = Annotated[
+    BackendName | None, Option(help="jaxir's kernels, or plain XLA. [default: the device's best]")
+]
 
 
 def loader(
     model: Model = GENERATE.default,
-    ir: Annotated[Path | None, Option(help="A document to run in place of the file's own.")] = None,
+    ir: Document = None,
     ctx: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
     precision: Precision = "fast",
     kv_format: Annotated[
@@ -30,15 +35,13 @@ def loader(
     cache_bytes: Annotated[int | None, Option(help="The cache's size. [default: 512 MiB]")] = None,
     draft: Annotated[str | None, Option(help="A smaller model with the same tokenizer, or ngram.")] = None,
     draft_policy: Annotated[str, Option(help="auto, adaptive, or such as fixed:width=2,depth=3.")] = "auto",
-    mesh: Annotated[str | None, Option(help="Devices to share the work, such as data=2,tensor=2.")] = None,
+    mesh: Mesh = None,
     weights: Annotated[
         Literal["packed", "bf16"] | None,
         Option(help="bf16 widens quantised matrices as they are loaded. [default: the back end's best]"),
     ] = None,
     mmproj: Annotated[str | None, Option(help="The image encoder, where the model has not its own.")] = None,
-    backend: Annotated[
-        BackendName | None, Option(help="jaxir's kernels, or plain XLA. [default: the device's best]")
-    ] = None,
+    backend: Backend = None,
 ) -> Loader:
     """Loading is put off, so that a command can check its other input first."""
     return functools.partial(

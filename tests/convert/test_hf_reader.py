@@ -180,11 +180,12 @@ def test_an_unknown_tensor_is_refused(folder, name):
         jaxir.load(edit_weights(folder, {name: np.ones(4, "f4")}))
 
 
-def test_weights_with_an_adapter_beside_them_are_refused(folder):
+def test_an_adapter_beside_the_weights_is_never_passed_over(folder):
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    for load in (jaxir.load, jaxir.load_embedder):
-        with pytest.raises(JaxirError, match="holds a PEFT adapter"):
-            load(folder)
+    with pytest.raises(JaxirError, match="has no adapter_model"):
+        jaxir.load(folder)
+    with pytest.raises(JaxirError, match="holds a PEFT adapter"):
+        jaxir.load_embedder(folder)
 
 
 def test_suppressed_tokens_come_from_the_generation_config(folder):

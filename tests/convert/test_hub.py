@@ -17,6 +17,7 @@ from jaxir.evaluate.batch.job import run_job
 from jaxir.evaluate.identity import model_digest
 from tests.convert.test_hf_reader import INDEX, WEIGHTS, edit_config
 from tests.support import models
+from tests.support.adapters import random_adapter
 from tests.support.embedders import save_encoder
 from tests.support.hub import commit_of, serving
 from tests.support.transformers_models import tiny_model
@@ -259,15 +260,19 @@ def test_settings_are_refused_before_any_weights_are_fetched(hub, folder, load, 
     assert hub.weights_fetched() == []
 
 
-def test_an_adapter_is_refused_unless_only_its_settings_are_left(hub, folder):
-    (folder / "adapter_config.json").write_text("{}")
+def test_an_adapter_is_applied_unless_only_its_settings_are_left(hub, folder, tmp_path_factory):
+    def weights(source, **options):
+        return jaxir.read_weights(jaxir.load(to_gguf(source, scratch / "model.gguf", **options), ctx=2).model)
+
+    model, scratch = jaxir.load(folder, ctx=2).model, tmp_path_factory.mktemp("adapter")
+    jaxir.save_adapter(random_adapter(model), model, scratch)
+    plain, adapted = weights(folder), weights(folder, adapter=scratch)
+    shutil.copy(scratch / "adapter_config.json", folder)
     hub.publish(folder, "merged")
-    (folder / "adapter_model.safetensors").write_text("")
+    shutil.copy(scratch / "adapter_model.safetensors", folder)
     hub.publish(folder)
-    with pytest.raises(JaxirError, match="org/name holds a PEFT adapter"):
-        jaxir.load("org/name")
-    assert hub.weights_fetched() == []
-    assert open_checkpoint("org/name@merged").shapes
+    for name, expected in [("org/name", adapted), ("org/name:Q8_0", adapted), ("org/name@merged", plain)]:
+        np.testing.assert_equal(dict(weights(name)), dict(expected))
 
 
 def test_an_embedder_by_its_address(hub, tmp_path):

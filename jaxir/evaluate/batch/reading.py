@@ -30,6 +30,8 @@ class Rows:
     name: str
     data: frozenset[str] = frozenset()
     """The fields that are only to be copied."""
+    subjects: tuple[str, ...] = SUBJECTS
+    """The columns of which a table's header has at least one."""
 
     def __iter__(self) -> Iterator[Row]:
         with open_text(self.path, self.name, "surrogateescape") as file:  # a bad byte spoils one row
@@ -57,7 +59,7 @@ class Rows:
                 return json_rows.read_values(file, self.name), {}
             if _OBJECT.match(line):
                 return json_rows.read_lines(file), {}
-            if header := tables.read_header(line, self.name, self.data):
+            if header := tables.read_header(line, self.name, self.data, self.subjects):
                 return tables.read_table(file, header, index), dict(
                     zip(header.names, header.headings, strict=True)
                 )
@@ -67,18 +69,18 @@ class Rows:
             return json_rows.read_lines(file), {}
         raise JaxirError(
             f"{self.name} is not JSON Lines, a JSON array of objects, or CSV whose header has one of "
-            f"the columns {', '.join(SUBJECTS)}"
+            f"the columns {', '.join(self.subjects)}"
         )
 
 
 @contextmanager
-def open_rows(path: Path, data: Iterable[str] = ()) -> Iterator[Rows]:
+def open_rows(path: Path, data: Iterable[str] = (), subjects: tuple[str, ...] = SUBJECTS) -> Iterator[Rows]:
     """A pipe, or `-` for standard input, can be read only once, and so is copied to a file first."""
     if str(path) != "-" and not path.is_fifo():
-        yield Rows(path, str(path), frozenset(data))
+        yield Rows(path, str(path), frozenset(data), subjects)
         return
     with tempfile.NamedTemporaryFile() as copy:
         with path.open("rb") if path.is_fifo() else nullcontext(sys.stdin.buffer) as source:
             shutil.copyfileobj(source, copy)
         copy.flush()
-        yield Rows(Path(copy.name), "the input", frozenset(data))
+        yield Rows(Path(copy.name), "the input", frozenset(data), subjects)

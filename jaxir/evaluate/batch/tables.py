@@ -32,7 +32,7 @@ class Header(NamedTuple):
     """The headings of the columns that stay text, whatever they are called."""
 
 
-def read_header(line: str, file_name: str, data: Collection[str]) -> Header | None:
+def read_header(line: str, file_name: str, data: Collection[str], subjects: Collection[str]) -> Header | None:
     """The line as a header, if it names a column that a row needs. Titles above a header do not."""
     headers = []
     for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
@@ -41,7 +41,7 @@ def read_header(line: str, file_name: str, data: Collection[str]) -> Header | No
                 map(_heading, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
             )
             names = [each if each in data else _name(each) for each in headings]
-            if not set(map(_name, headings)).isdisjoint(SUBJECTS):
+            if not {_name(each).lower() for each in headings}.isdisjoint(subjects):
                 spaced = line.count(f"{delimiter} ") == len(names) - 1 > 0
                 headers.append(Header(names, headings, delimiter, spaced, data))
     if not (header := max(headers, key=lambda each: len(each.names), default=None)):

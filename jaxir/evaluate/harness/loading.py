@@ -7,7 +7,8 @@ from typing import Any
 from jaxir.api.llm import LLM
 from jaxir.api.load import load
 from jaxir.checks import shown
-from jaxir.convert.sources import ModelSource, hub_name
+from jaxir.convert.hub_names import hub_name
+from jaxir.convert.sources import ModelSource
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.evaluate.identity import arithmetic
 from jaxir.ir.errors import suggest

@@ -1,0 +1,1 @@
+"""LoRA adapters in PEFT's folders and llama.cpp's GGUF files."""

@@ -1,0 +1,1 @@
+"""`jaxir finetune`: rows in, a LoRA adapter out."""
