@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ from jaxir.convert.architectures import build_document
 from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor
 from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource
 from jaxir.convert.gguf_reader import NUMBER_TYPES
-from jaxir.convert.loaded import IN_MEMORY
 from jaxir.convert.model_files import model_files
 from jaxir.convert.packing import packed_bytes
 from jaxir.convert.portability import llama_cpp_differences
@@ -71,9 +69,9 @@ def to_gguf(
         type = "q8_0"
     if type is not None and str(type).lower() not in TYPES:
         raise JaxirError(f"the type {type!r} cannot be written; these can: {', '.join(TYPES)}")
+    inputs = model_files(source.path if isinstance(source, Checkpoint) else source, ir, adapter)
+    check_outputs([path := as_path("output", output)], inputs)
     checkpoint, plan = open_stored(source, ir, adapter)
-    files = () if checkpoint.path == IN_MEMORY else model_files(checkpoint.path)
-    check_outputs([path := as_path("output", output)], chain(files, model_files(ir, adapter)))
     packed_bytes(loadable(checkpoint.tensors), plan)
     scales = find_scales(checkpoint, plan.document)
     checkpoint = replace(checkpoint, tensors=apply_scales(checkpoint.tensors, scales))

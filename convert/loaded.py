@@ -20,8 +20,6 @@ from jaxir.ir.errors import show, suggest
 from jaxir.ops.packed import Planar, Stack, deinterleave
 from jaxir.trace.model import Model
 
-IN_MEMORY = Path("<model>")
-"""Stands for the path of a checkpoint that no file holds."""
 _ROUNDED_TO = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4")  # all that gguf-py can
 
 
@@ -96,7 +94,7 @@ def as_checkpoint(model: Model) -> Checkpoint:
                 tensors[name] = _matrix(model.matrices[key], member, spec.shape)
             elif name not in tensors:
                 tensors[name] = _array(model.arrays[key], member, spec.shape)
-    return Checkpoint(IN_MEMORY, model.lexicon._metadata, tensors)
+    return Checkpoint(Path("the model"), model.lexicon._metadata, tensors)
 
 
 def _array(stack: jax.Array, member: int, shape: tuple[int, ...]) -> Tensor:
