@@ -1,10 +1,12 @@
 """Turns a conversation, with its tools, schema and reasoning budget, into requests."""
 
+import hashlib
 import json
 import math
+import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from jaxir.api.pictures import place_pictures, read_pictures
@@ -13,18 +15,21 @@ from jaxir.checks import as_flag, check_integer, shown
 from jaxir.engine.options import Keywords, Options
 from jaxir.engine.output import Output, Reply
 from jaxir.engine.request import GenerateRequest
-from jaxir.errors import JaxirError, SchemaError
+from jaxir.errors import JaxirError
 from jaxir.host import check_not_forked
-from jaxir.schema import Grammar
+from jaxir.media.vision.pictures import Picture
 from jaxir.text import TextStream
-from jaxir.text.reasoning import THINK_TAGS, Reasoning
-from jaxir.text.reply_reader import Phase
-from jaxir.text.tool_calls import CALL_MARK, Calls, UnpromptedCalls, read_tools
-from jaxir.text.tool_formats import Json, ToolFormat
+from jaxir.text.chat import SWITCHES
+from jaxir.text.messages import plain_messages
+from jaxir.text.reasoning import Phase
+from jaxir.text.reply_grammar import ReplyForm
+from jaxir.text.reply_reader import CALL_MARK, ReplyReader
+from jaxir.text.tool_formats import Json
+from jaxir.text.tools import choose_tools, read_tools
 
 Messages = Sequence[Mapping[str, Any]]
 
-_SWITCHES = ("add_generation_prompt", "enable_thinking", "thinking")
+_PROMPT_END = 128  # tokens, which hold the markers that a template writes last
 
 
 class ChatKeywords(Keywords, total=False):
@@ -34,7 +39,24 @@ class ChatKeywords(Keywords, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool
     reasoning_budget: int | None
+    reasoning_effort: str | None
+    continue_final_message: bool
     template: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    ids: list[int]
+    pictures: list[Picture]
+    variables: Json
+    """That the template had."""
+    form: ReplyForm
+    """Of the reply, as far as the prompt settles it."""
+
+
+def chat_prompt(prompts: Prompts, messages: Messages, /, **keywords: Any) -> list[int]:
+    """The ids of a chat's prompt, however long. Keywords that do not bear on it are ignored."""
+    return _prompt(prompts, messages, math.inf, keywords).ids
 
 
 def chat_requests(
@@ -44,59 +66,41 @@ def chat_requests(
     count: int = 1,
     shorten: Callable[[list[int]], list[int]] | None = None,
     /,
-    *,
-    tools: Any = None,
-    tool_choice: Any = None,
-    parallel_tool_calls: bool = False,
-    reasoning_budget: int | None = None,
-    template: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> list[GenerateRequest]:
     check_not_forked()
-    options = Options.parse(keywords, prompts.model)
+    own = ChatKeywords.__annotations__.keys() - Keywords.__annotations__.keys()
+    options = Options.parse({name: keywords[name] for name in keywords.keys() - own}, prompts.model)
     chat, tokenizer = prompts.model.lexicon.template, prompts.model.lexicon.tokenizer
-    if reasoning_budget is not None:
-        check_integer("reasoning_budget", reasoning_budget, 0)
-    parallel, variables = as_flag("parallel_tool_calls", parallel_tool_calls), template_variables(template)
-    if variables.get("tools") is not None:
-        raise JaxirError("give tools beside the messages, not among the chat template's variables")
-    offered = read_tools(() if tools is None else tools)
-    callable_tools, required = _choose(offered, tool_choice)
-    if callable_tools and options.schema:
-        raise JaxirError('a reply can have a schema or call tools, not both; set tool_choice="none"')
+    if (budget := keywords.get("reasoning_budget")) is not None:
+        check_integer("reasoning_budget", budget, 0)
+    parallel = as_flag("parallel_tool_calls", keywords.get("parallel_tool_calls"))
 
-    variables["tools"] = offered if callable_tools else None
-    pictures = read_pictures(prompts, messages)
-    ctx = math.inf if shorten else prompts.engine.ctx
-    encoded = chat.encode(messages, [picture.text for picture in pictures], ctx, **variables)
-    ids = (shorten or list)(prompts.ids(encoded, "the encoded conversation"))
-    inserts = place_pictures(prompts, pictures, ids)
-    prompt_end = tokenizer.decode([each for each in ids[-32:] if each < len(tokenizer)])
-    phase = chat.reasoning.first_phase(prompt_end) if chat.reasoning else Phase.ANSWERING
-    reasoning = chat.reasoning or THINK_TAGS
-    calls, grammar, marks = None, options.schema, {}
-    if callable_tools:
-        calls = Calls(chat.tool_format, callable_tools, parallel)
-        grammar = _tool_grammar(
-            reasoning, phase, calls.format, json.dumps(callable_tools), required, parallel
+    prompt = _prompt(prompts, messages, math.inf if shorten else prompts.engine.ctx, keywords)
+    if keywords.get("reasoning_effort") == "none":  # in case the template has no switch
+        budget = 0
+    ids = (shorten or list)(prompt.ids)
+    inserts = place_pictures(prompts, prompt.pictures, ids)
+    form, marks = replace(prompt.form, schema=options.schema, parallel=parallel), {}
+    if form.schema and form.continues:
+        raise JaxirError(
+            "a schema applies to a whole answer, so a message with text cannot be continued under one"
         )
-    elif grammar and phase is not Phase.ANSWERING:
-        grammar = _thinking_grammar(reasoning, phase, grammar)
-    elif not grammar and not offered and chat.call_id is not None:
-        calls, marks = UnpromptedCalls(chat.tool_format), {chat.call_id: CALL_MARK}
+    if form.schema and form.phase is Phase.AFTER_THOUGHT and not form.reasoning.answer_openers:
+        form = replace(form, phase=Phase.ANSWERING)
+    if not (form.schema or keywords.get("tools")) and chat.call_id is not None:
+        form, marks = replace(form, format=chat.tool_format()), {chat.call_id: CALL_MARK}
 
-    options = replace(options, stop=options.stop + chat.stops, schema=grammar)
-    closing = "" if reasoning_budget is None else reasoning.forced_end(may_call=bool(calls))
+    options = replace(options, stop=options.stop + chat.stops, schema=form.grammar)
+    closing = "" if budget is None else form.reasoning.forced_end(may_call=bool(form.format))
+    has_markers = bool(form.calls or form.phase is not Phase.ANSWERING or form.reasoning.answer_closers)
+    short_ids = bool(form.calls) and chat.wants_short_ids(**prompt.variables)
 
     def request(options: Options) -> GenerateRequest:
-        text = TextStream(
-            tokenizer,
-            special=bool(callable_tools) or phase is not Phase.ANSWERING,
-            verbatim=bool(grammar) and not calls,
-            marks=marks,
-        )
-        reader = reasoning.reader(phase, calls, required)
-        reply = Reply(reader, reasoning_budget, tokenizer.encode(closing, special=True))
+        after = ids[-2:] if form.continues else ()
+        text = TextStream(tokenizer, after, special=has_markers, verbatim=bool(form.schema), marks=marks)
+        reader = ReplyReader(form, _call_ids(ids, options, short_ids))
+        reply = Reply(reader, budget, tokenizer.encode(closing, special=True), chat.stops)
         made = prompts.request_with(ids, options, Output(options, chat.end_ids, text, reply), streaming)
         made.inserts = inserts
         return made
@@ -111,47 +115,52 @@ def template_variables(given: Any) -> Json:
         raise JaxirError(f"template must map the chat template's variables to values, not {shown(given)}")
     if "messages" in variables:
         raise JaxirError("the chat template's variables cannot replace the messages")
-    switches = {name: variables[name] for name in _SWITCHES if variables.get(name) is not None}
+    switches = {name: variables[name] for name in SWITCHES if variables.get(name) is not None}
     return {**variables, **{name: as_flag(name, value) for name, value in switches.items()}}
 
 
-def _choose(tools: list[Json], tool_choice: Any) -> tuple[list[Json], bool]:
-    """The tools that may be called, and whether one must be."""
-    if not isinstance(tool_choice, str | Mapping | None):
-        raise JaxirError(
-            f"tool_choice must be text, or an object that names a tool, not {shown(tool_choice)}"
-        )
-    if tool_choice in (None, "auto", "none"):
-        return [] if tool_choice == "none" else tools, False
-    if tool_choice == "required":
-        if not tools:
-            raise JaxirError('tool_choice is "required", but there are no tools')
-        return tools, True
-    function = tool_choice.get("function", tool_choice) if isinstance(tool_choice, Mapping) else None
-    name = function.get("name") if isinstance(function, Mapping) else tool_choice
-    if not (named := [tool for tool in tools if tool["function"]["name"] == name]):
-        raise JaxirError(
-            f'tool_choice must be "auto", "required", "none" or one of the tools, not {shown(name)}'
-        )
-    return named, True
+def _prompt(prompts: Prompts, messages: Messages, ctx: float, keywords: Mapping[str, Any]) -> _Prompt:
+    chat, tokenizer = prompts.model.lexicon.template, prompts.model.lexicon.tokenizer
+    variables = template_variables(keywords.get("template"))
+    if variables.get("tools") is not None:
+        raise JaxirError("give tools beside the messages, not among the chat template's variables")
+    offered = read_tools(() if keywords.get("tools") is None else keywords["tools"])
+    allowed, required = choose_tools(offered, keywords.get("tool_choice"))
+    variables["tools"] = offered if allowed else None
+    if (effort := keywords.get("reasoning_effort")) is not None:
+        if not isinstance(effort, str):
+            raise JaxirError(f'reasoning_effort must be text such as "low", not {shown(effort)}')
+        implied = chat.effort(effort, **variables)
+        if "enable_thinking" in variables:  # which is the same switch as this one
+            implied = implied | {"thinking": variables["enable_thinking"]}
+        variables = implied | variables
+    continues = as_flag("continue_final_message", keywords.get("continue_final_message"))
+
+    pictures = read_pictures(prompts, messages)
+    encoded = chat.encode(messages, [picture.text for picture in pictures], ctx, continues, **variables)
+    ids = prompts.ids(encoded, "the encoded conversation")
+    reasoning = chat.reasoning(**variables)
+    begun = plain_messages(messages[-1:], bool(pictures))[0]["content"] if continues else ""
+    end = tokenizer.decode([each for each in ids[-_PROMPT_END:] if each < len(tokenizer)])
+    phase = reasoning.continued_phase(begun, end) if begun else reasoning.first_phase(end)
+    if effort == "none" and phase is Phase.THINKING and not begun:
+        ending = reasoning.ending.removeprefix("\n" * end.endswith("\n"))
+        ids, phase = ids + tokenizer.encode(ending, special=True), Phase.AFTER_THOUGHT
+    format = chat.tool_format(**variables) if allowed else None
+    form = ReplyForm(reasoning, phase, None, format, json.dumps(allowed), required, continues=bool(begun))
+    return _Prompt(ids, pictures, variables, form)
 
 
-@lru_cache(maxsize=32)
-def _tool_grammar(
-    reasoning: Reasoning, phase: Phase, format: ToolFormat, tools: str, required: bool, parallel: bool
-) -> Grammar:
-    listed = json.loads(tools)
-    try:
-        return Grammar(reasoning.with_calls(phase, Calls(format, listed, parallel), required))
-    except SchemaError:
-        for tool in listed:  # to name the one at fault
-            try:
-                Grammar(Calls(format, [tool], False).after_opener())
-            except SchemaError as error:
-                raise SchemaError(f"the tool {tool['function']['name']!r}: {error}") from None
-        raise
+def _call_ids(prompt: list[int], options: Options, short: bool) -> Callable[[int], str]:
+    """Gives each call of a reply its id, which is the same only where the same reply is asked for again."""
 
+    @cache
+    def origin() -> str:
+        is_random = options.seed is None and options.sampling["temperature"] > 0
+        return f"{prompt} {secrets.token_hex() if is_random else options.seed}"
 
-@lru_cache(maxsize=32)
-def _thinking_grammar(reasoning: Reasoning, phase: Phase, grammar: Grammar) -> Grammar:
-    return Grammar(reasoning.before(phase, grammar._syntax), whitespace=grammar._whitespace)
+    def call_id(index: int) -> str:
+        digest = hashlib.sha256(f"{origin()} {index}".encode()).hexdigest()
+        return digest[:9] if short else f"call_{digest[:24]}"
+
+    return call_id

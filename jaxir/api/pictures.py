@@ -14,7 +14,7 @@ from jaxir.api.prompts import Prompts, naming
 from jaxir.engine.inserts import Insert
 from jaxir.errors import JaxirError
 from jaxir.media.vision.pictures import Picture
-from jaxir.text.chat import IMAGE_MARKER, is_image
+from jaxir.text.messages import IMAGE_MARKER, is_image
 
 _PIECE = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)  # of a URL, which ends inside no escape
 

@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from jaxir.engine.options import Options
 from jaxir.engine.results import Chunk, FinishReason, TokenLogprob, Usage
 from jaxir.text import TextStream
-from jaxir.text.reply_reader import Phase, ReplyReader
+from jaxir.text.reasoning import Phase
+from jaxir.text.reply_reader import ReplyReader
+from jaxir.text.tool_calls import CallDelta
 
 Items = TypeVar("Items", str, tuple[int, ...])
 
@@ -53,25 +55,36 @@ class Reply:
     """The tokens of reasoning that are left."""
     closing: list[int]
     """The tokens that end the thinking block by force."""
+    stops: Sequence[str] = ()
+    """The template's own stop strings, which end a thought too."""
 
 
 class Output:
-    """`end_ids` are the model's own. Without a tokenizer `text` is None, and chunks have tokens only."""
+    """`end_ids` are the model's own. Without a tokenizer `text` is None, and chunks have tokens only.
+
+    The caller's stops apply to the answer alone. Neither they nor its end tokens cut a call or a JSON value.
+    """
 
     def __init__(
         self, options: Options, end_ids: Collection[int], text: TextStream | None, reply: Reply | None = None
     ) -> None:
-        self.end_ids = {*options.end_tokens, *(() if options.ignore_eos and not options.schema else end_ids)}
+        self._own_ends = frozenset(() if options.ignore_eos and not options.schema else end_ids)
+        self._schema = schema = reply.reader.form.schema if reply else options.schema
+        runs_to_its_end = (schema and schema._is_json) or (reply and reply.reader.form.required)
+        stops, extra_ends = ((), ()) if runs_to_its_end else (options.stop, options.end_tokens)
+        self.end_ids = self._own_ends.union(extra_ends)
         """The device pauses after each of these, and `push` decides whether it is the end."""
         self.forced: list[int] = []
         """Tokens that must come next, in place of drawn ones."""
         self.stopped = False
         self._until_armed = options.min_tokens
-        self._stop_ids = Stops([stop for stop in options.stop if not isinstance(stop, str)], ())
-        self._stop_text = Stops([stop for stop in options.stop if isinstance(stop, str)], "")
+        self._stop_ids = Stops([stop for stop in stops if not isinstance(stop, str)], ())
+        self._stop_text = Stops([stop for stop in stops if isinstance(stop, str)], "")
+        self._stop_thought = Stops(reply.stops if reply and not runs_to_its_end else (), "")
         self._text = text
         self._reply = reply
-        self._reasoning = self._answer = ""
+        self._reasoning = self._answer = self._whole_answer = ""
+        self._deltas: list[CallDelta] = []
         self._reasoning_tokens = 0
         self._force_if_due()
 
@@ -85,14 +98,19 @@ class Output:
 
     def push(self, tokens: Sequence[int]) -> int:
         """Take tokens until one stops the output. Gives how many it took, that one included."""
+        reply = self._reply
         for count, token in enumerate(tokens, 1):
             del self.forced[:1]
-            if self._reply and self._reply.reader.phase is Phase.THINKING:
-                self._reasoning_tokens += 1
             armed, self._until_armed = self._until_armed <= 0, self._until_armed - 1
-            ends = token in self.end_ids
-            self._sort("" if ends else self._show(self._stop_ids.push((token,), armed), armed))
-            if ends or self._stop_ids.found or self._stop_text.found:
+            phase = reply.reader.phase if reply else Phase.ANSWERING
+            ends = token in (self._own_ends if phase is Phase.CALLING else self.end_ids)
+            if reply and phase is Phase.THINKING:
+                self._reasoning_tokens += 1
+                reply.budget = reply.budget and reply.budget - 1
+            if not ends:
+                may_stop = armed and phase is not Phase.THINKING and phase is not Phase.CALLING
+                self._sort(self._decode(self._stop_ids.push((token,), may_stop)), armed)
+            if ends or self._stop_ids.found or self._stop_text.found or self._stop_thought.found:
                 self.stopped = True
                 return count
         self._force_if_due()
@@ -106,35 +124,52 @@ class Output:
         usage: Usage | None = None,
     ) -> Chunk:
         """The text since the last chunk. With a `reason` it is the last, and has what was held back."""
-        calls = []
         if reason and self._text:
-            armed = self._until_armed < 0
-            rest = self._show(self._stop_ids.flush(), armed) + self._stop_text.push(self._text.flush(), armed)
-            self._sort(rest + self._stop_text.flush(), final=True)
-            reason = "stop" if self._stop_text.found else reason
-            calls = self._reply.reader.tool_calls() if self._reply else []
+            self._sort(
+                self._decode(self._stop_ids.flush()) + self._text.flush(), self._until_armed < 0, final=True
+            )
+            self._reasoning += self._stop_thought.flush()
+            self._answer += self._stop_text.flush()
         text, reasoning, self._answer, self._reasoning = self._answer, self._reasoning, "", ""
-        return Chunk(
-            text=text,
-            tokens=tokens,
-            logprobs=logprobs,
-            finish_reason="tool_calls" if calls and reason == "stop" else reason,
-            reasoning=reasoning,
-            tool_calls=calls,
-            usage=usage and replace(usage, reasoning_tokens=self._reasoning_tokens),
-        )
+        deltas, self._deltas = self._deltas, []
+        if self._schema and self._schema._checked:
+            self._whole_answer += text
+        if not reason:
+            return Chunk(text, tokens, logprobs, None, reasoning, [], usage, deltas)
+        reason, calls = self._outcome(reason)
+        usage = usage and replace(usage, reasoning_tokens=self._reasoning_tokens)
+        stop = None if self._reply and self._stop_text.found in self._reply.stops else self._stop_text.found
+        return Chunk(text, tokens, logprobs, reason, reasoning, calls, usage, deltas, stop)
 
-    def _show(self, tokens: Sequence[int], armed: bool) -> str:
-        return self._stop_text.push("".join(map(self._text.push, tokens)), armed) if self._text else ""
+    def _outcome(self, reason: FinishReason) -> tuple[FinishReason, list[dict[str, Any]]]:
+        """Why it ended, and its calls. What the masks cannot enforce is checked here."""
+        if self._stop_text.found or self._stop_thought.found:
+            return "stop", []
+        calls = self._reply.reader.tool_calls if self._reply else []
+        if self._reply and self._reply.reader.has_fault(may_be_cut=reason != "stop"):
+            return "error", []
+        if reason != "stop":
+            return reason, calls
+        if calls:
+            return "tool_calls", calls
+        return "error" if self._schema and self._schema._breach(self._whole_answer) else "stop", []
 
-    def _sort(self, text: str, final: bool = False) -> None:
-        """Add one token's text to the reasoning or the answer."""
-        if reply := self._reply:
-            if reply.budget and reply.reader.phase is Phase.THINKING:
-                reply.budget -= 1
-            reasoning, text = reply.reader.push(text, final)
-            self._reasoning += reasoning
-        self._answer += text
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return "".join(map(self._text.push, tokens)) if self._text else ""
+
+    def _sort(self, text: str, armed: bool, final: bool = False) -> None:
+        """Add one token's text to the reasoning, the answer or the calls."""
+        if not self._reply:
+            self._answer += self._stop_text.push(text, armed)
+            return
+        piece = self._reply.reader.push(text, final)
+        self._reasoning += self._stop_thought.push(piece.reasoning, armed)
+        if self._reply.reader.phase is not Phase.THINKING:
+            self._reasoning += self._stop_thought.flush()
+        self._answer += self._stop_text.push(piece.text, armed)
+        if piece.deltas and not self._stop_text.found:
+            self._answer += self._stop_text.flush()
+            self._deltas += piece.deltas
 
     def _force_if_due(self) -> None:
         """A call that opened inside the block has left that phase, and so is never cut."""

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from jaxir.ops.sampling import Logprobs
-from jaxir.text.call_delta import CallDelta as CallDelta
+from jaxir.text.tool_calls import CallDelta as CallDelta
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
-"""An error means that the grammar and the token sets together left no legal token."""
+"""An error means that the grammar and the token sets together left no legal token, or that the
+output breaks a keyword that masks cannot enforce."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class Usage:
-    """All but the first two say how the work was done. They do not count when results are compared."""
+    """Those after the first two say how the work was done. They do not count when results are compared."""
 
     prompt_tokens: int
     completion_tokens: int
@@ -43,7 +44,7 @@ class Usage:
     drafted: int = field(default=0, compare=False)
     accepted: int = field(default=0, compare=False)
     reasoning_tokens: int = field(default=0, compare=False)
-    """Those of the completion that were drawn inside the thinking block."""
+    """Those of the completion that came while a chat's reply was thinking."""
 
     @property
     def total_tokens(self) -> int:

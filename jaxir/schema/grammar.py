@@ -59,6 +59,10 @@ class Grammar:
         position = read(self._table, Position(), data)
         return position is not None and step(self._table, position, END) is not None
 
+    @property
+    def _is_json(self) -> bool:
+        return not isinstance(self._syntax, str) and self._syntax.kind == "json"
+
     def _breach(self, text: str) -> str | None:
         """What is wrong with a complete output that the masks allowed, if it is one value or one pattern."""
         match self._syntax if self._checked else None:

@@ -1,119 +1,115 @@
-"""How a call's arguments are written: as a JSON object, or as one element each."""
+"""How a call's arguments are written: as one object, or as an element each."""
 
-import json
-from collections.abc import Mapping
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any
 
-from jaxir.errors import SchemaError
-from jaxir.schema import Syntax, choice, json_value, optional, sequence, until
-from jaxir.schema.limits import spend
-from jaxir.text.layout import Cursor
+from jaxir.schema import Notation, Quote
+from jaxir.text.bare_values import read_bare
+from jaxir.text.cursor import Cursor, Emit, MisreadError, Reading
+from jaxir.text.json_text import dumps, read_text, read_value
+from jaxir.text.layout import either
 
 Json = dict[str, Any]
 
-ANNOTATIONS = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
-OBJECT_KEYWORDS = ANNOTATIONS | {"properties", "required", "additionalProperties"}
-ROOT_KEYWORDS = OBJECT_KEYWORDS | {"$defs", "definitions", "$schema"}
+_CONSTANTS = Notation(true=("true", "True"), false=("false", "False"), null=("null", "None"))
+_QUOTES = tuple(Quote(each, each, escaped=True, multiline=True) for each in "\"'")
+_PYTHON = _CONSTANTS._replace(strings=_QUOTES, keys=_QUOTES)
 
 
 @dataclass(frozen=True)
-class Notation:
-    """Plain JSON, and the base of the others."""
+class Braces:
+    """JSON, Python's literal, or with a `quote` Gemma's notation: bare keys, and strings without escapes."""
 
-    def syntax(self, schema: Json) -> Syntax:
-        return json_value(schema, closed=True)
+    quote: str = ""
+    python: bool = False
+    indented: bool = False
 
-    def read(self, cursor: Cursor, schema: Json) -> str:
-        """The arguments at the cursor, as JSON text."""
-        return cursor.json()
+    @property
+    def notation(self) -> Notation:
+        if not self.quote:
+            plain = _PYTHON if self.python else Notation()
+            return plain._replace(space=r"(\n[ \t]{0,32})?") if self.indented else plain
+        quote = Quote(self.quote, self.quote)
+        return _CONSTANTS._replace(strings=(quote,), keys=(Quote("", ""), quote))
+
+    def read(self, cursor: Cursor, schema: Json, emit: Emit) -> Reading[None]:
+        return read_value(cursor, emit, self.quote)
+
+    def written(self, arguments: Json) -> str:
+        return dumps(arguments)
 
 
 @dataclass(frozen=True)
-class Elements(Notation):
-    """Each argument is `opener`, its key, `before_text` or `before_json`, its value and `closer`."""
+class Elements:
+    """An argument is `opener`, its key, one of `middles`, a value as JSON or Python writes it, and `closer`.
+
+    Where there are `texts`, a string is instead written as it is, between one such middle and its closer.
+    One of `ends` follows the last argument.
+    """
 
     opener: str
-    before_text: str
-    before_json: str
+    separator: str
+    middles: tuple[str, ...]
     closer: str
+    ends: tuple[str, ...]
+    texts: tuple[tuple[str, str], ...] = ()
+    careless_quote: str = ""
+    """The quote around a string, if the template leaves out the escapes that it calls for."""
 
-    def syntax(self, schema: Json) -> Syntax:
-        for keyword in schema.keys() - ROOT_KEYWORDS:
-            raise SchemaError(f"{keyword!r} at # cannot be enforced in this model's format")
-        parts = []
-        for key, member in members_of(schema).items():
-            if not is_raw(member):
-                json_text = json_value(with_root(member, schema), closed=True)
-                value = sequence(self.before_json, json_text, self.closer)
-            elif "enum" in member:
-                value = sequence(self.before_text, choice(*member["enum"]), self.closer)
+    @property
+    def notation(self) -> Notation:
+        size = len(shared := commonprefix([*self.middles, *dict(self.texts)]))  # noqa: RUF071
+        strings = [Quote(middle[size:], closer) for middle, closer in self.texts]
+        values = _PYTHON._replace(
+            strings=tuple(strings) or _QUOTES,
+            before=tuple(middle[size:] for middle in self.middles),
+            after=self.closer,
+            inner=_PYTHON,
+        )
+        return Notation(
+            open_object="",
+            close_object=self.ends,
+            keys=(Quote(self.opener, shared),),
+            colon="",
+            comma=tuple(dict.fromkeys([self.separator, self.separator.rstrip(" ")])),
+            inner=values,
+        )
+
+    def read(self, cursor: Cursor, schema: Json, emit: Emit) -> Reading[None]:
+        texts, declared = dict(self.texts), list(schema.get("properties", ()))
+        middles = tuple(dict.fromkeys([*self.middles, *texts]))
+        separator, comma = either(self.separator, self.separator.rstrip(" ")), ""
+        emit("{")
+        while found := (
+            yield from cursor.which([either(*self.ends), (separator if comma else "", self.opener)])
+        ):
+            pieces: list[str] = []
+            if (
+                index := (yield from cursor.which([(key, either(*middles)) for key in declared], False))
+            ) is None:
+                yield from cursor.until(middles, pieces.append)
+            key = "".join(pieces) if index is None else cursor.advance(len(declared[index]))
+            if (index := (yield from cursor.which(middles))) is None:
+                raise MisreadError("the arguments are cut short")
+            emit(f"{comma}{dumps(key)}: ")
+            comma, middle = ", ", middles[index]
+            if middle not in texts:
+                yield from read_value(cursor, emit)
+                yield from cursor.expect(self.closer)
+            elif middle not in self.middles:
+                yield from read_text(cursor, emit, texts[middle])
             else:
-                value = sequence(self.before_text, until(self.closer))
-            whole = sequence(self.opener, key, value)
-            parts.append(whole if key in schema.get("required", ()) else optional(whole))
-        return sequence(*parts)
+                yield from read_bare(cursor, emit, texts[middle], schema, key)
+        if found is None:
+            raise MisreadError("the arguments are cut short")
+        emit("}")
 
-    def read(self, cursor: Cursor, schema: Json) -> str:
-        written = []
-        for key, member in members_of(schema).items():
-            if is_raw(member) and cursor.skip(self.opener + key + self.before_text):
-                written.append(f"{quoted(key)}: {quoted(cursor.up_to(self.closer))}")
-            elif cursor.skip(self.opener + key + self.before_json):
-                written.append(f"{quoted(key)}: {cursor.json()}")
-                cursor.up_to(self.closer)
-        return f"{{{', '.join(written)}}}"
+    def written(self, arguments: Json) -> str:
+        def element(key: str, value: Any) -> str:
+            if self.texts and isinstance(value, str):
+                return self.opener + key + value.join(self.texts[0])
+            literal = repr(value) if isinstance(value, bool | None) and not self.texts else dumps(value)
+            return self.opener + key + self.middles[0] + literal + self.closer
 
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def members_of(schema: Json) -> Json:
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    if (
-        not isinstance(properties, Mapping)
-        or not isinstance(required, list)
-        or set(map(type, required)) - {str}
-    ):
-        raise SchemaError("'properties' at # must be an object, and 'required' a list of names")
-    return {
-        **properties,
-        **{key: schema.get("additionalProperties", True) for key in required if key not in properties},
-    }
-
-
-def is_raw(schema: Any) -> bool:
-    """Whether a value is written as bare text. A string with other constraints is quoted, to enforce them."""
-    if (
-        not isinstance(schema, Mapping)
-        or schema.get("type") != "string"
-        or schema.keys() - ANNOTATIONS - {"enum"}
-    ):
-        return False
-    options = schema.get("enum", [""])
-    return (
-        isinstance(options, list)
-        and bool(options)
-        and all(isinstance(o, str) and "\n" not in o for o in options)
-    )
-
-
-def with_root(member: Any, root: Json) -> Any:
-    """A part of a schema as a schema of its own, whose references still lead where they did."""
-
-    def moved(value: Any) -> Any:
-        spend(2 + len(value) // 4 if isinstance(value, str) else 2)
-        if isinstance(value, list):
-            return list(map(moved, value))
-        if not isinstance(value, Mapping):
-            return value
-        result = {
-            key: each if key in ("const", "enum") and not isinstance(each, Mapping) else moved(each)
-            for key, each in value.items()
-        }
-        if isinstance(target := value.get("$ref"), str) and (target == "#" or target.startswith("#/")):
-            result["$ref"] = f"#/$defs/root{target[1:]}"
-        return result
-
-    return {"$defs": {"root": moved(root), "member": moved(member)}, "$ref": "#/$defs/member"}
+        return self.separator.join(element(*each) for each in arguments.items()) + self.ends[0]

@@ -2,28 +2,29 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jaxir.errors import JaxirError
-from jaxir.text import sandbox, tool_formats, tool_history
+from jaxir.text import sandbox, tool_formats
 from jaxir.text.conversation import render_chat
-from jaxir.text.harmony import Harmony
+from jaxir.text.jinja_format import JinjaFormat
 from jaxir.text.lengths import refuse_long
+from jaxir.text.messages import IMAGE, IMAGE_MARKER, in_parts, plain_messages, with_arguments, with_images
 from jaxir.text.quoting import Quoting
-from jaxir.text.reasoning import REASONINGS, THINK_TAGS, Reasoning
+from jaxir.text.reasoning import THINK_TAGS, Reasoning
 from jaxir.text.record import Record
 from jaxir.text.resolution import RECORD_KEY, resolve_record
 from jaxir.text.state_tokens import StateTokens
 from jaxir.text.tokenizer import Tokenizer
 from jaxir.text.tool_formats import Json, ToolFormat
-from jaxir.text.vocabulary import Markers, check_text
+from jaxir.text.vocabulary import END_MARKERS, Markers, check_text
 
 JINJA_KEY = "tokenizer.chat_template"
-IMAGE_MARKER = "<image>"
-_IMAGE = "\udfff"  # an image's place in a message's text, which no text that is let in can hold
+SWITCHES = ("add_generation_prompt", "enable_thinking", "thinking")
+_CONTINUED = "Qzcontinued"  # follows the text of a message that is to be left open
+_LONGEST_SETTING = 64
 _TOKEN_VARIABLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _RWKV_NAME = "rwkv-world"  # older files have this name in place of a template
 _RWKV_TEMPLATE = (
@@ -43,6 +44,7 @@ class ChatTemplate:
         self._metadata = metadata
         self._tokenizer = tokenizer
         self._vocabulary = tokenizer._vocabulary
+        self._probed = lru_cache(maxsize=16)(self._probe)
         self.available = RECORD_KEY in metadata or bool(self._jinja() or self._record)
 
     @property
@@ -60,58 +62,82 @@ class ChatTemplate:
         return tuple(stop for stop in stops if self._vocabulary.marker_id(stop) is None)
 
     @property
-    def reasoning(self) -> Reasoning | None:
-        """How a reply sets its reasoning apart, if it may have any."""
-        if self._record:
-            return THINK_TAGS if self._record.strips_thinking else None
-        return next((each for each in (Harmony(), *REASONINGS) if each.is_in(self._jinja())), None)
-
-    @property
     def call_id(self) -> int | None:
         """The token that opens a call under a record with tools."""
         has_tools = self._record and self._record.has_tools
-        return self._vocabulary.marker_id(self.tool_format.opener) if has_tools else None
+        return self._vocabulary.marker_id(self.tool_format().openers[0]) if has_tools else None
 
-    @property
-    def tool_format(self) -> ToolFormat:
-        if self._record and self._record.has_tools:
-            return tool_formats.of_record(self._record.markup["tool_call"])
-        return tool_formats.of_jinja(self._jinja(tools=True))
+    def reasoning(self, /, **variables: Any) -> Reasoning:
+        """How a reply sets its reasoning and its answer apart, under these variables of the template."""
+        if self._record:
+            return THINK_TAGS if self._record.strips_thinking else Reasoning()
+        return self._format(variables).turn.reasoning
+
+    def tool_format(self, /, **variables: Any) -> ToolFormat:
+        if record := self._record:
+            return (
+                tool_formats.of_record(record.markup["tool_call"])
+                if record.has_tools
+                else tool_formats.HERMES
+            )
+        if not (format := self._format(variables | {"tools": []}).tool_format):
+            raise JaxirError("the chat template has tool calls in a format that is not supported")
+        return format
+
+    def wants_short_ids(self, /, **variables: Any) -> bool:
+        """Whether a call's id has to be nine letters or digits."""
+        return not self._record and self._format(variables).wants_short_ids
+
+    def effort(self, effort: str, /, **variables: Any) -> Json:
+        """The variables that ask for a reasoning effort."""
+        if effort != "none":
+            return {"reasoning_effort": effort, "enable_thinking": True, "thinking": True}
+        return {"enable_thinking": False} if self._record else self._format(variables).thinking_off
 
     def encode(
         self,
         messages: Sequence[Mapping[str, Any]],
         images: Sequence[str] = (),
         ctx: float = math.inf,
+        continues: bool = False,
         /,
         **variables: Any,
     ) -> list[int]:
         """The prompt that asks for the next reply. Variables, such as `tools`, go to the template.
 
         `images` has the text that stands for each image in the messages. A prompt far past `ctx` is refused.
+        With `continues`, the prompt ends with the text of the last message.
         """
-        plain = _plain_messages(messages, with_images=bool(images))
-        variables = {"messages": plain, "add_generation_prompt": True, **variables}
+        plain = plain_messages(messages, with_images=bool(images))
+        if continues:
+            if plain[-1]["role"] != "assistant" or plain[-1].get("tool_calls"):
+                raise JaxirError("only an assistant's message without tool calls can be continued")
+            plain[-1]["content"] += _CONTINUED
+            variables["add_generation_prompt"] = False
+        variables = {"add_generation_prompt": True, **variables}
         jinja = self._jinja(tools=variables.get("tools") is not None)
         try:
             as_text = bool(self._record and self._record.has_tools)
-            variables["messages"] = [
-                _with_arguments(message, as_text, f"messages[{n}]")
-                for n, message in enumerate(variables["messages"])
-            ]
-            given = json.dumps(variables, ensure_ascii=False)
+            plain = [with_arguments(each, as_text, f"messages[{n}]") for n, each in enumerate(plain)]
+            given = json.dumps([plain, variables], ensure_ascii=False)
             quoting = Quoting(self._quotable, context=f"{given}{jinja}{self._record}")
-            variables = quoting.hide(variables)
-            if not self._record:  # after the quoting, since this may write markers of its own
-                variables |= tool_history.adapt(jinja, variables["messages"], variables.get("tools"))
-                if self._takes_images(jinja):
-                    variables["messages"] = list(map(_in_parts, variables["messages"]))
+            plain, hidden = quoting.hide(plain), quoting.hide(variables)
         except (TypeError, ValueError, RecursionError) as error:
             raise JaxirError(f"messages and template variables must be JSON values: {error}") from None
-        check_text(given.replace(_IMAGE, "") if images else given, "the conversation")
+        check_text(given.replace(IMAGE, "") if images else given, "the conversation")
         if images and not self._takes_images(jinja):
             raise JaxirError("the model's chat template has no place for an image")
-        text = _with_images(self._render(jinja, variables), images)
+        if self._record:
+            text = self._render_record(self._record, plain, hidden)
+        else:  # after the quoting, since fitting may write markers of its own
+            text = self._render(jinja, hidden | self._format(variables).fit(plain, hidden.get("tools")))
+            if not text:
+                raise JaxirError("the chat template gave no text for these messages")
+        if continues:
+            text, found, _ = text.rpartition(_CONTINUED)
+            if not found:
+                raise JaxirError("the chat template leaves out the last message, so it cannot be continued")
+        text = with_images(text, images)
         refuse_long(self._tokenizer, quoting.restore(text), ctx)
         parts = self._vocabulary.controls.split(text)
         ids = self._tokenizer._encode_parts(
@@ -138,91 +164,41 @@ class ChatTemplate:
     def _takes_images(self, jinja: str) -> bool:
         return not self._record and IMAGE_MARKER in jinja and IMAGE_MARKER in self._vocabulary.controls.ids
 
-    def _render(self, jinja: str, variables: dict[str, Any]) -> str:
-        if self._record:
-            return render_chat(
-                self._record,
-                variables["messages"],
-                variables["add_generation_prompt"],
-                thinking=variables.get("thinking", variables.get("enable_thinking")),
-                tools=variables.get("tools"),
-            )
-        if not jinja:
+    def _format(self, variables: Json) -> JinjaFormat:
+        """A caller's settings may choose among a template's formats, so probes have them too."""
+        if not (jinja := self._jinja(tools=variables.get("tools") is not None)):
             raise JaxirError(f"the model has no chat template ({JINJA_KEY}); give it a plain prompt instead")
+        settings = (
+            (name, value)
+            for name, value in sorted(variables.items())
+            if isinstance(value, str | int | float) and len(str(value)) <= _LONGEST_SETTING
+            if name in jinja and not _is_about_thinking(name)
+        )
+        return self._probed(jinja, tuple(settings))
+
+    def _probe(self, jinja: str, settings: tuple[tuple[str, Any], ...]) -> JinjaFormat:
+        ends = {*END_MARKERS, *(self._vocabulary.tokens[token] for token in self._tokenizer.end_ids)}
+        return JinjaFormat(jinja, lambda probe: self._render(jinja, dict(settings) | probe), ends - {""})
+
+    def _render(self, jinja: str, variables: Json) -> str:
+        if self._takes_images(jinja):
+            variables = variables | {"messages": list(map(in_parts, variables["messages"]))}
         ids = {variable: self._vocabulary.token_id(role) for variable, role in _TOKEN_VARIABLES.items()}
         tokens = {variable: self._vocabulary.tokens[n] for variable, n in ids.items() if n is not None}
         text = sandbox.render(jinja, {"tools": None, "documents": None, **tokens, **variables})
         check_text(text, "the chat template's output")
-        if not text:
-            raise JaxirError("the chat template gave no text for these messages")
         return text
 
-
-def _plain_messages(messages: Any, with_images: bool) -> list[dict[str, Any]]:
-    """The messages, checked, with each list of text parts joined into one string."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise JaxirError('messages must be a non-empty list like [{"role": "user", "content": "Hello"}]')
-    return [_plain_message(message, f"messages[{n}]", with_images) for n, message in enumerate(messages)]
-
-
-def _plain_message(message: Any, name: str, with_images: bool) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
-        raise JaxirError(f"{name} must be an object with a role and content")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    elif isinstance(content, list | tuple):
-        content = "".join(
-            _IMAGE if with_images and is_image(part) else _part_text(part, f"{name}.content[{n}]")
-            for n, part in enumerate(content)
+    def _render_record(self, record: Record, messages: list[Json], variables: Json) -> str:
+        return render_chat(
+            record,
+            [each | {"role": "system"} if each["role"] == "developer" else each for each in messages],
+            variables["add_generation_prompt"],
+            thinking=variables.get("thinking", variables.get("enable_thinking")),
+            tools=variables.get("tools"),
         )
-    else:
-        check_text(content, f"{name}.content")
-    return {**message, "content": content}
 
 
-def _with_arguments(message: Json, as_text: bool, name: str) -> Json:
-    """A record takes past calls' arguments as text, and a Jinja template as objects."""
-    if not message.get("tool_calls"):
-        return message
-    try:
-        calls = []
-        for call in message["tool_calls"]:
-            arguments = (function := call["function"]).get("arguments", "")
-            if isinstance(arguments, str) != as_text:
-                arguments = (
-                    json.dumps(arguments, ensure_ascii=False) if as_text else json.loads(arguments or "{}")
-                )
-            calls.append({**call, "function": {**function, "name": function["name"], "arguments": arguments}})
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise JaxirError(
-            f"{name}.tool_calls must be a list of functions with a name and JSON arguments"
-        ) from None
-    return {**message, "tool_calls": calls}
-
-
-def _part_text(part: Any, name: str) -> str:
-    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-        raise JaxirError(f'{name} must be a text part like {{"type": "text", "text": "Hello"}}')
-    check_text(part["text"], name)
-    return part["text"]
-
-
-def is_image(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
-
-
-def _in_parts(message: Json) -> Json:
-    """As the template of a model that can see takes it."""
-    pieces = filter(None, re.split(f"({_IMAGE})", message["content"] or ""))
-    parts = [{"type": "image"} if piece == _IMAGE else {"type": "text", "text": piece} for piece in pieces]
-    return {**message, "content": parts or [{"type": "text", "text": ""}]}
-
-
-def _with_images(text: str, images: Sequence[str]) -> str:
-    if not images:
-        return text
-    first, *others = text.split(IMAGE_MARKER)
-    if len(others) != len(images):
-        raise JaxirError(f"the chat template wrote {len(others)} of the conversation's {len(images)} images")
-    return first + "".join(image + after for image, after in zip(images, others, strict=True))
+def _is_about_thinking(name: str) -> bool:
+    """Probes set such variables themselves."""
+    return name in SWITCHES or "think" in name or "reason" in name

@@ -1,53 +1,80 @@
-"""How each family of models sets its reasoning apart from the answer or the calls that follow."""
+"""How a reply sets its reasoning and its answer apart."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
-from jaxir.schema import Syntax, optional, regex, sequence, until
-from jaxir.text.reply_reader import Phase, ReplyReader
-from jaxir.text.tool_calls import Calls
+from jaxir.text.layout import Layout, Run, either
+
+
+class Phase(Enum):
+    MAY_THINK = auto()
+    THINKING = auto()
+    AFTER_THOUGHT = auto()
+    """The answer has not begun."""
+    ANSWERING = auto()
+    CALLING = auto()
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """One block between two tags, at the start of the reply."""
+    """A thought between two markers, then an answer, which may have markers of its own.
 
-    opener: str
-    closer: str
-    ending: str
+    With no `closer` there is no thought. With no `opener`, all that comes before the closer is one.
+    """
+
+    opener: str = ""
+    closer: str = ""
+    ending: str = ""
     """The closer, with the white space that the model is used to."""
-
-    def is_in(self, template: str) -> bool:
-        return self.closer in template
+    answer_openers: tuple[str, ...] = ()
+    answer_closers: tuple[str, ...] = ()
+    aside: Layout | None = None
+    """Opens other messages that are not for the user, which count as reasoning."""
 
     def first_phase(self, prompt_end: str) -> Phase:
-        """A template may open the block itself, close an empty one, or leave it to the model."""
-        if prompt_end.rstrip().endswith(self.opener):
+        """A template may open the thought itself, close an empty one, or leave it to the model."""
+        end = prompt_end.rstrip()
+        if prompt_end.endswith(self.answer_openers):
+            return Phase.ANSWERING
+        if not self.closer:
+            return Phase.AFTER_THOUGHT if self.answer_openers else Phase.ANSWERING
+        if self.opener and end.endswith(self.opener):
             return Phase.THINKING
-        return Phase.ANSWERING if prompt_end.rstrip().endswith(self.closer) else Phase.MAY_THINK
+        is_header = self.closer in self.answer_closers  # any message ends so, the user's too
+        closed = end.endswith(self.opener * is_header + self.closer)
+        return Phase.AFTER_THOUGHT if closed else Phase.MAY_THINK
+
+    def continued_phase(self, begun: str, prompt_end: str) -> Phase:
+        """The phase after text that the caller began, which the template may have put in a thought."""
+        text = self.opener * prompt_end.removesuffix(begun).rstrip().endswith(self.opener) + begun
+        is_open = text.rfind(self.opener) > text.rfind(self.closer)
+        return Phase.THINKING if self.opener and is_open else Phase.ANSWERING
 
     def forced_end(self, may_call: bool) -> str:
-        """What closes the block when its budget is spent."""
-        return self.ending
-
-    def reader(self, phase: Phase, calls: Calls | None, required: bool) -> ReplyReader:
-        return ReplyReader(phase, calls, calls_in_thought=not required, tags=(self.opener, self.closer))
-
-    def before(self, phase: Phase, answer: Syntax | str) -> Syntax | str:
-        """An answer that a block may precede. The reply cannot end inside the block."""
-        if phase is Phase.ANSWERING:
-            return answer
-        block = until(self.closer, regex("\n{0,2}"))
-        return sequence(block if phase is Phase.THINKING else optional(sequence(self.opener, block)), answer)
-
-    def with_calls(self, phase: Phase, calls: Calls, required: bool) -> Syntax | str:
-        """A reply that may, or must, end in calls."""
-        format = calls.format
-        if required:
-            return self.before(phase, sequence(optional(format.lead), format.opener, calls.after_opener()))
-        return until(format.opener, calls.after_opener(), may_end=True)
+        """What closes the thought when its budget is spent."""
+        return self.ending if may_call else "".join((self.ending, *self.answer_openers[:1]))
 
 
 THINK_TAGS = Reasoning("<think>", "</think>", "\n</think>\n\n")
-GEMMA_THOUGHT = Reasoning("<|channel>thought", "<channel|>", "\n<channel|>")
-MISTRAL_THINK = Reasoning("[THINK]", "[/THINK]", "[/THINK]")
-REASONINGS = (GEMMA_THOUGHT, MISTRAL_THINK, THINK_TAGS)
+
+_CHANNEL, _BODY, NEXT_MESSAGE = "<|channel|>", "<|message|>", "<|end|><|start|>assistant"
+_WORDS = Run("[^<]", 256)
+HARMONY_CHANNELS = Reasoning(
+    f"{_CHANNEL}analysis{_BODY}",
+    NEXT_MESSAGE,
+    NEXT_MESSAGE,
+    tuple(f"{_CHANNEL}{name}{_BODY}" for name in ("final", "final <|constrain|>json", "commentary")),
+    (NEXT_MESSAGE, "<|end|>"),
+    (either("", ("to=", _WORDS)), _CHANNEL, _WORDS, either("", ("<|constrain|>", _WORDS)), _BODY),
+)
+"""gpt-oss writes more kinds of header than its template does."""
+
+_FINAL = "[BEGIN FINAL RESPONSE]"
+NAMED_IN_TEMPLATES = {
+    "<response></response>": Reasoning("<think>", "</think>", "</think>", ("<response>",), ("</response>",)),
+    "<channel|>": Reasoning("<|channel>thought", "<channel|>", "\n<channel|>"),
+    "[/THINK]": Reasoning("[THINK]", "[/THINK]", "[/THINK]"),
+    "</think>": THINK_TAGS,
+    _FINAL: Reasoning("", _FINAL, f"\n{_FINAL}\n", (), ("[END FINAL RESPONSE]",)),
+}
+"""For a template that only names or removes a thought, by the text that gives it away."""

@@ -29,6 +29,10 @@ _FOR_SHORT, _FOR_LONG = (
 )
 
 
+class TemplateError(JaxirError):
+    """The template refused its variables, or failed on them, within its limits."""
+
+
 def render(source: str, variables: Mapping[str, Any]) -> str:
     """The text of a template. The variables are JSON values."""
     limits = {"steps": MAX_STEPS, "characters": MAX_CHARACTERS, "memory": MAX_MEMORY, "stuck": STUCK_SECONDS}
@@ -40,5 +44,5 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
         problem = "is stuck" if error.status == -signal.SIGPROF else f"could not be rendered: {error}"
         reply = {"error": problem}
     if "error" in reply:
-        raise JaxirError(f"the chat template {reply['error']}")
+        raise (TemplateError if reply.get("own") else JaxirError)(f"the chat template {reply['error']}")
     return reply["text"]

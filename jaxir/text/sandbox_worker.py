@@ -18,6 +18,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 MAX_ERROR_CHARACTERS = 500
 MAX_INTEGER_BITS = 2**14
@@ -33,6 +34,10 @@ class OutOfStepsError(BaseException):
     """Not an `Exception`, which Jinja catches in places."""
 
 
+class OwnList(list[Any]):
+    """A list that a template made for a namespace. It may change that, as Kimi's does."""
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     """Counts work, so that a busy or slow machine renders what a fast one does."""
 
@@ -41,7 +46,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationBlocks, loopcontrols])
-        self.globals.update(raise_exception=raise_exception, strftime_now=strftime_now)
+        self.globals.update(raise_exception=raise_exception, strftime_now=strftime_now, namespace=namespace)
         filters = self.filters | {"tojson": to_json}
         self.filters = {name: self._counting(each) for name, each in filters.items()} | {_TURNS: self._turns}
 
@@ -51,6 +56,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
             loop.iter = nodes.Filter(loop.iter, _TURNS, [], [], None, None, lineno=loop.lineno)
         tree.set_environment(self)
         return self.from_string(tree)
+
+    def is_safe_attribute(self, value: Any, attribute: str, result: Any) -> bool:
+        changes_its_own = isinstance(value, OwnList) and attribute in ("append", "pop")
+        return changes_its_own or super().is_safe_attribute(value, attribute, result)
 
     def getattr(self, value: Any, attribute: str) -> Any:
         self._spend(1)
@@ -113,9 +122,14 @@ def to_json(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own filter, this escapes neither HTML nor other alphabets."""
+    value = list(value) if isinstance(value, Iterator) else value  # what `map` gives
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+
+
+def namespace(*mappings: Any, **members: Any) -> Namespace:
+    return Namespace(*mappings, **{name: OwnList() if each == [] else each for name, each in members.items()})
 
 
 def raise_exception(message: str) -> NoReturn:
@@ -130,7 +144,8 @@ SANDBOX = Sandbox()
 compile_template = lru_cache(maxsize=8)(SANDBOX.template)
 
 
-def answer(source: str, variables: dict[str, Any], limits: dict[str, Any]) -> dict[str, str]:
+def answer(source: str, variables: dict[str, Any], limits: dict[str, Any]) -> dict[str, Any]:
+    own = False  # whether a failure is the template's own answer, and not a limit
     signal.setitimer(signal.ITIMER_PROF, limits["stuck"])  # its signal ends the process
     with suppress(ValueError, OSError):  # refused on macOS, and under a hard limit that is lower still
         resource.setrlimit(resource.RLIMIT_AS, (limits["memory"], resource.getrlimit(resource.RLIMIT_AS)[1]))
@@ -150,10 +165,10 @@ def answer(source: str, variables: dict[str, Any], limits: dict[str, Any]) -> di
     except TemplateSyntaxError as error:
         problem = f"is broken at line {error.lineno}: {error.message}"
     except RefusalError as error:
-        problem = f"refuses these messages: {error}"
+        problem, own = f"refuses these messages: {error}", True
     except Exception as error:  # a template is a program, and can raise anything
-        problem = f"failed: {type(error).__name__}: {error}"
-    return {"error": problem[:MAX_ERROR_CHARACTERS]}
+        problem, own = f"failed: {type(error).__name__}: {error}", True
+    return {"error": problem[:MAX_ERROR_CHARACTERS], "own": own}
 
 
 def main() -> None:

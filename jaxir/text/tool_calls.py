@@ -1,46 +1,24 @@
-"""The tools that a reply may call: their grammar, and the calls in a text that obeyed it."""
+"""The calls that a reply may make: their grammar, and a reader for text that obeys it."""
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from jaxir.errors import JaxirError
-from jaxir.schema import Syntax, choice, repeat, sequence
-from jaxir.schema.limits import blame, compiling
-from jaxir.text.layout import Cursor, spelt, syntax_of
-from jaxir.text.replies import parse_reply
+from jaxir.schema import Syntax, choice, commit, json_value, repeat, sequence
+from jaxir.text.cursor import Cursor, MisreadError, Reading
+from jaxir.text.layout import GAP, Layout, named, spelt, syntax_of
 from jaxir.text.tool_formats import Json, ToolFormat
 
-MAX_TOOLS = 256
-CALL_MARK = "\ud800"
-"""Stands for a record's call token in a stream's text. No bytes decode to it."""
-_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
+@dataclass(frozen=True)
+class CallDelta:
+    """A piece of a call in a stream."""
 
-def read_tools(tools: Any) -> list[Json]:
-    """Definitions in OpenAI's form, from that form or from its bare `function` objects."""
-    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
-        raise JaxirError(f"tools must be a list of at most {MAX_TOOLS} definitions")
-    functions: dict[str, Json] = {}
-    for index, tool in enumerate(tools):
-        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-        name = function.get("name") if isinstance(function, Mapping) else None
-        if not (function and isinstance(name, str) and _NAME.fullmatch(name)):
-            raise JaxirError(
-                f"tools[{index}] needs a function whose name is text of 1 to 128 letters, digits or _.:/-"
-            )
-        if not isinstance(function.get("description"), str | None):
-            raise JaxirError(f"the description of the tool {name!r} must be text")
-        if name in functions:
-            raise JaxirError(f"two tools have the name {name!r}")
-        functions[name] = dict(function)
-        if hasattr(parameters := function.get("parameters"), "model_json_schema"):
-            functions[name]["parameters"] = parameters.model_json_schema()
-        elif parameters is not None and not isinstance(parameters, Mapping):
-            raise JaxirError(f"the parameters of the tool {name!r} must be a JSON Schema or a Pydantic class")
-    return [{"type": "function", "function": function} for function in functions.values()]
+    index: int
+    """The call's place in the reply, from 0."""
+    id: str
+    name: str
+    arguments: str
+    """The next piece of the arguments' JSON text, which may be empty."""
 
 
 class Calls:
@@ -48,57 +26,76 @@ class Calls:
 
     def __init__(self, format: ToolFormat, tools: list[Json], parallel: bool) -> None:
         self.format = format
-        self._parallel = parallel and format.between is not None
+        self.between = format.between if parallel else None
         self.parameters = {
             function["name"]: {"type": "object", **(function.get("parameters") or {"properties": {}})}
             for function in (tool["function"] for tool in tools)
         }
 
-    def after_opener(self) -> Syntax:
-        format = self.format
-        with compiling(), blame("the schema at #"):
-            named = [
-                sequence(name, syntax_of(format.after_name), format.arguments.syntax(schema))
-                for name, schema in self.parameters.items()
-            ]
-        call = sequence(syntax_of(format.before_name), choice(*named), syntax_of(format.closer))
-        others = repeat(sequence(format.between or "", call)) if self._parallel else ""
-        return sequence(syntax_of(format.list_opener), call, others, format.list_closer)
+    def after_head(self) -> Syntax:
+        """The grammar from the first name on."""
+        format, calls = self.format, []
+        for name, schema in self.parameters.items():
+            arguments = json_value(schema, closed=True, any_order=True, notation=format.arguments.notation)
+            sign, rest = self.naming(name)
+            sure = commit() if format.is_tentative else ""
+            calls.append(
+                sequence(sign, sure, syntax_of(rest), arguments, syntax_of(named(format.closer, name)))
+            )
+        call = choice(*calls)
+        others = "" if self.between is None else repeat(sequence(syntax_of(self.between), call))
+        return sequence(call, others, syntax_of((format.tail, GAP)))
 
-    def parse(self, text: str) -> list[Json]:
-        """The whole calls in a text that starts at an opener. One that was cut short is left out."""
-        calls: list[Json] = []
-        with suppress(ValueError):
-            for name, arguments in self._read(Cursor(text)):
-                function = {"name": name, "arguments": arguments}
-                calls.append({"id": f"call_{len(calls)}", "type": "function", "function": function})
-        return calls
-
-    def as_prose(self, text: str) -> str:
-        """What to show of a text that starts at an opener and turned out to hold no call."""
-        return ""
-
-    def _read(self, cursor: Cursor) -> Iterator[tuple[str, str]]:
-        format = self.format
-        more = cursor.skip((format.opener, format.list_opener, format.before_name))
-        names = sorted(self.parameters, key=len, reverse=True)
-        while more and (name := next((each for each in names if cursor.skip((each, format.after_name))), "")):
-            arguments = format.arguments.read(cursor, self.parameters[name])
-            if cursor.skip(format.closer):
-                yield name, arguments
-            more = format.between is not None and cursor.skip((format.between, format.before_name))
+    def naming(self, name: str) -> tuple[str, Layout]:
+        """The text that shows which tool is meant, and what else comes before the arguments."""
+        after = named(self.format.after_name, name)
+        first, *rest = after if isinstance(after, tuple) and after else (after,)
+        return (name + first[:1], (first[1:], *rest)) if isinstance(first, str) else (name, after)
 
 
-class UnpromptedCalls(Calls):
-    """Calls under a template record when no tools were offered. No grammar holds them, so any name and
-    arguments pass, and only the call token opens one, never its text."""
+class CallReader:
+    """`ids` gives the id of the call at each index."""
 
-    def __init__(self, format: ToolFormat) -> None:
-        super().__init__(replace(format, opener=CALL_MARK), [], parallel=True)
+    def __init__(self, calls: Calls, ids: Callable[[int], str]) -> None:
+        self.calls: list[Json] = []
+        """Those that are whole."""
+        self.deltas: list[CallDelta] = []
+        self._allowed, self._ids = calls, ids
 
-    def parse(self, text: str) -> list[Json]:
-        parsed = parse_reply(text, CALL_MARK, "".join, spelt(self.format.after_name))
-        return parsed["tool_calls"] if parsed else []
+    def read(self, cursor: Cursor) -> Reading[None]:
+        """Read from the opener to the end of the last call. Raises `MisreadError` if that is cut short."""
+        format, names = self._allowed.format, list(self._allowed.parameters)
+        namings = [(name, named(format.after_name, name)) for name in names]
+        yield from cursor.expect(format.head)
+        while True:
+            if (index := (yield from cursor.which(namings))) is None:
+                raise MisreadError(f"expected a tool's name and {spelt(format.after_name)!r}")
+            yield from self._read_call(cursor, names[index])
+            between = self._allowed.between
+            if between is None or (yield from cursor.which([format.tail, between])) != 1:
+                return
 
-    def as_prose(self, text: str) -> str:
-        return "" if self.parse(text) else text.replace(CALL_MARK, "")
+    def add(self, name: str, arguments: str) -> None:
+        """A call that came whole."""
+        self.deltas.append(CallDelta(len(self.calls), id := self._ids(len(self.calls)), name, arguments))
+        self.calls.append(_call(id, name, arguments))
+
+    def _read_call(self, cursor: Cursor, name: str) -> Reading[None]:
+        format, index, pieces = self._allowed.format, len(self.calls), list[str]()
+        id = self._ids(index)
+
+        def emit(piece: str) -> None:
+            if piece:
+                pieces.append(piece)
+                if self.deltas and self.deltas[-1].index == index:
+                    piece = self.deltas.pop().arguments + piece
+                self.deltas.append(CallDelta(index, id, name, piece))
+
+        self.deltas.append(CallDelta(index, id, name, ""))
+        yield from format.arguments.read(cursor, self._allowed.parameters[name], emit)
+        yield from cursor.expect(named(format.closer, name))
+        self.calls.append(_call(id, name, "".join(pieces)))
+
+
+def _call(id: str, name: str, arguments: str) -> Json:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

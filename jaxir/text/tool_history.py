@@ -1,116 +1,156 @@
-"""Fits tools, past calls and their results, which have OpenAI's shapes, to what a Jinja template expects."""
+"""Fits tools, past calls and their results, which have OpenAI's shapes, to what a Jinja template takes."""
 
 import hashlib
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 from jaxir.text import tool_formats
-from jaxir.text.layout import spelt
-from jaxir.text.tool_formats import DEEPSEEK_V3, MISTRAL_ID, PHI_4, Json, ToolFormat
+from jaxir.text.arguments import Braces
+from jaxir.text.history import with_system
+from jaxir.text.json_text import dumps
+from jaxir.text.probing.prober import Dialect, Json, Prober
+from jaxir.text.tool_formats import ToolFormat
 
 _INSTRUCTIONS = "You can call these tools:\n<tools>\n{tools}\n</tools>\n\nTo call one, write:\n{call}"
-_READS_TOOLS = re.compile(r"\{[{%][^}]*\btools\b")
-_JOINS_ARGUMENTS = re.compile(r"\['arguments'\] *\+")
-_JOINS_DESCRIPTION = re.compile(r"\btool\.description *\+")
-_CHECKS_IDS = re.compile(r"id *\| *length *!= *9")
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
-def adapt(source: str, messages: Sequence[Json], tools: Any) -> Json:
-    """The variables `messages` and, where it has to change, `tools`."""
-    messages = [{key: each[key] for key in each if key != "tool_calls" or each[key]} for each in messages]
-    format = tool_formats.find(source)
-    if not format or not (tools or any(each["role"] == "tool" or "tool_calls" in each for each in messages)):
-        return {"messages": messages}
-    if tool_formats.writes_calls(source):
-        messages = [_as_expected(source, format, message) for message in _with_result_ids(messages)]
-    else:
-        messages = _in_plain_messages(format, messages)
-    if tools and format == PHI_4:
-        system, others = _system(messages)
-        listed = _json([tool.get("function", tool) for tool in tools])
-        messages = [{"role": "system", "content": "\n\n".join(system), "tools": listed}, *others]
-    elif tools and not _READS_TOOLS.search(source):
-        system, others = _system(messages)
-        call = _written(format, [("<its name>", "<a JSON object>")])
-        listed = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)), call=call)
-        if others and not system and "System role not supported" in source:  # Gemma 2's
-            messages = [{**others[0], "content": f"{listed}\n\n{others[0]['content']}"}, *others[1:]]
-        else:
-            messages = [{"role": "system", "content": "\n\n".join([*system, listed])}, *others]
-    elif tools and _JOINS_DESCRIPTION.search(source):
-        tools = [{**tool, "function": {"description": "", **tool.get("function", tool)}} for tool in tools]
-        return {"messages": messages, "tools": tools}
-    return {"messages": messages}
-
-
-def _with_result_ids(messages: Sequence[Json]) -> list[Json]:
-    """A result that does not name its call answers the first that is still open."""
-    result, unanswered = [], []
-    for message in messages:
-        if message["role"] != "tool":
-            unanswered = [call["id"] for call in message.get("tool_calls", ()) if "id" in call]
-        elif unanswered:
-            message = {"tool_call_id": unanswered[0], **message}
-            unanswered = [each for each in unanswered if each != message["tool_call_id"]]
+def fit_calls(prober: Prober, format: ToolFormat | None, messages: Sequence[Json]) -> list[Json]:
+    """Past calls and results in the template's dialect, or spelt out where it has no place for them."""
+    messages = _paired(messages)
+    if not (dialect := prober.dialect):
+        return _spelt_out(prober, format, messages)
+    ids, numbers, result = dict[Any, Any](), count(), list[Json]()
+    for message in _one_call_each(prober, messages):
+        if message["role"] == "tool":
+            answers_a_call = message.get("tool_call_id") in ids
+            if prober.loses("user call tool" if answers_a_call else "user tool"):
+                message = _as_user(message)
+            else:
+                given = message.get("tool_call_id")
+                message = {**message, "tool_call_id": ids.get(given) or _id(dialect, given, "", 0)}
+        elif "tool_calls" in message:
+            calls = []
+            for call in message["tool_calls"]:
+                name, arguments = call["function"]["name"], call["function"]["arguments"]
+                if isinstance(arguments, str) and not prober.takes_cut_arguments:
+                    arguments = {"arguments": arguments}
+                if format and isinstance(arguments, dict):
+                    arguments = format.escaped(arguments)
+                ids[call["id"]] = _id(dialect, call["id"], name, next(numbers))
+                calls.append((ids[call["id"]], name, arguments))
+            text = message["content"]
+            if (
+                text
+                and prober.loses("user text+call tool")
+                and prober.shows("user assistant call tool assistant user")
+            ):
+                result.append({"role": "assistant", "content": text})
+                text = ""
+            message = message | dialect.message(calls, text)
         result.append(message)
     return result
 
 
-def _as_expected(source: str, format: ToolFormat, message: Json) -> Json:
-    """Mistral's templates want ids of nine characters. DeepSeek's first ones want arguments as text, and
-    know a call by its lack of content."""
-    message, short_ids = dict(message), _CHECKS_IDS.search(source)
-    if short_ids and message["role"] == "tool":
-        message["tool_call_id"] = _short_id(message.get("tool_call_id"))
-    if "tool_calls" not in message:
-        return message
-    message["tool_calls"] = calls = [{"type": "function", **call} for call in message["tool_calls"]]
-    for call in calls:
-        if short_ids:
-            call["id"] = _short_id(call.get("id"))
-        if _JOINS_ARGUMENTS.search(source):
-            call["function"] = {**call["function"], "arguments": _json(call["function"]["arguments"])}
-    if format == DEEPSEEK_V3:
-        message["content"] = None
-    return message
+def offer_tools(prober: Prober, format: ToolFormat | None, messages: list[Json], tools: Any) -> Json:
+    """The variables `messages` and `tools`. A template that lists none gets them in the system message."""
+    if prober.lists_tools or not format:
+        return {
+            "messages": messages,
+            "tools": list(map(_in_full, tools)) if prober.needs_full_tools else tools,
+        }
+    if format == tool_formats.PHI_4:
+        system, *others = with_system(messages, "")
+        listed = dumps([tool.get("function", tool) for tool in tools])
+        return {"messages": [{**system, "tools": listed}, *others], "tools": tools}
+    example = "<a JSON object>" if isinstance(format.arguments, Braces) else {"<a key>": "<its value>"}
+    text = _INSTRUCTIONS.format(
+        tools="\n".join(map(dumps, tools)), call=format.written([("<its name>", example)])
+    )
+    return {"messages": with_system(messages, text), "tools": tools}
 
 
-def _short_id(given: Any) -> str:
-    if isinstance(given, str) and MISTRAL_ID.fullmatch(given):
-        return given
-    return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+def _in_full(tool: Json) -> Json:
+    function = tool.get("function", tool)
+    parameters = {"type": "object", "properties": {}, "required": [], **(function.get("parameters") or {})}
+    if isinstance(parameters["properties"], dict):
+        parameters["properties"] = {
+            key: each | {"description": each.get("description", "")} if isinstance(each, dict) else each
+            for key, each in parameters["properties"].items()
+        }
+    filled = {"description": function.get("description") or "", "parameters": parameters}
+    return {**tool, "function": function | filled}
 
 
-def _in_plain_messages(format: ToolFormat, messages: Sequence[Json]) -> list[Json]:
-    """For a template that has no place for calls and results: the same conversation, spelt out."""
-    result: list[Json] = []
+def _paired(messages: Sequence[Json]) -> list[Json]:
+    """Give each call an id, and each result its call's id and name: by default the first open call's."""
+    result, unanswered, numbers = [], list[Json](), count()
     for message in messages:
-        role, parts = message["role"], [message["content"]]
-        if role == "tool" and format == PHI_4:
-            role = "tool_response"
-        elif role == "tool":
-            role, parts = "user", [f"<tool_response>\n{message['content']}\n</tool_response>"]
-            if result and result[-1]["role"] == "user":
-                parts.insert(0, result.pop()["content"])
-        if functions := [call["function"] for call in message.get("tool_calls", ())]:
-            parts.append(_written(format, [(each["name"], _json(each["arguments"])) for each in functions]))
-        result.append({"role": role, "content": "\n".join(filter(None, parts))})
+        if "tool_calls" in message:
+            unanswered = [
+                call | {"id": call.get("id") or f"call_{next(numbers)}"} for call in message["tool_calls"]
+            ]
+            message = {**message, "tool_calls": list(unanswered)}
+        elif message["role"] == "tool":
+            id = message.get("tool_call_id")
+            if call := next((each for each in unanswered if not id or each["id"] == id), None):
+                unanswered.remove(call)
+                message = {
+                    **message,
+                    "tool_call_id": call["id"],
+                    "name": message.get("name") or call["function"]["name"],
+                }
+        result.append(message)
     return result
 
 
-def _written(format: ToolFormat, calls: Sequence[tuple[str, str]]) -> str:
-    texts = (
-        spelt((format.before_name, name, format.after_name, text, format.closer)) for name, text in calls
-    )
-    return spelt((format.opener, format.list_opener, (format.between or "").join(texts), format.list_closer))
+def _one_call_each(prober: Prober, messages: Sequence[Json]) -> Iterator[Json]:
+    """For a template that writes one call a message: each further call goes just before its result."""
+    waiting: list[Json] = []
+    for message in [*messages, {"role": None}]:
+        due = [
+            call for call in waiting if message["role"] != "tool" or call["id"] == message.get("tool_call_id")
+        ]
+        due = due[:1] if message["role"] == "tool" else due
+        yield from ({"role": "assistant", "content": "", "tool_calls": [call]} for call in due)
+        waiting = [call for call in waiting if not any(call is each for each in due)]
+        if len(message.get("tool_calls", ())) > 1 and not prober.takes_many_calls:
+            first, *waiting = message["tool_calls"]
+            message = {**message, "tool_calls": [first]}
+        if message["role"]:
+            yield message
 
 
-def _system(messages: Sequence[Json]) -> tuple[list[str], Sequence[Json]]:
-    """The system message's text, if there is one, and the other messages."""
-    return ([messages[0]["content"]], messages[1:]) if messages[0]["role"] == "system" else ([], messages)
+def _id(dialect: Dialect, given: Any, name: str, number: int) -> Any:
+    if dialect.ids == "named" and name:
+        return f"functions.{name}:{number}"
+    if dialect.ids != "short" or (isinstance(given, str) and _SHORT_ID.fullmatch(given)):
+        return given or ""
+    return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _spelt_out(prober: Prober, format: ToolFormat | None, messages: Sequence[Json]) -> list[Json]:
+    """A template that lists tools has a role for their results. In any other, they are the user's."""
+    result: list[Json] = []
+    for message in messages:
+        if message["role"] == "tool" and format == tool_formats.PHI_4:
+            message = {**message, "role": "tool_response"}
+        elif message["role"] == "tool" and (not prober.lists_tools or prober.loses("user assistant tool")):
+            message = _as_user(message)
+            if result and result[-1]["role"] == "user":
+                message["content"] = f"{result.pop()['content']}\n{message['content']}"
+        elif "tool_calls" in message:
+            functions = [call["function"] for call in message["tool_calls"]]
+            calls = (format or tool_formats.HERMES).written(
+                [(each["name"], each["arguments"]) for each in functions]
+            )
+            message = {key: value for key, value in message.items() if key != "tool_calls"}
+            message["content"] = "\n".join(filter(None, [message["content"], calls]))
+        result.append(message)
+    return result
+
+
+def _as_user(result: Json) -> Json:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}

@@ -18,7 +18,7 @@ STRIP_KEYS = {"lstrip": "jaxir.lstrip_token_ids", "rstrip": "jaxir.rstrip_token_
 EXCHANGE_MARKERS = ("<|endoftext|>", "<|user|>", "<|assistant|>")
 """In the IR's own chat vocabularies, these follow `<unk>` at ids 1 to 3."""
 
-_END_MARKERS = (
+END_MARKERS = (
     "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]",
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>",
     "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>",
@@ -91,7 +91,7 @@ class Vocabulary:
 
     def end_ids(self) -> frozenset[int]:
         markers = self.controls.ids
-        ends = {markers[marker] for marker in _END_MARKERS if marker in markers}
+        ends = {markers[marker] for marker in END_MARKERS if marker in markers}
         if "<|return|>" in markers or "<|flush|>" in markers:  # then <|end|> closes only one part of a reply
             ends -= {markers.get("<|end|>")}
         ends.update(token for role in _END_ROLES if (token := self.token_id(role)) is not None)
@@ -187,7 +187,7 @@ class Vocabulary:
 
     def _mistyped_markers(self, kinds: np.ndarray) -> list[int]:
         """The tokens that open or end a turn, by their text. In Gemma and Qwen, </s> is HTML's."""
-        markers = {*_END_MARKERS, *_OPENING_MARKERS}
+        markers = {*END_MARKERS, *_OPENING_MARKERS}
         found = [token for token, text in enumerate(self.tokens) if text in markers]
         if self.model == "word":
             return found

@@ -36,23 +36,33 @@ RECORD = {
 }
 
 
-def jinja(signs, ending=""):
-    return {"tokenizer.chat_template": f"{{# tool_calls {signs} #}}{models.CHATML}{ending}"}
+def jinja(signs="", ending="", call=""):
+    """ChatML, with a comment, more text after its prompt, and the way in which it writes a call `c`."""
+    calls = "{% for c in m.tool_calls | map(attribute='function') %}" + call + "{% endfor %}" if call else ""
+    source = models.CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls)
+    return {"tokenizer.chat_template": f"{{# {signs} #}}{source}{ending}"}
 
 
+XML = (
+    "<tool_call>\n<function={{ c.name }}>\n{% for key, value in c.arguments.items() %}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
 FORMATS = {
     "hermes": (
-        jinja("<tool_call>"),
+        jinja(),
         "<tool_call>",
         '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>\n',
     ),
     "xml": (
-        jinja("<function= <parameter="),
+        jinja(call=XML),
         "<tool_call>",
         "<tool_call>\n<function=time>\n</function>\n</tool_call>\n",
     ),
-    "llama": (jinja('ipython "parameters"'), '{"name":', '{"name": "time", "parameters": {}}; '),
-    "gemma": (jinja("<|tool_call>"), "<|tool_call>", "<|tool_call>call:time{}<tool_call|>"),
+    "llama": (
+        jinja(call='{"name": "{{ c.name }}", "parameters": {{ c.arguments | tojson }}}'),
+        '{"name": "time"',
+        '{"name": "time", "parameters": {}}; ',
+    ),
     "record": (
         {"paperkiln.chat_template": json.dumps(RECORD).replace("endoftext", "tool_call"), "rename": True},
         "<|tool_call|>",
@@ -122,10 +132,7 @@ def test_tool_choice(load, chat, format):
     assert chat(llm, first_call, tools=TOOLS, tool_choice="none", **eager_to_end).tool_calls == []
 
     parallel = chat(llm, first_call + opener, tools=TOOLS, parallel_tool_calls=True, **eager_to_end)
-    assert (called(parallel)[0], [call["id"] for call in parallel.tool_calls]) == (
-        "time",
-        ["call_0", "call_1"],
-    )
+    assert (called(parallel)[0], len({call["id"] for call in parallel.tool_calls})) == ("time", 2)
 
 
 def test_a_record_finds_calls_by_their_token_when_no_tools_are_offered(load, chat):
@@ -138,7 +145,7 @@ def test_a_record_finds_calls_by_their_token_when_no_tools_are_offered(load, cha
 
 
 def test_harmony_channels(load, chat):
-    llm = load(jinja("<|channel|> <|message|> <|call|>"))
+    llm = load(jinja("<|channel|> <|message|>"))
     thought = "<|channel|>analysis<|message|>hm to=functions.time<|end|><|start|>assistant"
     out = chat(llm, f"{thought}<|channel|>final<|message|>Yes.<|im_end|>")
     assert (out.reasoning, out.text) == ("hm to=functions.time", "Yes.")
@@ -155,18 +162,14 @@ def test_a_call_that_is_cut_short_is_not_reported(load, chat):
     assert (out.text, out.tool_calls, out.finish_reason) == ("", [], "length")
 
 
-def test_xml_strings_are_bare_unless_they_have_constraints(load, chat):
+def test_xml_strings_are_bare_and_keep_their_constraints(load, chat):
     properties = {"note": {"type": "string"}, "code": {"type": "string", "pattern": "^[A-C]{2}$"}}
-    tool = {"name": "f", "parameters": {"properties": properties, "required": ["note", "code"]}}
-    llm, start = (
-        load(FORMATS["xml"][0]),
-        '<tool_call>\n<function=f>\n<parameter=note>\n"7"\n<b>\n</parameter>\n',
-    )
-    arguments = json.loads(chat(llm, start, tools=[tool]).tool_calls[0]["function"]["arguments"])
+    tool = {"name": "f", "parameters": {"properties": properties, "minProperties": 2}}
+    start = '<tool_call>\n<function=f>\n<parameter=note>\n"7"\n<b>\n</parameter>\n'
+    out = chat(load(FORMATS["xml"][0]), start, tools=[tool])
+    arguments = json.loads(out.tool_calls[0]["function"]["arguments"])
     assert arguments["note"] == '"7"\n<b>'
     jsonschema.validate(arguments, tool["parameters"])
-    with pytest.raises(jaxir.SchemaError, match="minProperties"):
-        llm.chat(QUESTION, tools=[{"name": "f", "parameters": {"minProperties": 1}}])
 
 
 def test_a_template_with_no_place_for_tools_is_told_of_them(load, chat):
@@ -186,8 +189,8 @@ def test_a_template_with_no_place_for_tools_is_told_of_them(load, chat):
     assert ids.count(models.TURN_END) == 4
 
 
-THINKS = jinja("<tool_call> </think>")
-OPENS_THINKING = jinja("<tool_call> </think>", "<think>\n")
+THINKS = jinja("</think>")
+OPENS_THINKING = jinja("</think>", "<think>\n")
 
 
 def test_reasoning_is_set_apart_and_may_precede_a_schema_or_a_required_call(load, chat):
@@ -213,7 +216,8 @@ def test_a_budget_closes_the_block_and_keeps_logprobs_aligned(load, chat, budget
 
 
 def test_a_budget_never_cuts_a_call(load, chat):
-    out = chat(load(OPENS_THINKING), "a<tool_call>", tools=TOOLS, reasoning_budget=14)
+    start = f"a{FORMATS['hermes'][2]}<|im_end|>"
+    out = chat(load(OPENS_THINKING), start, tools=TOOLS, reasoning_budget=30)
     assert (out.reasoning, len(called(out))) == ("a", 1)
 
 
@@ -225,7 +229,6 @@ def test_a_budget_never_cuts_a_call(load, chat):
         ({"tools": TOOLS * 2}, "two tools have the name"),
         ({"tools": TOOLS, "tool_choice": "absent"}, "not 'absent'"),
         ({"tool_choice": "required"}, "there are no tools"),
-        ({"tools": TOOLS, "schema": {}}, "not both"),
         (
             {"tools": [*TOOLS, {"name": "bad", "parameters": {"$ref": "http://x/y"}}]},
             r"the tool 'bad'.*\$ref",

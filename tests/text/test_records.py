@@ -6,8 +6,9 @@ import pytest
 
 from jaxir.errors import JaxirError
 from jaxir.text import ChatTemplate, Record, StateTokens, TextStream, Tokenizer, render_chat
-from jaxir.text.reply_reader import Phase, ReplyReader
-from jaxir.text.tool_calls import CALL_MARK, UnpromptedCalls
+from jaxir.text.reasoning import Phase
+from jaxir.text.reply_grammar import ReplyForm
+from jaxir.text.reply_reader import CALL_MARK, ReplyReader
 from tests.text.vocabularies import CONTROL, SPECIALS, byte_pairs, ggml, id_pairs
 
 TOOL_MARKERS = ["<|system|>", "<|tool_call|>", "<|tool|>"]
@@ -198,9 +199,11 @@ def test_a_bad_declaration_fails_at_chat(record, problem):
 def read_reply(tokenizer, chat, ids):
     """As a chat without tools reads it."""
     stream = TextStream(tokenizer, marks={chat.call_id: CALL_MARK})
-    reader = ReplyReader(Phase.ANSWERING, UnpromptedCalls(chat.tool_format))
+    reader = ReplyReader(
+        ReplyForm(chat.reasoning(), Phase.ANSWERING, format=chat.tool_format()), "call_{}".format
+    )
     pieces = [reader.push(stream.push(token)) for token in ids] + [reader.push(stream.flush(), final=True)]
-    return {"content": "".join(text for _, text in pieces), "tool_calls": reader.tool_calls()}
+    return {"content": "".join(each.text for each in pieces), "tool_calls": reader.tool_calls}
 
 
 def test_a_reply_with_calls_goes_back_into_the_conversation():

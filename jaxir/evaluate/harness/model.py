@@ -23,7 +23,7 @@ from jaxir.evaluate.harness.loading import open_llm
 from jaxir.evaluate.harness.requests import Answers, Generation, Scoring
 from jaxir.evaluate.hosts import ALONE, Hosts
 from jaxir.evaluate.identity import model_digest
-from jaxir.text.reasoning import REASONINGS
+from jaxir.text.reasoning import NAMED_IN_TEMPLATES
 
 _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1}
 
@@ -155,7 +155,8 @@ class JaxirLM(TemplateLM):
         if (end := self._think_end) is None:
             return False
         closer = end if isinstance(end, str) else self._tokenizer.decode([end])
-        return bool(self.llm.model.lexicon.template.reasoning) or any(r.closer == closer for r in REASONINGS)
+        template = self.llm.model.lexicon.template
+        return closer in NAMED_IN_TEMPLATES or (template.available and bool(template.reasoning().closer))
 
     def _token(self, name: str, token: Any) -> int:
         check_integer(name, token, 0, len(self._tokenizer) - 1)

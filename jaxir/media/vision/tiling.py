@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from jaxir.media.images import ImageSource, Size, open_shrunk
-from jaxir.text.chat import IMAGE_MARKER
+from jaxir.text.messages import IMAGE_MARKER
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,0 +1,1 @@
+"""Works out what a Jinja template expects and writes, by rendering small conversations."""
