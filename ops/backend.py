@@ -30,6 +30,8 @@ class Kernels(NamedTuple):
     norm: Kernel | None = None
     rope: Kernel | None = None
     attention: Kernel | None = None
+    attention_gradient: Kernel | None = None
+    """Of `sequence_attention`, by queries, keys and values."""
     convolution: Kernel | None = None
     delta_rule: Kernel | None = None
     mask: Kernel | None = None

@@ -1,20 +1,14 @@
-"""Attention with its weights written out, over keys in order of position. It serves those who read or
-change the weights, and gives whole sequences their gradient without a cache."""
+"""Attention with its weights written out, over keys in order of position."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxir.ops.attention import Cells, Extras, Scoring, attention
-from jaxir.ops.backend import Backend, with_gradient_of
-from jaxir.ops.cache import Pool
-
-_BLOCK_ROWS = 128  # the queries whose weights a gradient holds at a time
-_SECTIONS = 4  # each skips the keys after its last query, and is compiled apart
+from jaxir.ops.attention import Cells, Extras, Scoring
+from jaxir.ops.backend import Backend
 
 Queries = Float[Array, "groups span heads key_dim"]
 Outputs = Float[Array, "groups span heads value_dim"]
@@ -27,7 +21,8 @@ class Sources(NamedTuple):
     k: Float[Array, "groups positions kv_heads key_dim"]
     v: Float[Array, "groups positions kv_heads value_dim"]
     own: Int[Array, "groups positions"]
-    copy: Int[Array, "groups positions"]
+    copy: Int[Array, "groups positions"] | None = None
+    """Given only where a cell is not simply a position."""
 
 
 def dense_attention(
@@ -84,7 +79,8 @@ def _visible(
             seen &= jnp.take_along_axis(extras.present[:, None], cell, 2, mode="clip")
         return seen
 
-    return (sees(sources.own[:, None]) | sees(sources.copy[:, None])) & (sources.own[:, None] >= 0)
+    visible = sees(sources.own[:, None])
+    return visible if sources.copy is None else visible | sees(sources.copy[:, None])
 
 
 def _softmax(
@@ -97,69 +93,3 @@ def _softmax(
     odds = jnp.exp(scores - peak)
     total = odds.sum(4, keepdims=True) + (0 if sinks is None else jnp.exp(sinks - peak))
     return odds * (1 / jnp.where(total == 0, 1, total))
-
-
-def sequence_attention(
-    q: Queries,
-    cells: Cells,
-    sources: Sources,
-    scoring: Scoring,
-    extras: Extras | None,
-    chunk: int,
-    scratch: Pool,
-    backend: Backend,
-) -> Outputs:
-    """Whole sequences, one to a group. `scratch` is an empty pool of one layer, with an equal run of pages
-    for each, on which a kernel gives the bits that it would with a cache."""
-    has_kernel = backend.kernels.attention and extras is None and backend.mesh is None
-    compute = with_gradient_of(_in_blocks, _paged if has_kernel else None, True, chunk=chunk, backend=backend)
-    return compute(q, cells, sources, scoring, extras, scratch)
-
-
-def _paged(
-    q: Queries,
-    cells: Cells,
-    sources: Sources,
-    scoring: Scoring,
-    extras: None,
-    scratch: Pool,
-    chunk: int,
-    backend: Backend,
-) -> Outputs:
-    table = jnp.arange(scratch.keys.shape[1], dtype=jnp.int32).reshape(len(q), -1)
-    rows, k, v = (each.reshape(-1, *each.shape[2:]) for each in (q, sources.k, sources.v))
-    scale, softcap, sinks = scoring
-    out, _ = attention(rows, k, v, scratch, 0, table, cells, scale, softcap, None, backend, sinks, chunk)
-    return out.reshape(*q.shape[:3], -1)
-
-
-def _in_blocks(
-    q: Queries,
-    cells: Cells,
-    sources: Sources,
-    scoring: Scoring,
-    extras: Extras | None,
-    scratch: Pool,
-    chunk: int,
-    backend: Backend,
-) -> Outputs:
-    groups, span = q.shape[:2]
-    blocks = -(-span // _BLOCK_ROWS)
-    size, each_section = -(-span // blocks), -(-blocks // _SECTIONS)
-
-    def split(rows: Array) -> Array:
-        padding = [(0, 0), (0, blocks * size - span), *[(0, 0)] * (rows.ndim - 2)]
-        return jnp.pad(rows, padding).reshape(groups, blocks, size, *rows.shape[2:]).swapaxes(0, 1)
-
-    @partial(jax.checkpoint, prevent_cse=False)
-    def attend(seen: Sources, block: tuple[Queries, Int[Array, "groups span"], Cells]) -> Outputs:
-        return dense_attention(*block, seen, scoring, extras, chunk, backend)
-
-    positions = jnp.broadcast_to(jnp.arange(span)[None], (groups, span))
-    queries, sections = jax.tree.map(split, (q, positions, cells.by_row())), []
-    for start in range(0, blocks, each_section):
-        section = jax.tree.map(lambda a, start=start: a[start : start + each_section], queries)
-        seen = Sources(*(each[:, : (start + each_section) * size] for each in sources))
-        sections.append(jax.lax.map(partial(attend, seen), section))
-    out = jnp.concatenate(sections).swapaxes(0, 1)
-    return out.reshape(groups, blocks * size, *out.shape[3:])[:, :span]

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
@@ -60,6 +62,20 @@ ad.primitive_jvps[_linear_map] = _jvp
 ad.primitive_transposes[_linear_map] = _transpose
 batching.primitive_batchers[_linear_map] = _batch
 mlir.register_lowering(_linear_map, mlir.lower_fun(_run, multiple_results=False))
+
+
+def is_constant(tangents: Any) -> bool:
+    """For a JVP rule that asked for symbolic zeros."""
+    return all(isinstance(each, SymbolicZero) for each in jax.tree.leaves(tangents))
+
+
+def instantiated(tangents: Any) -> Any:
+    """With arrays in place of symbolic zeros."""
+
+    def array(zero: SymbolicZero) -> Any:
+        return (np if zero.dtype == jax.float0 else jnp).zeros(zero.shape, zero.dtype)
+
+    return jax.tree.map(lambda each: array(each) if isinstance(each, SymbolicZero) else each, tangents)
 
 
 def scan_in_stretches(step: Map, carry: Any, inputs: Any) -> tuple[Any, Any]:

@@ -6,13 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxir.ops.backend import Backend, with_gradient_of
-from jaxir.ops.differentiation import linear_map
+from jaxir.ops.differentiation import instantiated, is_constant, linear_map
 from jaxir.ops.mesh import DATA, TENSOR, along
 from jaxir.ops.packed import Index, Split, Stack, stack_axes
 
@@ -90,11 +88,8 @@ def _local(
 def _training_jvp(backend: Backend, operands: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     """A gradient then multiplies by the matrices as they are packed, and keeps no decoded copy."""
     (_, stacks, member, choice), products = operands, _local(*operands, backend)
-    if isinstance(tangents[0], SymbolicZero) or not all(
-        isinstance(each, SymbolicZero) for each in jax.tree.leaves(tangents[1])
-    ):
-        tangents = jax.tree.map(_instantiated, tangents)
-        return products, jax.jvp(partial(_definition, backend=backend), operands, tangents)[1]
+    if is_constant(tangents[0]) or not is_constant(tangents[1]):
+        return products, jax.jvp(partial(_definition, backend=backend), operands, instantiated(tangents))[1]
     plain = replace(backend.in_f32() if backend.activations == "int8" else backend, training=False)
 
     def forward(x: Array, stack: Stack, member: Array, choice: Array) -> Array:
@@ -102,10 +97,6 @@ def _training_jvp(backend: Backend, operands: tuple[Any, ...], tangents: tuple[A
 
     backward = with_gradient_of(plain_transposed, backend.kernels.transposed, backend=plain)
     return products, tuple(linear_map(forward, backward, tangents[0], s, member, choice) for s in stacks)
-
-
-def _instantiated(tangent: Any) -> Any:
-    return np.zeros(tangent.shape, tangent.dtype) if isinstance(tangent, SymbolicZero) else tangent
 
 
 def plain_transposed(

@@ -7,7 +7,8 @@ from jaxtyping import Array, Float
 
 from jaxir.ops.attention import Cells, Extras, Scoring, Table
 from jaxir.ops.cache import PAGE, Pool
-from jaxir.ops.dense_attention import Sources, Weights, dense_attention, sequence_attention
+from jaxir.ops.dense_attention import Sources, Weights, dense_attention
+from jaxir.ops.sequence_attention import sequence_attention
 from jaxir.trace.frame import Frame
 from jaxir.trace.plan import Step
 from jaxir.trace.taps import tap_rows
@@ -20,7 +21,7 @@ def over_sequences(
 ) -> Heads:
     """Where the rows are whole sequences, and so hold all that they see."""
     model, cells, grouped = frame.model, cells.by_row(), partial(_grouped, frame)
-    sources = Sources(grouped(k), grouped(v), cells.own, cells.copy)
+    sources = Sources(grouped(k), grouped(v), cells.own, cells.copy if _by_turns(step) else None)
     if "tapped" in step.node.attributes:
         return _tapped(frame, step, q, cells, sources, extras)
     spec, groups = model.plan.pools[step.places["state"].name], len(cells.own)
@@ -38,16 +39,17 @@ def over_pool(
     """Where the pool holds every position, these rows' included."""
     (name, layer), tokens = step.places["state"], frame.state.tokens[frame.rows.sequence]
     groups, ctx = tokens.shape
-    by_turns = step.node.attributes.get("mask") == "turn_state"
-    first_page = table.shape[1] // 2 if by_turns else 0
+    first_page = table.shape[1] // 2 if _by_turns(step) else 0
     pages = frame.state.pools[name].read(frame.number(layer), table[cells.sequence[:, 0], first_page:])
     k, v = (each.swapaxes(2, 3).reshape(groups, -1, *each.shape[2::2])[:, :ctx] for each in pages)
-    is_state = (tokens >= frame.model.plan.vocab) & by_turns
+    is_state = tokens >= frame.model.plan.vocab
     sources = Sources(
         k[..., : q.shape[2]],
         v[..., :value_dim],
         own=jnp.broadcast_to(first_page * PAGE + jnp.arange(ctx)[None], tokens.shape),
-        copy=jnp.where(is_state, jnp.cumsum(is_state, 1, dtype=jnp.int32) - 1, -1),
+        copy=jnp.where(is_state, jnp.cumsum(is_state, 1, dtype=jnp.int32) - 1, -1)
+        if _by_turns(step)
+        else None,
     )
     if extras and extras.present is not None:
         extras = extras._replace(present=extras.present[cells.sequence[:, 0]])
@@ -75,6 +77,10 @@ def _scoring(frame: Frame, step: Step) -> Scoring:
     scale, softcap = (frame.number(step.node.attributes.get(name)) for name in ("scale", "softcap"))
     softcap = None if softcap is None else jnp.float32(softcap)
     return Scoring(jnp.float32(scale), softcap, frame.optional(step, "sink_logits"))
+
+
+def _by_turns(step: Step) -> bool:
+    return step.node.attributes.get("mask") == "turn_state"
 
 
 def _chunk(step: Step) -> int:

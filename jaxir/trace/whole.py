@@ -111,7 +111,7 @@ def _score(
     model: Model, steps: Sequence[Step], hidden: Hidden, targets: Int[Array, "batch span"]
 ) -> Float[Array, "batch span"]:
     """A few positions of every sequence at a time, so that on a mesh the rows stay where they are."""
-    batch, span = targets.shape
+    (batch, span), exact = targets.shape, model.backend.batch_invariant
     chunks = min(-(-batch * span // _HEAD_ROWS), span)
     size = -(-span // chunks)
 
@@ -125,7 +125,8 @@ def _score(
         hidden, ids = chunk
         frame = Frame(model, jnp.where(ids >= 0, hidden.choice, -1), hidden.extent)
         logits = run_steps(frame, steps, hidden.values)["logits"][:, : model.plan.vocab]
-        return jnp.where(ids >= 0, _log_probabilities(logits, jnp.clip(ids, 0, model.plan.vocab - 1)), 0)
+        log_probabilities = with_gradient_of(_definition, _as_scored if exact else None, keep=True)
+        return jnp.where(ids >= 0, log_probabilities(logits, jnp.clip(ids, 0, model.plan.vocab - 1)), 0)
 
     scores = jax.lax.map(score, (jax.tree.map(split, hidden), split(targets.ravel(), -1)))
     return scores.reshape(chunks, batch, size).swapaxes(0, 1).reshape(batch, -1)[:, :span]
@@ -137,8 +138,5 @@ def _definition(logits: Float[Array, "rows vocab"], ids: Int[Array, " rows"]) ->
 
 
 def _as_scored(logits: Float[Array, "rows vocab"], ids: Int[Array, " rows"]) -> Float[Array, " rows"]:
-    """With the bits that scoring gives."""
-    return jnp.take_along_axis(log_softmax(logits), ids[:, None], 1)[:, 0]
-
-
-_log_probabilities = with_gradient_of(_definition, _as_scored, keep=True)
+    """With the bits that scoring gives. That takes several passes, so each row has its own."""
+    return jax.lax.map(lambda row: log_softmax(row[0][None])[0, row[1]], (logits, ids))

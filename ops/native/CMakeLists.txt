@@ -19,8 +19,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-O3 -ffp-contract=off -fno-math-errno -Wall -Wno-psabi)
 find_package(Threads REQUIRED)
 
-add_library(core OBJECT attention.cc conv2d.cc dispatch.cc folds.cc grammar.cc linear.cc portable.cc rows.cc
-                        threads.cc transposed.cc)
+add_library(core OBJECT attention.cc attention_gradient.cc conv2d.cc dispatch.cc folds.cc grammar.cc linear.cc
+                        portable.cc rows.cc threads.cc transposed.cc)
 target_link_libraries(core PUBLIC Threads::Threads)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(core PRIVATE avx2.cc avx512bw.cc avx512.cc)

@@ -23,6 +23,7 @@ _HANDLERS = (
     "norm",
     "rope",
     "attention",
+    "attention_gradient",
     "convolution",
     "delta_rule",
     "mask",

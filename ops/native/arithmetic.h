@@ -61,5 +61,28 @@ INLINE void multiply_strip(Weight weight, const float* a, int64_t a_stride, floa
   }
 }
 
+// sums[row][0 .. kBand) += x[row * row_step + k * depth_step] * panel[k][0 .. kBand), for kGroupRows rows and
+// every k below `depth`. The sums stay in registers, which suits many rows better than `multiply_strip`.
+INLINE void multiply_group(const float* x, int64_t row_step, int64_t depth_step, const float* panel,
+                           int64_t panel_stride, int64_t depth, float* sums, int64_t sums_stride) {
+  ROLLED for (int column = 0; column < kBand; column += 2 * kLanes) {
+    Floats left[kGroupRows] = {}, right[kGroupRows] = {};
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k) {
+      const float* weights = panel + k * panel_stride + column;
+      const Floats first = load<Floats>(weights), second = load<Floats>(weights + kLanes);
+      UNROLL for (int row = 0; row < kGroupRows; ++row) {
+        const Floats value = splat(x[row * row_step + k * depth_step]);
+        left[row] = fma(first, value, left[row]);
+        right[row] = fma(second, value, right[row]);
+      }
+    }
+    UNROLL for (int row = 0; row < kGroupRows; ++row) {
+      float* sum = sums + row * sums_stride + column;
+      store(sum, load<Floats>(sum) + left[row]);
+      store(sum + kLanes, load<Floats>(sum + kLanes) + right[row]);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace jaxir

@@ -12,6 +12,7 @@ from jaxir.ops.attention import Cells, Keys, Outputs, Queries, Scoring, Table, V
 from jaxir.ops.backend import Backend, Kernels
 from jaxir.ops.cache import CACHE_FORMATS, Pool
 from jaxir.ops.conv2d import Grid, Window
+from jaxir.ops.dense_attention import Sources
 from jaxir.ops.fold import Arrays, Result, States
 from jaxir.ops.formats import FORMATS
 from jaxir.ops.fused import Gated, Normed, Products, Rows
@@ -146,8 +147,6 @@ def _attention(
     backend: Backend,
 ) -> tuple[Outputs, Pool]:
     arrays, structure = jax.tree.flatten(pool)
-    numbers = jnp.asarray([scoring.scale, 0 if scoring.softcap is None else scoring.softcap], jnp.float32)
-    sinks = jnp.zeros(0, jnp.float32) if scoring.sink_logits is None else scoring.sink_logits
     chunks = jnp.zeros(0, jnp.int32) if cells.chunks is None else cells.chunks.astype(jnp.int32)
     operands = (
         q,
@@ -156,8 +155,7 @@ def _attention(
         jnp.stack(cells.by_row()[:5]).astype(jnp.int32),
         table,
         layer,
-        numbers,
-        sinks,
+        *_numbers(scoring),
         chunks,
     )
     results = [_floats(*q.shape[:2], v.shape[2])]
@@ -167,6 +165,26 @@ def _attention(
         *operands, *arrays, format=np.int32(list(CACHE_FORMATS).index(pool.format)), chunk=np.int32(chunk)
     )
     return out, jax.tree.unflatten(structure, stored or arrays)
+
+
+def _attention_gradient(
+    slopes: Float[Array, "groups span heads value_dim"],
+    q: Float[Array, "groups span heads key_dim"],
+    cells: Cells,
+    sources: Sources,
+    scoring: Scoring,
+    backend: Backend,
+) -> tuple[Array, Array, Array]:
+    call = native.call("attention_gradient", [_floats(*each.shape) for each in (q, q, slopes)])
+    seen = jnp.stack([cells.own, cells.first, cells.prefix]).astype(jnp.int32)
+    by_q, *shares = call(q, sources.k, sources.v, slopes, seen, *_numbers(scoring))
+    by_k, by_v = (each.reshape(*sources.k.shape[:3], -1, each.shape[3]).sum(3) for each in shares)
+    return by_q, by_k, by_v
+
+
+def _numbers(scoring: Scoring) -> tuple[Float[Array, "2"], Float[Array, " _"]]:
+    numbers = jnp.asarray([scoring.scale, 0 if scoring.softcap is None else scoring.softcap], jnp.float32)
+    return numbers, jnp.zeros(0, jnp.float32) if scoring.sink_logits is None else scoring.sink_logits
 
 
 def _fold(
@@ -207,6 +225,7 @@ CPU = Backend(
         norm=_norm,
         rope=_rope,
         attention=_attention,
+        attention_gradient=_attention_gradient,
         convolution=partial(_fold, "convolution"),
         delta_rule=partial(_fold, "delta_rule"),
         mask=_mask,

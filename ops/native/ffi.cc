@@ -165,6 +165,19 @@ ffi::Error attention(Floats q, Floats k, Floats v, Ints cells, Ints table, Ints 
   return ffi::Error::Success();
 }
 
+ffi::Error attention_gradient(Floats q, Floats k, Floats v, Floats slopes, Ints cells, Floats numbers,
+                              Floats sink_logits, Out<Floats> by_q, Out<Floats> by_k, Out<Floats> by_v) {
+  const auto shape = q.dimensions();
+  const int32_t* c = cells.typed_data();
+  const int64_t rows = shape[0] * shape[1];
+  run(AttentionGradient{q.typed_data(), k.typed_data(), v.typed_data(), slopes.typed_data(), c, c + rows,
+                        c + 2 * rows, shape[0], shape[1], shape[2], k.dimensions()[2], shape[3], v.dimensions()[3],
+                        numbers.typed_data()[0], numbers.typed_data()[1],
+                        sink_logits.element_count() ? sink_logits.typed_data() : nullptr, by_q->typed_data(),
+                        by_k->typed_data(), by_v->typed_data()});
+  return ffi::Error::Success();
+}
+
 // A second result, if there is one, aliases `states`.
 Fold fold(Floats states, Ints layer, Ints sequence, Out<Floats> out, ffi::RemainingRets after) {
   const auto shape = states.dimensions();
@@ -299,6 +312,19 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_attention, attention,
                                   .RemainingRets()
                                   .Attr<int32_t>("format")
                                   .Attr<int32_t>("chunk"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_attention_gradient, attention_gradient,
+                              ffi::Ffi::Bind()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Arg<Ints>()
+                                  .Arg<Floats>()
+                                  .Arg<Floats>()
+                                  .Ret<Floats>()
+                                  .Ret<Floats>()
+                                  .Ret<Floats>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_convolution, convolution,
                               ffi::Ffi::Bind()

@@ -9,6 +9,7 @@
 //   load_halves, load_shorts, load_signed_bytes, store_bytes    widening loads and a narrowing store
 #pragma once
 
+#include "attention_gradient_kernel.h"
 #include "attention_kernel.h"
 #include "delta_rule_kernel.h"
 #include "gate_kernel.h"
@@ -38,6 +39,8 @@ constexpr Kernels kernel_table(const char* name) {
       {add_low_rank<float>, add_low_rank<uint16_t>},
       {attend<CacheFormat::F32>, attend<CacheFormat::F16>, attend<CacheFormat::BF16>, attend<CacheFormat::Q8>,
        attend<CacheFormat::Q4>},
+      multiply_floats,
+      softmax_gradient,
       delta_rule,
       norm,
   };

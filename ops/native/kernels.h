@@ -9,7 +9,7 @@ namespace jaxir {
 constexpr int kChunk = 128;   // the most rows that one pass over a tile multiplies
 constexpr int kStrip = 8;     // columns in a block of a float format
 constexpr int kQueries = 48;  // the most queries that one pass over a sequence's pages serves
-constexpr int kBand = 32, kGroupRows = 6;  // a transposed product's columns and rows at a time
+constexpr int kBand = 32, kGroupRows = 6;  // the columns and rows that a gradient's products sum at a time
 
 // A run of activations in int8, with the sums of its codes: of each half, then of the whole.
 struct alignas(64) Int8Run {
@@ -52,6 +52,25 @@ struct LowRankRow {
   float* out;
 };
 
+// out[rows][columns] += x[row * row_step + k * depth_step] * y[k][column], in whole groups and bands.
+struct Product {
+  const float* x;
+  int64_t row_step, depth_step;
+  const float* y;
+  int64_t y_stride;
+  float* out;
+  int64_t out_stride, rows, depth, columns;
+};
+
+// One query's scores, and the gradient by its weights. They become the weights, and the gradient by the scores.
+struct SoftmaxRow {
+  float *scores, *slopes;
+  int64_t start, end;          // the keys that both are indexed by: whole bands
+  int32_t own, first, prefix;  // those of them that it sees
+  float softcap;
+  const float* sink_logit;  // or null
+};
+
 using TileKernel = void(const uint8_t* tile, const Chunk& x, float* sums);  // sums: [rows, kTile]
 
 struct TileKernels {
@@ -68,6 +87,8 @@ struct Kernels {
   void (*add_low_rank[2])(const LowRankRow&);  // of f32 and of bf16
   // scratch: count * (keys.width + padded value_dim) floats
   void (*attend[int(CacheFormat::Count)])(const Attention&, const QueryGroup&, float* scratch);
+  void (*multiply_floats)(const Product&);
+  void (*softmax_gradient)(const SoftmaxRow&);
   void (*delta_rule)(const DeltaRule&, const DeltaHead&);
   void (*norm)(const Norm&, int64_t row);
 };

@@ -113,6 +113,16 @@ struct Attention {
   float* out;  // [rows, heads, value_dim]
 };
 
+// Whole sequences, in which a row's cell is its position.
+struct AttentionGradient {
+  const float *q, *k, *v, *slopes;       // [sequences, span, heads or kv_heads, key_dim or value_dim]
+  const int32_t *own, *first, *prefix;   // [sequences, span]
+  int64_t sequences, span, heads, kv_heads, key_dim, value_dim;
+  float scale, softcap;
+  const float* sink_logits;  // [heads], or null
+  float *by_q, *by_k, *by_v;  // [sequences, span, heads, key_dim or value_dim]: each query head's share
+};
+
 struct Fold {
   const float* before;      // [batch, layers, ...]
   float* after;             // the same memory, or null to leave the state as it was
@@ -154,6 +164,7 @@ void run(const Conv2d&);
 void run(const Norm&);
 void run(const Rope&);
 void run(const Attention&);
+void run(const AttentionGradient&);
 void run(const Convolution&);
 void run(const DeltaRule&);
 void run(const Mask&);

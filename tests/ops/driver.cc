@@ -54,6 +54,8 @@ int main(int, char** argv) {
            attribute(3)[0]);
   } else if (handler == "transposed") {
     transposed(f(0), i(1), i(2), {&args, 3}, f(n), attribute(0), attribute(1));
+  } else if (handler == "attention_gradient") {
+    attention_gradient(f(0), f(1), f(2), f(3), i(4), f(5), f(6), f(n), f(n + 1), f(n + 2));
   } else if (handler == "conv2d") {
     conv2d(f(0), i(1), any(2), i(3), f(4), {&args, 5}, f(n), attribute(0)[0], attribute(1)[0], attribute(2)[0],
            attribute(3)[0], attribute(4)[0]);

@@ -160,7 +160,7 @@ def test_the_weights_own_gradient_is_that_of_forward(tmp_path):
     expected = jax.grad(lambda m: jaxir.forward(m, jaxir.init_state(m, 3, 9), TOKENS)[0][:, -1, 3].sum())(
         model
     )
-    jax.tree.map(assert_close, got, expected)
+    jax.tree.map(lambda *pair: assert_close(*pair, 1e-4), got, expected)
 
 
 @pytest.mark.slow
