@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxir.checks import check_integer, check_number
@@ -134,21 +135,27 @@ def with_adapter(model: Model, adapter: Adapter | None) -> Model:
 def with_bank(model: Model, adapters: Sequence[Adapter]) -> Model:
     """The model with these adapters, among which `State.adapter` chooses. Each gives the bits that it would
     alone, though all are padded with zeros to the same matrices and ranks."""
-    banks = [with_adapter(model, adapter).adapters for adapter in adapters]
+    for adapter in adapters:
+        check_adapter(model.plan, adapter)
 
-    def stack(terms: Sequence[Factors | None], side: int) -> Array:
-        widest = max((term[side] for term in terms if term), key=lambda each: each.shape[3])
-        bank = jnp.zeros((len(terms), *widest.shape[1:]), jnp.uint16 if _rounds(model) else jnp.float32)
-        for index, term in enumerate(terms):
-            if term:
-                values = (
-                    term[side][0].astype(jnp.bfloat16).view(jnp.uint16) if _rounds(model) else term[side][0]
-                )
-                bank = bank.at[index, :, :, : values.shape[2]].set(values)
-        return jax.device_put(bank, placement(model.backend.mesh)) if model.backend.mesh else bank
+    def stack(factors: Sequence[np.ndarray | None]) -> Array:
+        """On the host, so that no values or ranks compile anything."""
+        widest = max((each for each in factors if each is not None), key=lambda each: each.shape[2])
+        bank = np.zeros((len(factors), *widest.shape), jnp.bfloat16 if _rounds(model) else np.float32)
+        for index, each in enumerate(factors):
+            if each is not None:
+                bank[index, :, :, : each.shape[2]] = each
+        mesh = model.backend.mesh
+        return jax.device_put(bank.view(np.uint16) if _rounds(model) else bank, mesh and placement(mesh))
 
-    terms = {name: [bank.get(name) for bank in banks] for name in sorted(set().union(*banks))}
-    return replace(model, adapters={name: Factors(stack(t, 0), stack(t, 1)) for name, t in terms.items()})
+    def factors(terms: Sequence[LowRank | None]) -> Factors:
+        a = stack([np.asarray(term.a, np.float32) if term else None for term in terms])
+        return Factors(
+            a, stack([np.asarray(term.b, np.float32) * term.scale if term else None for term in terms])
+        )
+
+    names = sorted(set().union(*adapters))
+    return replace(model, adapters={name: factors([each.get(name) for each in adapters]) for name in names})
 
 
 def _rounds(model: Model) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from jaxtyping import Int32
 
-from jaxir.api.chat import template_variables
+from jaxir.api.chat import chat_prompt, template_variables
 from jaxir.api.pictures import has_images
 from jaxir.api.prompts import Prompts, naming
 from jaxir.api.scoring import encode_pair
@@ -15,7 +15,6 @@ from jaxir.errors import ContextError, JaxirError
 from jaxir.evaluate.batch.reading import Rows
 from jaxir.evaluate.batch.rows import Json, Row
 from jaxir.progress import track
-from jaxir.text.tool_calls import read_tools
 
 Overflow = Literal["error", "skip"]
 SUBJECTS = ("text", "messages", "prompt", "context")
@@ -130,8 +129,8 @@ def _reply(messages: list[Json], fields: Json, prompts: Prompts) -> tuple[list[i
 
     def encode(messages: list[Json], asks: bool) -> list[int]:
         variables = template_variables(fields.get("template")) | {"add_generation_prompt": asks}
-        variables["tools"] = read_tools(fields.get("tools", ())) or None
-        return prompts.model.lexicon.template.encode(messages, **variables)
+        keywords = {name: fields.get(name) for name in ("tools", "reasoning_effort")}
+        return chat_prompt(prompts, messages, template=variables, **keywords)
 
     prompt, whole = encode(messages[:-1], True), encode(messages, False)
     if (start := _shared(prompt, whole)) < len(prompt):  # so it starts where another reply would differ

@@ -7,7 +7,7 @@ import pytest
 import jaxir
 from jaxir.evaluate.batch.reading import open_rows
 from jaxir.train.examples import SUBJECTS, read_examples
-from tests.support import models
+from tests.support import chats, models
 
 END = "<|im_end|>"
 FORGETFUL = (  # as Qwen3's: only the last reply keeps its reasoning
@@ -80,3 +80,17 @@ def test_a_bad_row_is_named(tiny, tmp_path, row, message):
 
 def test_long_rows_can_be_skipped(tiny, tmp_path):
     assert len(learned(tiny, tmp_path, [{"text": "x" * 40}, {"text": "x" * 39}], 40, "skip")) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", chats.TEMPLATES)
+def test_under_a_published_template_each_reply_is_learned_once_and_no_question(tmp_path, name):
+    metadata = {"tokenizer.chat_template": chats.published(name)}
+    llm = jaxir.load(models.write_llama(tmp_path / "model.gguf", metadata=metadata), ctx=2)
+    messages = [{"role": "system", "content": "ASKED"}, *turns("ASKED 1", "SAID 1", "ASKED 2", "SAID 2")]
+    try:
+        llm.model.lexicon.template.encode(messages[:-1])
+    except jaxir.JaxirError:
+        pytest.skip("the template refuses this conversation")
+    text = "".join(learned(llm, tmp_path, {"messages": messages}, limit=10**5))
+    assert [text.count(each) for each in ("SAID 1", "SAID 2", "ASKED")] == [1, 1, 0]
