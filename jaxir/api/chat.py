@@ -93,7 +93,8 @@ def chat_requests(
 
     options = replace(options, stop=options.stop + chat.stops, schema=form.grammar)
     closing = "" if budget is None else form.reasoning.forced_end(may_call=bool(form.format))
-    has_markers = bool(form.calls or form.phase is not Phase.ANSWERING or form.reasoning.answer_closers)
+    may_think = form.phase in (Phase.MAY_THINK, Phase.THINKING)
+    has_markers = bool(form.calls or may_think or form.reasoning.answer_closers)
     short_ids = bool(form.calls) and chat.wants_short_ids(**prompt.variables)
 
     def request(options: Options) -> GenerateRequest:

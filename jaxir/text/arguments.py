@@ -34,7 +34,7 @@ class Braces:
         return _CONSTANTS._replace(strings=(quote,), keys=(Quote("", ""), quote))
 
     def read(self, cursor: Cursor, schema: Json, emit: Emit) -> Reading[None]:
-        return read_value(cursor, emit, self.quote)
+        return read_value(cursor, emit, self.quote, _odd_keys(schema) if self.quote else ())
 
     def written(self, arguments: Json) -> str:
         return dumps(arguments)
@@ -113,3 +113,14 @@ class Elements:
             return self.opener + key + self.middles[0] + literal + self.closer
 
         return self.separator.join(element(*each) for each in arguments.items()) + self.ends[0]
+
+
+def _odd_keys(schema: Json) -> list[str]:
+    """The names in a schema that, written bare, could be taken for something else."""
+    keys, pending = set[str](), list[Any]([schema])
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            keys.update(key for key in value if ":" in key or not key[:1].isalnum())
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+    return sorted(keys)

@@ -1,6 +1,6 @@
 """Reads an argument in bare text, where only its schema can tell a string from another value."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,8 +22,11 @@ _TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", s
 
 def read_bare(cursor: Cursor, emit: Emit, closer: str, root: Mapping[str, Any], key: str) -> Reading[None]:
     """It is a string, unless it spells another valid value. While it may, it is held back."""
-    schemas = list(_members(root, root, key, set())) or [{}]
-    types = set[str]().union(*(_types(each, root, {}) for each in schemas))
+    try:
+        schema = _member(root, root, key, {}) or {}
+        types = _types(schema, root, {})
+    except (AttributeError, TypeError, RecursionError):  # a malformed part, which the grammar had no use for
+        schema, types = {}, set(_STARTS)
     if "string" not in types:
         yield from read_value(cursor, emit)
         yield from cursor.expect(closer)
@@ -31,31 +34,34 @@ def read_bare(cursor: Cursor, emit: Emit, closer: str, root: Mapping[str, Any], 
     first = (yield from cursor.fill(1))[:1]
     if first and any(first in _STARTS[each] for each in types):
         end = yield from cursor.look_for(closer, None if first in "[{" else _LONGEST_SCALAR)
-        if end >= 0 and (value := as_json(cursor.text[:end])) and _is_valid(value, schemas, root):
+        if end >= 0 and (value := as_json(cursor.text[:end])) and _is_valid(value, schema, root):
             emit(value)
             cursor.advance(end + len(closer))
             return
     yield from read_text(cursor, emit, closer)
 
 
-def _is_valid(value: str, schemas: list[Any], root: Mapping[str, Any]) -> bool:
+def _is_valid(value: str, schema: Any, root: Mapping[str, Any]) -> bool:
     shared = {name: root[name] for name in ("$defs", "definitions", "$schema", "properties") if name in root}
-    return find_breach(shared | {"type": "array", "items": {"anyOf": schemas}}, f"[{value}]") is None
+    return find_breach(shared | {"type": "array", "items": schema}, f"[{value}]") is None
 
 
-def _members(schema: Any, root: Mapping[str, Any], key: str, seen: set[int]) -> Iterator[Any]:
-    """The schemas that an object's schema, or any branch of it, has for a key."""
-    if not isinstance(schema, Mapping) or id(schema) in seen:
-        return
-    seen.add(id(schema))
+def _member(schema: Any, root: Mapping[str, Any], key: str, known: dict[int, Any]) -> Any:
+    """What an object's schema, with its parts and branches, says of one key. None if it says nothing."""
+    if not isinstance(schema, Mapping) or id(schema) in known:
+        return known.get(id(schema))
+    known[id(schema)] = None
+    parts = [_member(each, root, key, known) for each in (*schema.get("allOf", ()), _target(schema, root))]
+    branches = (*schema.get("anyOf", ()), *schema.get("oneOf", ()))
+    choices = [[_member(each, root, key, known) for each in branches]]
     if key in schema.get("properties", ()):
-        yield schema["properties"][key]
+        parts.append(schema["properties"][key])
     else:
-        others = [*schema.get("patternProperties", {}).values(), schema.get("additionalProperties")]
-        yield from (each for each in others if isinstance(each, Mapping))
-    branches = [each for name in ("allOf", "anyOf", "oneOf") for each in schema.get(name, ())]
-    for branch in (*branches, schema.get("then"), schema.get("else"), _target(schema, root)):
-        yield from _members(branch, root, key, seen)
+        choices.append([*schema.get("patternProperties", {}).values(), schema.get("additionalProperties")])
+    parts += [{"anyOf": some} for each in choices if (some := [one for one in each if one or one == {}])]
+    if parts := list(filter(None, parts)):
+        known[id(schema)] = {"allOf": parts}
+    return known[id(schema)]
 
 
 def _types(schema: Any, root: Mapping[str, Any], known: dict[int, set[str]]) -> set[str]:

@@ -71,7 +71,11 @@ class ChatTemplate:
         """How a reply sets its reasoning and its answer apart, under these variables of the template."""
         if self._record:
             return THINK_TAGS if self._record.strips_thinking else Reasoning()
-        return self._format(variables).turn.reasoning
+        found = self._format(variables).turn.reasoning
+        has_tags = None not in map(self._vocabulary.marker_id, (THINK_TAGS.opener, THINK_TAGS.closer))
+        return (
+            THINK_TAGS if has_tags and found == Reasoning() else found
+        )  # some templates do not mention them
 
     def tool_format(self, /, **variables: Any) -> ToolFormat:
         if record := self._record:

@@ -1,11 +1,14 @@
 """Fits a conversation to what a Jinja template takes, so that none of it is lost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from jaxir.errors import JaxirError
 from jaxir.text.probing.prober import THOUGHT_FIELDS, Json, Prober, with_thought
 
-_ROLES = ("system", "user", "assistant", "tool")
+MAX_OTHER_ROLES = 16
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_REPEATS = {"user": "user user", "assistant": "user assistant assistant user"}
 _FILLER = " "
 """For a message that a template's order of roles demands, or that it refuses if it is empty."""
 
@@ -13,17 +16,15 @@ _FILLER = " "
 def fit_roles(prober: Prober, messages: Sequence[Json]) -> list[Json]:
     """Merge, move and add messages where the template would refuse them or leave them out."""
     messages = _fit_systems(prober, list(messages))
-    for role in {each["role"] for each in messages}.difference(_ROLES, ["developer"]):
-        if len(role.split()) > 1 or (prober.loses(f"user assistant {role}") and prober.loses(f"{role} user")):
+    if len(others := {each["role"] for each in messages}.difference(_ROLES)) > MAX_OTHER_ROLES:
+        raise JaxirError(f"a conversation can have {MAX_OTHER_ROLES} roles besides {', '.join(_ROLES)}")
+    for role in sorted(others):
+        if role.isidentifier() and prober.loses(f"user assistant {role}") and prober.loses(f"{role} user"):
             raise JaxirError(f"the chat template has no place for a message with the role {role!r:.60}")
     result: list[Json] = []
-    for message in messages:
+    for message in _without_repeats(prober, messages):
         last = result[-1] if result else {"role": "system"}
         match _kind(last), _kind(message):
-            case "user", "user" if prober.loses("user user"):
-                message = _merged(result.pop(), message)
-            case "assistant", "assistant" if prober.loses("user assistant assistant user"):
-                message = _merged(result.pop(), message)
             case "assistant", "call" if prober.loses("user assistant call tool assistant user"):
                 if prober.loses("user text+call tool"):
                     result.append({"role": "user", "content": _FILLER})
@@ -74,6 +75,12 @@ def with_system(messages: Sequence[Json], text: str) -> list[Json]:
         if messages[0]["role"] == "system"
         else [added, *messages]
     )
+
+
+def _without_repeats(prober: Prober, messages: list[Json]) -> Iterator[Json]:
+    for kind, group in groupby(messages, _kind):
+        run, probe = list(group), _REPEATS.get(kind)
+        yield from [_merged(*run)] if len(run) > 1 and probe and prober.loses(probe) else run
 
 
 def _fit_systems(prober: Prober, messages: list[Json]) -> list[Json]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from jaxir.text.cursor import Cursor, Emit, MisreadError, Reading
@@ -17,14 +18,24 @@ def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def read_value(cursor: Cursor, emit: Emit, quote: str = "") -> Reading[None]:
-    """Read one value, which the grammar has checked. Strings between `quote` have no escapes."""
+def read_value(cursor: Cursor, emit: Emit, quote: str = "", odd_keys: Sequence[str] = ()) -> Reading[None]:
+    """Read one value, which the grammar has checked. Strings between `quote` have no escapes.
+
+    A bare key ends at the first colon, unless it is one of `odd_keys`.
+    """
     opened: list[str] = []
     last = ""
     while True:
         if not (first := (yield from cursor.fill(1))[:1]):
             raise MisreadError("the value is cut short")
-        if quote and (yield from cursor.skip(quote)):
+        at_key = opened[-1:] == ["{"] and last in "{,"
+        if (
+            at_key
+            and (index := (yield from cursor.which([f"{each}:" for each in odd_keys], False))) is not None
+        ):
+            emit(dumps(cursor.advance(len(odd_keys[index]))))
+            first = '"'
+        elif quote and (yield from cursor.skip(quote)):
             yield from read_text(cursor, emit, quote)
         elif first in "\"'":
             yield from _read_string(cursor, emit, cursor.advance(1))
@@ -34,7 +45,7 @@ def read_value(cursor: Cursor, emit: Emit, quote: str = "") -> Reading[None]:
         elif first in "{}[],:":
             emit(cursor.advance(1))
             opened = [*opened, first] if first in "{[" else opened[:-1] if first in "}]" else opened
-        elif opened[-1:] == ["{"] and last in "{,":
+        elif at_key:
             emit(dumps((yield from cursor.take(_BARE_KEY))))
         else:
             word = yield from cursor.take(_WORD)

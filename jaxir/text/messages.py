@@ -11,6 +11,7 @@ from jaxir.text.arguments import Json
 from jaxir.text.json_text import dumps
 from jaxir.text.vocabulary import check_text
 
+MAX_CALLS = 1_024
 IMAGE_MARKER = "<image>"
 IMAGE = "\udfff"
 """An image's place in a message's text, which no text that is let in can hold."""
@@ -38,7 +39,7 @@ def _plain_message(message: Any, name: str, with_images: bool) -> dict[str, Any]
         )
     else:
         check_text(content, f"{name}.content")
-    return {**message, "content": content}
+    return {key: value for key, value in message.items() if value is not None} | {"content": content}
 
 
 def with_arguments(message: Json, as_text: bool, name: str) -> Json:
@@ -50,6 +51,8 @@ def with_arguments(message: Json, as_text: bool, name: str) -> Json:
         return {key: value for key, value in message.items() if key != "tool_calls"}
     if not isinstance(message["tool_calls"], list | tuple):
         raise JaxirError(f"{name}.tool_calls must be a list of functions with a name and JSON arguments")
+    if len(message["tool_calls"]) > MAX_CALLS:
+        raise JaxirError(f"{name} has more than {MAX_CALLS:,} tool calls")
     calls = []
     for call in message["tool_calls"]:
         match call:

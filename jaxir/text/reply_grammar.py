@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from jaxir.errors import JaxirError, SchemaError
 from jaxir.schema import Grammar, Syntax, choice, commit, json_value, optional, regex, repeat, sequence, until
 from jaxir.schema.matcher import Position, read
-from jaxir.text.layout import GAP, Layout, Run, either, spelt, syntax_of
+from jaxir.text.layout import GAP, Layout, Run, either, syntax_of
 from jaxir.text.reasoning import Phase, Reasoning
 from jaxir.text.tool_calls import Calls
 from jaxir.text.tool_formats import PYTHON_TAG, ToolFormat
@@ -117,7 +117,8 @@ def _answer(form: ReplyForm) -> Syntax:
     closer = choice("", *reasoning.answer_closers)
     fitting = None
     if form.schema:
-        start = "" if begun else choice(regex("\n{0,2}"), opener)
+        needs_header = form.format and not form.format.openers  # which alone tells it from a call
+        start = opener if begun or needs_header else choice(regex("\n{0,2}"), opener)
         fitting = sequence(start, form.schema._syntax, closer)
     if not (calls := form.calls):
         assert fitting
@@ -152,10 +153,10 @@ def _beside_schema(form: ReplyForm, calls: Calls, call: Syntax) -> Syntax:
         return sequence(
             optional(format.lead), json_value({"type": "object", "anyOf": envelopes}, closed=True)
         )
-    first = spelt(format.head)[:1] or "".join(name[0] for name in calls.parameters)
+    first = {each[0] for each in format.openers}
     if form.schema._is_json and any(read(form.schema._table, Position(), each.encode()) for each in first):
         raise JaxirError(
-            f"this model's calls start with {first[0]!r}, as a value of the schema may; "
+            f"this model's calls start with {min(first)!r}, as a value of the schema may; "
             "put that value in an object"
         )
     return call

@@ -57,9 +57,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         tree.set_environment(self)
         return self.from_string(tree)
 
-    def is_safe_attribute(self, value: Any, attribute: str, result: Any) -> bool:
-        changes_its_own = isinstance(value, OwnList) and attribute in ("append", "pop")
-        return changes_its_own or super().is_safe_attribute(value, attribute, result)
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        changes_its_own = isinstance(obj, OwnList) and attr in ("append", "pop")
+        return changes_its_own or super().is_safe_attribute(obj, attr, value)
 
     def getattr(self, value: Any, attribute: str) -> Any:
         self._spend(1)

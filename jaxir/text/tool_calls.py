@@ -1,5 +1,6 @@
 """The calls that a reply may make: their grammar, and a reader for text that obeys it."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -94,7 +95,11 @@ class CallReader:
         self.deltas.append(CallDelta(index, id, name, ""))
         yield from format.arguments.read(cursor, self._allowed.parameters[name], emit)
         yield from cursor.expect(named(format.closer, name))
-        self.calls.append(_call(id, name, "".join(pieces)))
+        try:
+            json.loads(arguments := "".join(pieces))
+        except ValueError:  # bare text can be read in two ways, and the mask follows both
+            raise MisreadError("the arguments are not JSON") from None
+        self.calls.append(_call(id, name, arguments))
 
 
 def _call(id: str, name: str, arguments: str) -> Json:

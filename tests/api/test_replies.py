@@ -118,6 +118,12 @@ def test_a_reply_with_tools_and_a_schema_is_a_call_or_fits_the_schema(chat, name
     assert chat(name, 'Hi{"name": "A"}', tools=[NOTE], schema=PERSON).text.startswith("{")
 
 
+def test_a_header_tells_an_answer_from_a_call(chat):
+    final = "<|channel|>final<|message|>true"
+    assert chat("openai-gpt-oss-120b", final, tools=[NOTE], schema={"type": "boolean"}).text == "true"
+    assert chat("openai-gpt-oss-120b", final, max_tokens=14).text == ""
+
+
 def test_prose_may_start_as_a_call_of_llamas_does(chat):
     assert chat(LLAMA, '{"name": "Ann"} ok', tools=[NOTE]).text == '{"name": "Ann"} ok'
 

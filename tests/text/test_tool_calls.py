@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 from jaxir.errors import JaxirError
 from jaxir.schema import matcher
-from jaxir.text import tool_formats
+from jaxir.text import ChatTemplate, Tokenizer, tool_formats
 from jaxir.text.reasoning import HARMONY_CHANNELS, THINK_TAGS, Phase, Reasoning
 from jaxir.text.reply_grammar import ReplyForm
 from jaxir.text.tools import read_tools
 from tests.support.chats import prompt, read, template
+from tests.support.models import CHATML
+from tests.text.vocabularies import USER_DEFINED, byte_pairs
 
 QUESTION = {"role": "user", "content": "go"}
 LIST = "{{ tools | tojson if tools }}"
@@ -160,6 +162,35 @@ def test_bare_values(schema, text, value):
         assert read(form, reply).calls == [["f", {"k": value}]]
 
 
+def test_a_bare_value_has_the_type_that_all_parts_of_the_schema_allow():
+    parts = [{"$ref": "#/$defs/base"}, {"properties": {"k": {"minLength": 1}}}]
+    schema = {"allOf": parts, "$defs": {"base": {"properties": {"k": {"type": "string"}}}}}
+    form = form_of(writing(XML).tool_format(), schema)
+    assert read(form, "<call f><arg k>12</arg></call>").calls == [["f", {"k": "12"}]]
+
+
+def test_think_tags_in_the_vocabulary_count_where_the_template_has_none():
+    metadata = byte_pairs({"<think>": USER_DEFINED, "</think>": USER_DEFINED}) | {
+        "tokenizer.chat_template": CHATML
+    }
+    assert ChatTemplate(metadata, Tokenizer(metadata)).reasoning() == THINK_TAGS
+    assert template(CHATML).reasoning() == Reasoning()
+
+
+@pytest.mark.parametrize(
+    ("messages", "problem"),
+    [
+        ([{"role": f"r{n}", "content": ""} for n in range(17)], "16 roles"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 1025}], "1,024 tool calls"),
+        ([{"role": "assistant", "tool_calls": [{"function": "f"}]}], "functions with a name"),
+        ([{"role": "tool", "content": "", "tool_call_id": [1]}], "tool_call_id"),
+    ],
+)
+def test_bad_histories(messages, problem):
+    with pytest.raises(JaxirError, match=problem):
+        template(CHATML).encode(messages)
+
+
 Q = '<|"|>'
 PLACE = {
     "name": {"type": "string"},
@@ -171,6 +202,7 @@ NESTED = {
         "Where": {"anyOf": [{"$ref": "#/$defs/place"}, {"type": "null"}]},
         "code": {"type": "string", "pattern": "^[A-C]$"},
         "a b": {"type": "array"},
+        "xml:lang": {"type": "integer"},
     },
     "$defs": {"place": {"type": "object", "properties": PLACE, "required": ["name"]}},
 }
@@ -181,6 +213,7 @@ GEMMA = tool_formats.ToolFormat(("<c>",), "", "", "</c>", "<c>", tool_formats.Br
     ("text", "arguments"),
     [
         ("{}", {}),
+        ("{xml:lang:1}", {"xml:lang": 1}),
         (f"{{code:{Q}B{Q},Where:null}}", {"code": "B", "Where": None}),
         (f'{{a b:[{Q},k:"}}{Q},{{x:1}}]}}', {"a b": [',k:"}', {"x": 1}]}),
         (

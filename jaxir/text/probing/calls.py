@@ -42,7 +42,7 @@ def find_format(prober: Prober, turn: Turn, end_markers: Collection[str]) -> Too
         return tool_formats.described(prober.source, prober.render([ASKED], tools=TOOLS) * prober.lists_tools)
     try:
         return tool_formats.with_variants(_Probe(prober, turn, end_markers).format())
-    except (_UnknownError, MisreadError, json.JSONDecodeError):
+    except (_UnknownError, MisreadError):
         return None
 
 
