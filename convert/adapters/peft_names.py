@@ -81,7 +81,7 @@ def matrix_names(modules: list[str], base: Base) -> dict[str, str]:
     """GGUF's name for each module's weight, by the converter's renaming. The model may lack some."""
     weights = {module: f"{module}.weight" for module in modules}
     if base.architecture not in ARCHITECTURES:
-        return weights
+        return weights | {module: module for module in modules if module in base.matrices}
     if base.architecture == "rwkv7":
         return {module: rwkv7_source.gguf_name(name) for module, name in weights.items()}
     names = name_map(base.architecture, _keys(base).stored_layers)
@@ -90,11 +90,11 @@ def matrix_names(modules: list[str], base: Base) -> dict[str, str]:
 
 def module_name(matrix: str, base: Base, path: Path) -> str:
     """The module in the family's text model, or the parameter where PEFT has no module to wrap."""
-    if base.architecture not in ARCHITECTURES:
+    if (is_own := base.architecture not in ARCHITECTURES) and base.matrices.get(matrix, (0,))[0] == 1:
         return matrix.removesuffix(".weight")
     table, block = _USUAL | _MODULES.get(base.architecture, {}), IN_BLOCK.fullmatch(matrix)
-    if (block[2] if block else matrix) not in table or base.architecture.startswith("rwkv"):
-        raise JaxirError(f"cannot write {path}: transformers has no name for {matrix}; write a .gguf file")
+    if is_own or base.architecture.startswith("rwkv") or (block[2] if block else matrix) not in table:
+        raise JaxirError(f"cannot write {path}: PEFT has no name for {matrix}; write a .gguf file")
     return f"{table['blk']}.{block[1]}.{table[block[2]]}" if block else table[matrix]
 
 

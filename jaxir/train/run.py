@@ -3,11 +3,11 @@
 import hashlib
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import lru_cache
-from itertools import chain
+from itertools import chain, count, islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from jaxir.evaluate.identity import model_digest
 from jaxir.extras import from_extra
 from jaxir.files import check_outputs
 from jaxir.progress import track
-from jaxir.trace.adapter import MAX_RANK, init_adapter
+from jaxir.trace.adapter import MAX_RANK, Adapter, init_adapter
 from jaxir.train.checkpoints import CheckpointFile, Progress
 from jaxir.train.examples import SUBJECTS, Example, Examples, Overflow, read_examples
 from jaxir.train.steps import Trainer
@@ -105,40 +105,46 @@ def finetune(
     else:
         checkpoint.save(run, progress)
 
-    @lru_cache(maxsize=1)
-    def order(epoch: int) -> np.ndarray:
-        return np.random.default_rng([settings.seed, epoch]).permutation(len(rows))
-
-    def report(step: int, losses: list[float]) -> float | None:
-        loss = trainer.loss(progress.adapter if step else adapter, held) if held else None
-        figures = {"training loss": np.mean(losses) if losses else None, "held-out loss": loss}
-        if known := [f"{name} {value:.4f}" for name, value in figures.items() if value is not None]:
-            say(f"step {step:,} of {steps:,}: {', '.join(known)}")
+    def report(step: int, name: str, loss: float) -> float:
+        say(f"step {step:,} of {steps:,}: {name} loss {loss:.4f}")
         return loss
 
-    before, losses, saved = report(0, []), [], time.monotonic()
+    def evaluate(step: int, adapter: Adapter) -> float | None:
+        return report(step, "held-out", trainer.loss(adapter, held)) if held else None
+
+    before = latest = evaluate(0, adapter)
+    batches, losses, saved = islice(_batches(rows, settings), progress.step, steps), [], time.monotonic()
+    if progress.step == steps:
+        latest = evaluate(steps, progress.adapter)
     try:
-        for step in track(range(progress.step, steps), "Training", steps - progress.step):
-            epoch, number = divmod(step, per_epoch)
-            chosen = order(epoch)[number * settings.batch_size :][: settings.batch_size]
-            *after, loss = trainer.step(*progress[1:], [each for row in chosen for each in rows[row]])
+        for examples in track(batches, "Training", steps - progress.step):
+            adapter, state, loss = trainer.step(progress.adapter, progress.optimiser, examples)
             if not math.isfinite(loss):
-                raise JaxirError(f"the loss is {loss} at step {step + 1:,}; lower --learning-rate")
-            progress = Progress(step + 1, *after)
+                raise JaxirError(f"the loss is {loss} at step {progress.step + 1:,}; lower --learning-rate")
+            progress = Progress(progress.step + 1, adapter, state)
             losses.append(loss)
-            if time.monotonic() >= saved + checkpoint_seconds:
+            ends_pass = progress.step % per_epoch == 0 or progress.step == steps
+            if is_due := time.monotonic() >= saved + checkpoint_seconds:
                 checkpoint.save(run, progress)
                 saved = time.monotonic()
-            if number + 1 == per_epoch and step + 1 < steps:
-                report(step + 1, losses)
-                losses = []
+            if is_due or ends_pass:
+                report(progress.step, "training", fmean(losses))
+                losses.clear()
+            if ends_pass:
+                latest = evaluate(progress.step, adapter)
     finally:
         checkpoint.save(run, progress)
-    figures = {"rows": len(rows), "steps": steps, "held_out_loss_before": before}
-    figures["held_out_loss"] = report(steps, losses)
     save_adapter(progress.adapter, model, output)
     checkpoint.path.unlink()
-    return figures
+    return {"rows": len(rows), "steps": steps, "held_out_loss_before": before, "held_out_loss": latest}
+
+
+def _batches(rows: list[Examples], settings: Settings) -> Iterator[list[Example]]:
+    """Pass after pass, each in an order of its own."""
+    for epoch in count():
+        order = np.random.default_rng([settings.seed, epoch]).permutation(len(rows))
+        for start in range(0, len(rows), settings.batch_size):
+            yield [each for row in order[start : start + settings.batch_size] for each in rows[row]]
 
 
 def _check_output(
@@ -177,9 +183,9 @@ def _split(rows: list[Examples], settings: Settings) -> tuple[list[Examples], li
     """Copies of a row stay on one side."""
     digests = list(map(_digest, rows))
     distinct, share = list(dict.fromkeys(digests)), settings.held_out_share
-    count = min(0.1 * len(distinct), _MOST_HELD_OUT) if share is None else share * len(distinct)
+    wanted = min(0.1 * len(distinct), _MOST_HELD_OUT) if share is None else share * len(distinct)
     drawn = np.random.default_rng(settings.seed).permutation(len(distinct))
-    held = {distinct[each] for each in drawn[: min(math.ceil(count), len(distinct) - 1)]}
+    held = {distinct[each] for each in drawn[: min(math.ceil(wanted), len(distinct) - 1)]}
     kept = [row for row, digest in zip(rows, digests, strict=True) if digest not in held]
     return kept, [row for row, digest in zip(rows, digests, strict=True) if digest in held]
 

@@ -66,6 +66,23 @@ def test_a_saved_adapter_loads_and_can_be_replaced(tiny, tmp_path, name):
     assert [each.name for each in tmp_path.iterdir()] == [name]
 
 
+@pytest.mark.parametrize("name", ["adapter.gguf", "adapter"])
+def test_a_document_of_ones_own_keeps_its_names(tmp_path, name):
+    block = {"repeat": 2, "nodes": [{"op": "linear", "in": ["x"], "weight": "w{i}", "out": "x"}]}
+    document = {
+        "ir_version": 1,
+        "family_hint": "ours",
+        "model": {"vocab": 8, "d": 8, "n_layers": 2, "ctx": 8},
+        "embed": {"nodes": [{"op": "embedding", "in": ["tokens"], "weight": "table", "out": "x"}]},
+        "block": block,
+        "head": {"nodes": [{"op": "linear", "in": ["x"], "weight": "head", "out": "logits"}]},
+    }
+    models.write_document(tmp_path / "model.gguf", document)
+    model = jaxir.load(tmp_path / "model.gguf").model
+    jaxir.save_adapter(adapter := random_adapter(model), model, tmp_path / name)
+    assert_same(jaxir.load_adapter(tmp_path / name, model), adapter)
+
+
 def test_saving_spares_a_model_and_a_failure_spares_the_old_adapter(tiny, tmp_path, monkeypatch):
     adapter, file = random_adapter(tiny.model), models.write_llama(tmp_path / "model.gguf")
     (tmp_path / "config.json").write_text("{}")

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import jaxir
 from jaxir.cli import app
 from jaxir.convert import to_gguf
+from tests.convert.test_peft import with_peft
 from tests.support.data import ROOT
 from tests.support.models import assert_close
 from tests.support.transformers_models import IDS, reference_logits, tiny_model
@@ -66,6 +67,16 @@ def test_a_document_names_the_tensors_of_a_folder(tmp_path, family):
         assert (
             "model.layers.1.mlp.up_proj.weight" in CliRunner().invoke(app, ["inspect", str(tmp_path)]).output
         )
+
+
+@pytest.mark.slow
+def test_a_peft_adapter_goes_by_the_same_names(tmp_path):
+    (base := tiny_model("llama")).save_pretrained(tmp_path / "base")
+    theirs = with_peft(base, tmp_path / "peft", target_modules="all-linear")
+    merged = to_gguf(
+        tmp_path / "base", tmp_path / "m.gguf", type="f32", ir=DOCUMENT, adapter=tmp_path / "peft"
+    )
+    assert_close(jaxir.load(merged, precision="exact").logits(IDS), reference_logits(theirs))
 
 
 def test_the_reference_of_the_ops_is_current():
