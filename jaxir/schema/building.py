@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,6 +14,7 @@ from jaxir.schema.automata import ANY_BYTES, Dfa, Edge, closed_by, split
 from jaxir.schema.keywords import Reader
 from jaxir.schema.limits import (
     MAX_STATES,
+    AllowanceError,
     SizeError,
     UnenforceableError,
     blame,
@@ -21,6 +23,7 @@ from jaxir.schema.limits import (
     leave_to_check,
     needs_check,
     spend,
+    steps_of_a_retry,
 )
 from jaxir.schema.loosening import loosened
 from jaxir.schema.machine import Machine, Rule, State
@@ -62,14 +65,25 @@ def compile_syntax(
 ) -> Compiled:
     """Past an `allowance` of steps, it gives up with `AllowanceError`.
 
-    Past `most_states`, it holds the costliest values to less, and leaves the rest to the check.
+    Past `most_states`, it holds the costliest values to less, and leaves the rest to the check. Past the
+    limit of steps, it tries once more without the keywords that rule values out.
     """
-    with compiling(allowance), blame("the schema at #"):
-        return _Format(syntax, whitespace).compile(min(most_states, MAX_STATES))
+    with compiling(allowance):
+        try:
+            with blame("the schema at #"):
+                return _Format(syntax, whitespace).compile(min(most_states, MAX_STATES))
+        except SchemaError:
+            if steps := steps_of_a_retry():
+                with suppress(AllowanceError), compiling(steps), blame("the schema at #"):
+                    return _Format(syntax, whitespace, lenient=True).compile(
+                        min(most_states, _STATES_OF_A_RETRY)
+                    )
+            raise
 
 
 class _Format:
-    def __init__(self, syntax: Syntax | str, whitespace: bool) -> None:
+    def __init__(self, syntax: Syntax | str, whitespace: bool, lenient: bool = False) -> None:
+        self._lenient = lenient
         self._plain, self._commits = JSON if whitespace else COMPACT_JSON, False
         self._readers: dict[str, Reader] = {}
         self._first = self._start(syntax, _Point(may_end=True))
@@ -160,7 +174,7 @@ class _Format:
                 return _regex(source, flags, after)
             case "json", (text, closed, any_order, notation):
                 if text not in self._readers:
-                    self._readers[text] = Reader(_parsed(text))
+                    self._readers[text] = Reader(_parsed(text), self._lenient)
                 option = Option(self._readers[text].root, Style(closed, any_order), after)
                 return _Point(value=option, notation=Notation.restore(notation) if notation else self._plain)
             case "until", (marker, then, may_end):

@@ -71,9 +71,13 @@ _CONSTRAINTS: dict[str, tuple[type, ...]] = {
 
 
 class Reader:
-    """Reads one schema. `root` is its values, of which each part is worked out when it is first needed."""
+    """Reads one schema. `root` is its values, of which each part is worked out when it is first needed.
 
-    def __init__(self, schema: Any) -> None:
+    A `lenient` reader leaves conditions and negations to the check, and takes `oneOf` for `anyOf`.
+    """
+
+    def __init__(self, schema: Any, lenient: bool = False) -> None:
+        self._lenient = lenient
         self.nodes: dict[Path, Node] = {}
         self._unmasked: list[Path] = []
         with blame("the schema at #"):
@@ -158,15 +162,17 @@ class Reader:
                 return meet(shapes, read_enum(value if keyword == "enum" else [value], place))
             case "$ref":
                 return meet(shapes, shapes_of(self.node(self.document.resolve(value, path))))
+            case "not" | "if" | "dependencies" | "dependentRequired" | "dependentSchemas" if self._lenient:
+                return as_loose(shapes)
             case "allOf":
                 for index in range(len(value)):
                     shapes = meet(shapes, child(keyword, index))
                 return shapes
-            case "anyOf":
-                return meet(shapes, either(s for index in range(len(value)) for s in child(keyword, index)))
-            case "oneOf":
-                branches = [child(keyword, index) for index in range(len(value))]
-                return one_of(shapes, branches)
+            case "oneOf" if not self._lenient:
+                return one_of(shapes, [child(keyword, index) for index in range(len(value))])
+            case "anyOf" | "oneOf":
+                shapes = meet(shapes, either(s for index in range(len(value)) for s in child(keyword, index)))
+                return shapes if keyword == "anyOf" else as_loose(shapes)
             case "not":
                 return subtract(shapes, child("not"))
             case "if":

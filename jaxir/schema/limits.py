@@ -103,6 +103,11 @@ def spend(steps: int) -> None:
         work.paced = work.steps
 
 
+def steps_of_a_retry() -> int:
+    """What a simpler compilation may take, if this one has run out of steps. Otherwise 0."""
+    return MAX_STEPS // 4 if _work.get().steps > MAX_STEPS else 0
+
+
 def check_size(size: int, limit: int, things: str) -> None:
     if size > limit:
         raise SizeError(f"it needs more than {limit:,} {things}")

@@ -89,12 +89,18 @@ class Keys:
         if len(names) > MAX_KEYS:
             leave_to_check()
         self.indices = {name: index for index, name in enumerate(names[:MAX_KEYS])}
+        self._texts: dict[frozenset[int], _Texts] = {}
+        self._following: dict[Members, dict[Key, list[tuple[Node, Member]]]] = {}
         self.start = frozenset(
             Member(i, waiting=plan.last is not None and (len(plans) > _FEW or not plan.any_order))
             for i, plan in plans.items()
+            if not plan.least or self._can_fill(i)
         )
-        self._texts: dict[frozenset[int], _Texts] = {}
-        self._following: dict[Members, dict[Key, list[tuple[Node, Member]]]] = {}
+
+    def _can_fill(self, choice: int) -> bool:
+        """Whether an object has enough keys for its least size."""
+        plan, keys = self._plans[choice], self.following(frozenset([Member(choice)]))
+        return any(key.name is None for key in keys) or len(keys) >= plan.shape.least
 
     def bits(self, *names: str | None) -> int:
         return sum(1 << self.indices[name] for name in names if name in self.indices)

@@ -248,6 +248,9 @@ def is_possible(shape: Shape, path: dict[Node, bool] | None = None) -> bool:
             needed = range(min(shape.least, len(shape.prefix) + 1))
             return all(is_inhabited(shape.item(index), path) for index in needed)
         case Object():
+            closed = shape.least and Extras((), NOTHING) in shape.extras
+            if closed and sum(is_inhabited(shape.value(name), path) for name in shape.names) < shape.least:
+                return False
             values = map(shape.value, shape.required)
             return len(shape.required) <= shape.most and all(is_inhabited(node, path) for node in values)
     return True

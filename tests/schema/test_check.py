@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from hypothesis import given, settings
 
-from jaxir.schema import Grammar, building, find_breach, json_value, matcher
+from jaxir.schema import Grammar, building, find_breach, json_value, limits, matcher
 from tests.schema.strategies import VALUES, record, schemas
 
 INTEGER = {"type": "integer"}
@@ -59,6 +59,13 @@ def test_a_costly_pattern_leaves_steps_for_the_rest(monkeypatch):
     grammar = Grammar.from_schema({"pattern": "^(b?){9000}$"})
     assert grammar._allows(b'"a"')
     assert grammar.accepts('"bb"')
+
+
+def test_branches_that_take_too_long_to_tell_apart(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STEPS", 200_000)
+    grammar = Grammar.from_schema({"oneOf": [{"type": "string", "const": f"{i % 149}"} for i in range(150)]})
+    assert grammar._allows(b'"0"')
+    assert list(filter(grammar.accepts, ['"0"', '"1"', '"149"'])) == ['"1"']
 
 
 def test_undeclared_keys_that_must_differ():

@@ -62,6 +62,11 @@ def test_a_recursive_union_is_told_apart_by_its_tag():
     assert not grammar.accepts('{"kind":"sum","left":{"kind":"leaf"}}')
 
 
+def test_an_alternative_that_is_too_small_for_its_least_size_hides_no_other():
+    small = {"properties": {"a": True}, "minProperties": 2}
+    assert Grammar(json_value({"anyOf": [small, record(a=INTEGER)]}, closed=True)).accepts('{"a":1}')
+
+
 def test_what_follows_an_object_depends_on_the_keys_that_it_had():
     grammar = Grammar(choice(*(sequence(json_value({"required": [key]}), key) for key in "abc")))
     for keys, last in product(["", "a", "ca", "bc", "cba"], "abc"):
