@@ -1,5 +1,6 @@
 """From the description of a format to its table."""
 
+import gc
 import json
 import math
 from collections import Counter
@@ -66,7 +67,7 @@ def compile_syntax(
     """Past an `allowance` of steps, it gives up with `AllowanceError`.
 
     Past `most_states`, it holds the costliest values to less, and leaves the rest to the check. Past the
-    limit of steps, it tries once more without the keywords that rule values out.
+    limit of steps, it tries once more with no negation, and no value that is one of several objects.
     """
     with compiling(allowance):
         try:
@@ -83,7 +84,7 @@ def compile_syntax(
 
 class _Format:
     def __init__(self, syntax: Syntax | str, whitespace: bool, lenient: bool = False) -> None:
-        self._lenient = lenient
+        self._lenient, self._overflows = lenient, 0
         self._plain, self._commits = JSON if whitespace else COMPACT_JSON, False
         self._readers: dict[str, Reader] = {}
         self._first = self._start(syntax, _Point(may_end=True))
@@ -92,16 +93,19 @@ class _Format:
         loose: set[Node] = set()
         while costly := self._attempt(loose, most):
             loose, most = loose.union(costly), min(most, _STATES_OF_A_RETRY)
+            del self._values
+            gc.collect(0)  # the collector is paused, and the attempt is garbage
         for reader in self._readers.values():
             reader.read_unmasked()
         return Compiled(tabulate(self._values.machine.states), needs_check())
 
     def _attempt(self, loose: set[Node], most: int) -> list[Node]:
         """Make all the states, or find the nodes to loosen first. Only without any may it pass `most`."""
-        self._values = Values(machine := Machine(), loose)
+        self._values = Values(machine := Machine(), loose, merges=self._lenient or self._overflows > 1)
         self._state_of(frozenset([self._first]))
         try:
             if not machine.fill(most) and (costly := _costliest(machine.sizes(), self._loosenable)):
+                self._overflows += 1
                 return costly
             if not machine.fill(MAX_STATES):
                 raise UnenforceableError(f"it needs more than {MAX_STATES:,} states")

@@ -72,4 +72,11 @@ def _any_of(given: Iterable[Node]) -> Node:
     nodes = [node for node in dict.fromkeys(given) if node != NOTHING] or [NOTHING]
     if len(nodes) == 1 or () in nodes:
         return min(nodes, key=len)
-    return (Term(nodes[0][0].place, lambda: either(shape for node in nodes for shape in shapes_of(node))),)
+    # One term for each set of nodes, or a recursive schema would unfold for ever.
+    union = Term(nodes[0][0].place, lambda: either(shape for node in nodes for shape in shapes_of(node)))
+    return _unions().setdefault(frozenset(nodes), (union,))
+
+
+@once
+def _unions() -> dict[frozenset[Node], Node]:
+    return {}

@@ -43,10 +43,11 @@ Items = frozenset[tuple[int, int]]
 
 
 class Values:
-    """Makes one rule for each set of shapes that a value may have. It holds the `loose` nodes to less."""
+    """Makes one rule for each set of shapes that a value may have. It holds the `loose` nodes to less,
+    and if it `merges`, also those that may be one of several arrays or objects."""
 
-    def __init__(self, machine: Machine, loose: set[Node]) -> None:
-        self.machine, self.loose = machine, loose
+    def __init__(self, machine: Machine, loose: set[Node], merges: bool) -> None:
+        self.machine, self.loose, self._merges = machine, loose, merges
         self.nodes: dict[Rule, dict[Node, None]] = {}
         """What each rule reads."""
         self._rules: dict[Hashable, Rule] = {}
@@ -84,6 +85,10 @@ class Values:
     def _choices_of(self, node: Node, style: Style) -> list[Choice]:
         if (node, style) not in self._choices:
             with blame(f"the schema at {node[0].place if node else '#'}"):
+                if self._merges and any(
+                    [*map(type, shapes_of(node))].count(kind) > 1 for kind in (Array, Object)
+                ):
+                    self.loose.add(node)
                 shapes = list(filter(is_possible, loosened(node) if node in self.loose else shapes_of(node)))
             if node in self.loose or any(getattr(shape, "loose", False) for shape in shapes):
                 leave_to_check()

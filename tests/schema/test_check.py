@@ -98,6 +98,16 @@ def test_only_the_costliest_parameter_is_loosened():
     assert [text for text in texts if matcher.read(table, matcher.Position(), text)] == texts[:1]
 
 
+def test_a_loosened_recursive_union_stays_finite():
+    branches = [record(tag={"const": tag * 40}, inner={"anyOf": [{"$ref": "#"}, INTEGER]}) for tag in "ab"]
+    exact = building.compile_syntax(json_value({"anyOf": branches}), True).table
+    table, checked = building.compile_syntax(
+        json_value({"anyOf": branches}), True, most_states=len(exact) // 2
+    )
+    assert checked
+    assert len(table) < len(exact)
+
+
 SLOW, BAIT = "^(a+)+$", "a" * 60 + "!"
 DOUBLING = {f"{i}": {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(40)} | {"40": {}}
 
