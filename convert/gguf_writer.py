@@ -158,7 +158,7 @@ def _storages(plan: Plan, storage: Storage) -> dict[str, Storage]:
     ]:
         for each in (step, *step.siblings):
             for role, (name, _) in each.places.items():
-                if role == "state":
+                if role in ("state", "table"):
                     continue
                 spec, target = plan.stacks[name], finest
                 if not spec.matrix or (each.node.op, role) in _KEPT_EXACT:

@@ -15,6 +15,7 @@ from jaxir.ops.backend import XLA, Backend
 
 MAX_ALTERNATIVES = 20
 _SHORTLIST = 128
+_HISTORY_BLOCK = 256
 
 Logits = Float[Array, "batch vocab"]
 
@@ -52,17 +53,18 @@ class Logprobs(NamedTuple):
 def sample(
     logits: Logits,
     sampler: Sampler,
-    history: Int[Array, "batch ctx"],
+    history: Int[Array, "slots ctx"],
     length: Int[Array, " batch"],
     amend: Callable[[Logits], Logits] | None = None,
     backend: Backend = XLA,
+    slots: Int[Array, " batch"] | None = None,
 ) -> Int[Array, " batch"]:
-    """The token for position `length` of each row, given the tokens before it in `history`.
+    """The token for position `length` of each row, given those before it in `history`, or its `slots`.
 
     Penalties and bias come first, then temperature, top-k, top-p and min-p. Temperature 0 is greedy.
     `amend` may change the log-odds that result, before the draw, which is the best after adding noise.
     """
-    logits, drawing = adjust(logits, sampler, history, length, backend), sampler.temperature > 0
+    logits, drawing = adjust(logits, sampler, history, length, backend, slots), sampler.temperature > 0
 
     def perturb() -> Logits:
         odds = temper(logits, sampler, backend)
@@ -75,16 +77,17 @@ def sample(
 def adjust(
     logits: Logits,
     sampler: Sampler,
-    history: Int[Array, "batch ctx"],
+    history: Int[Array, "slots ctx"],
     length: Int[Array, " batch"],
     backend: Backend,
+    slots: Int[Array, " batch"] | None = None,
 ) -> Logits:
     """Penalties, then bias."""
     penalised = (
         (sampler.repeat_penalty != 1) | (sampler.presence_penalty != 0) | (sampler.frequency_penalty != 0)
     )
     logits = backend.unless_idle(
-        penalised.any(), lambda: _penalise(logits, sampler, history, length), lambda: logits
+        penalised.any(), lambda: _penalise(logits, sampler, history, length, backend, slots), lambda: logits
     )
     return logits + sampler.bias
 
@@ -131,13 +134,27 @@ def log_softmax(logits: Logits) -> Logits:
 
 
 def _penalise(
-    logits: Logits, sampler: Sampler, history: Int[Array, "batch ctx"], length: Int[Array, " batch"]
+    logits: Logits,
+    sampler: Sampler,
+    history: Int[Array, "slots ctx"],
+    length: Int[Array, " batch"],
+    backend: Backend,
+    slots: Int[Array, " batch"] | None,
 ) -> Logits:
-    position = jnp.arange(history.shape[1])[None]
+    """Where the back end may loop, the cost follows the length and not the context."""
+    row, size = jnp.arange(len(logits))[:, None], _HISTORY_BLOCK if backend.branches else history.shape[1]
 
     def count_from(start: Int[Array, " batch"]) -> Logits:
-        counted = ((position >= start[:, None]) & (position < length[:, None])).astype(jnp.float32)
-        return jnp.zeros_like(logits).at[jnp.arange(len(logits))[:, None], history].add(counted, mode="drop")
+        def add(block: Int[Array, ""] | int, counts: Logits) -> Logits:
+            position = block * size + jnp.arange(size)[None]
+            ids = history.at[row if slots is None else slots[:, None], position].get(mode="clip")
+            counted = (position >= start[:, None]) & (position < length[:, None])
+            return counts.at[row, jnp.where(counted, ids, logits.shape[1])].add(1, mode="drop")
+
+        zeros = jnp.zeros(logits.shape, jnp.float32)
+        if not backend.branches:
+            return add(0, zeros)
+        return jax.lax.fori_loop(jnp.maximum(start.min(), 0) // size, -(-length.max() // size), add, zeros)
 
     penalty = sampler.repeat_penalty[:, None]
     repeated = count_from(length - sampler.repeat_window) > 0

@@ -19,7 +19,6 @@ import numpy as np
 sys.path.append(str(Path(__file__).parents[1]))
 
 import jaxir
-from jaxir.engine.memory import DEFAULT_CACHE_BYTES
 from jaxir.evaluate.speed import decode_rate
 from tests.reference import documents
 from tests.support.models import write_document
@@ -41,11 +40,11 @@ def start_up(model: Path, folder: Path) -> None:
         seconds = time.perf_counter() - start
         process.stdout.read()
         peak = os.wait4(process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        runs.append((seconds, (peak - model.stat().st_size - DEFAULT_CACHE_BYTES) / 1e6))
+        runs.append((seconds, (peak - model.stat().st_size) / 1e6))
     for label, (times, rests) in (("cold", np.transpose(runs[:1])), ("warm", np.transpose(runs[1:]))):
         print(
             f"{label}: {np.median(times):.2f} s to a token ({times.min():.2f} to {times.max():.2f}), "
-            f"{rests.max():.0f} MB at peak beyond file and cache"
+            f"{rests.max():.0f} MB at peak beyond the file"
         )
 
 

@@ -22,10 +22,14 @@ from jax.experimental.topologies import get_topology_desc
 from jax.sharding import Mesh
 
 import jaxir
-from jaxir.engine import programs
-from jaxir.engine.burst import MAX_PASSES, Limits
+from jaxir.engine import operands
+from jaxir.engine.batch import ACCELERATOR_CAPACITY, Decode
+from jaxir.engine.device import programs
+from jaxir.engine.device.sampling import Sampling
+from jaxir.engine.device.slots import Slots
 from jaxir.engine.options import Options
-from jaxir.engine.steering import Steering
+from jaxir.engine.output import Output
+from jaxir.engine.request import GenerateRequest
 from jaxir.evaluate import synthetic
 from jaxir.ops.backend import XLA
 from jaxir.ops.cuda.backend import on_mesh
@@ -42,6 +46,7 @@ HEADINGS = (
     *("Model", "Program", "Sequences", "Launches a layer", "Launches a token", "Host waits a token"),
     *("Weights widened, MiB", "Weights copied, MiB", "Temporaries, MiB", "The largest, MiB", "Its shape"),
 )
+_SLOTS = ACCELERATOR_CAPACITY.sequences
 
 
 class Case(NamedTuple):
@@ -74,8 +79,10 @@ def compile_case(case: Case, options: argparse.Namespace) -> tuple[Model, jax.st
             model, replace(on(state), pools=pools), tokens
         )
     else:
-        operands = on(_loop_operands(model, state, case.program == "grammar"))
-        lowered = jax.jit(_loop, donate_argnums=1).lower(model, pools, *operands)
+        pages = {name: pool.keys.shape[1] for name, pool in state.pools.items()}
+        slots = jax.eval_shape(lambda model: Slots.empty(model, _SLOTS, options.ctx, pages), model)
+        decoding = _decoding(model, case.batch, case.program == "grammar")
+        lowered = jax.jit(_loop, donate_argnums=1).lower(model, on(slots)._replace(pools=pools), on(decoding))
     return model, lowered.compile()
 
 
@@ -83,22 +90,20 @@ def _abstract(array: Any, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStru
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
 
-def _loop(model: Model, pools: programs.Pools, batch: programs.Batch, *settings: Any) -> Any:
-    return programs.burst([model], [pools], [batch], *settings, None)
+def _loop(model: Model, slots: Slots, decoding: programs.Decoding) -> Any:
+    return programs.burst([model], [slots], decoding, None, None)
 
 
-def _loop_operands(model: Model, state: Any, grammar: bool) -> tuple[programs.Batch, Steering, Limits]:
-    lanes, ctx = state.tokens.shape
-    private = jax.eval_shape(lambda model: programs.blank_private(model, ctx), model)
-    batch = programs.Batch(state.length, state.tokens, state.table, [private] * lanes, state.grammar, None)
-    sampler = jax.tree.map(lambda row: np.stack([row] * lanes), Options.parse({}, model).sampler(model, 0))
-    tables = None
+def _decoding(model: Model, batch: int, grammar: bool) -> programs.Decoding:
+    options, tables = Options.parse({}, model), None
+    request = GenerateRequest([0], options, Output(options, (), None), ctx=2, streaming=False)
+    decodes = [Decode(request, slot, 0, 1, passes=1, blind=False, bias=options.bias) for slot in range(batch)]
     if grammar:
         texts = [np.base_repr(token, 36).encode() for token in range(model.plan.vocab)]
-        tables = Vocabulary(texts, [], [0], len(texts)).stack([None] * lanes)
-    ids = np.zeros((lanes, MAX_PASSES + 1), np.int32)
-    limits = Limits(state.length, state.length, ids, ids, np.False_)
-    return batch, Steering(sampler, tables), limits
+        tables = Vocabulary(texts, [], [0], len(texts)).stack([None] * batch)
+    biases = jax.ShapeDtypeStruct((_SLOTS + 1, model.plan.vocab), np.float32)
+    sampling = Sampling(operands.sampler(decodes, batch, biases), operands.padded([], batch), tables)
+    return operands.decoding(decodes, batch, sampling, embeds=False)
 
 
 def events_of(case: Case, model: Model, text: str) -> list[Event]:

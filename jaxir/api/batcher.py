@@ -16,20 +16,20 @@ from jaxir.errors import JaxirError
 class Ticket:
     """One admitted request."""
 
-    def __init__(self, works: Sequence[Request], collect: Callable[[], Any]) -> None:
-        self._works = works
+    def __init__(self, requests: Sequence[Request], collect: Callable[[], Any]) -> None:
+        self._requests = requests
         self._collect = collect
 
     @property
     def done(self) -> bool:
-        return all(work.finished for work in self._works)
+        return all(request.finished for request in self._requests)
 
     @property
     def result(self) -> Any:
         """A `Completion`, or a list of `Score`. Raises if the request failed, was cancelled or still runs."""
-        for work in self._works:
-            if work.error:
-                raise work.error
+        for request in self._requests:
+            if request.error:
+                raise request.error
         if not self.done:
             raise JaxirError("the request has not finished: call step or flush")
         return self._collect()
@@ -38,7 +38,7 @@ class Ticket:
 class Batcher:
     """Make one with `LLM.batcher`. Each `admit` checks its input at once; only `step` and `flush` compute.
 
-    Up to 32 requests run together, and the rest wait in the order of their admission.
+    Hundreds of requests run together, and the rest wait in the order of their admission.
     """
 
     def __init__(self, prompts: Prompts) -> None:
@@ -62,9 +62,9 @@ class Batcher:
         if isinstance(continuations, str) or not isinstance(continuations, Iterable):
             raise JaxirError(f"continuations must be a list, not {type(continuations).__name__}")
         pairs = Pairs(self._prompts, ((context, each) for each in continuations), "continuations")
-        if not pairs.works:
+        if not pairs.requests:
             raise JaxirError("continuations is empty")
-        return self._ticket(pairs.works, pairs.scores)
+        return self._ticket(pairs.requests, pairs.scores)
 
     def step(self) -> list[Ticket]:
         """Do one piece of work on the device, and give the tickets that have finished."""
@@ -81,7 +81,7 @@ class Batcher:
         """Stop its work and free its pages. A ticket that is done keeps its result."""
         if not isinstance(ticket, Ticket):
             raise JaxirError(f"cancel takes a ticket, not {type(ticket).__name__}")
-        self._engine.abort(ticket._works, JaxirError("the request was cancelled"))
+        self._engine.abort(ticket._requests, JaxirError("the request was cancelled"))
         self._open.discard(ticket)
 
     def flush(self) -> list[Ticket]:
@@ -94,10 +94,10 @@ class Batcher:
     def _generation(self, request: GenerateRequest) -> Ticket:
         return self._ticket([request], lambda: request.completion)
 
-    def _ticket(self, works: Sequence[Request], collect: Callable[[], Any]) -> Ticket:
-        ticket = Ticket(works, collect)
-        for work in works:
-            work.on_dropped = partial(self._changed.append, ticket)
+    def _ticket(self, requests: Sequence[Request], collect: Callable[[], Any]) -> Ticket:
+        ticket = Ticket(requests, collect)
+        for request in requests:
+            request.clockless, request.on_dropped = True, partial(self._changed.append, ticket)
         self._open.add(ticket)
-        self._engine.add(works)
+        self._engine.add(requests)
         return ticket

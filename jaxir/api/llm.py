@@ -11,21 +11,19 @@ from jaxtyping import Float
 
 from jaxir.api.batcher import Batcher
 from jaxir.api.chat import ChatKeywords, Messages, chat_requests
+from jaxir.api.fingerprints import fingerprints
 from jaxir.api.pictures import with_images
 from jaxir.api.prompts import Ids, Mixed, Prompt, Prompts, naming
 from jaxir.api.scoring import Pairs
 from jaxir.api.session import Session
-from jaxir.api.warming import warm
 from jaxir.checks import as_flag, check_integer
 from jaxir.convert.checkpoint import Checkpoint
-from jaxir.engine import session_file
+from jaxir.engine.batch import MAX_SEQUENCES
 from jaxir.engine.engine import Engine
 from jaxir.engine.memory import Admission
 from jaxir.engine.options import Keywords, Options, grammar_of
 from jaxir.engine.request import GenerateRequest
 from jaxir.engine.results import Chunk, Completion, Score
-from jaxir.engine.runner import MAX_LANES, Runner
-from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError, NonFiniteError
 from jaxir.host import check_not_forked
 from jaxir.media.images import ImageSource
@@ -44,18 +42,17 @@ class LLM:
 
     def __init__(
         self,
-        runner: Runner,
+        engine: Engine,
         admission: Admission | None = None,
-        drafts: Defaults | None = None,
         vision: "Vision | None" = None,
         sources: Sequence[Path] = (),
         stored: Checkpoint | None = None,
     ) -> None:
         self.admission = admission
         """Whether the context that was configured fits in memory, and which does."""
-        self._engine = Engine(runner, drafts or Defaults())
+        self._engine = engine
         self._prompts = Prompts(self._engine, vision)
-        self._fingerprints = cache(partial(session_file.fingerprints, runner.model, stored))
+        self._fingerprints = cache(partial(fingerprints, engine.model, stored))
         self._sources = sources
 
     def __repr__(self) -> str:
@@ -178,7 +175,7 @@ class LLM:
             raise JaxirError(f"pairs must be a list of (context, continuation), not {type(pairs).__name__}")
         encoded = Pairs(self._prompts, pairs, "pairs")
         try:
-            self._engine.run(encoded.works)
+            self._engine.run(encoded.requests)
         except NonFiniteError as error:
             with naming(f"pairs[{encoded.cause_of(error)}]"):
                 raise
@@ -188,19 +185,18 @@ class LLM:
         """For continuous batching, with requests that come, go and differ in every setting."""
         return Batcher(self._prompts)
 
-    def warm(self, max_batch: int = MAX_LANES, *, schemas: bool = True, **keywords: Unpack[Keywords]) -> None:
+    def warm(
+        self, max_batch: int = MAX_SEQUENCES, *, schemas: bool = True, **keywords: Unpack[Keywords]
+    ) -> None:
         """Compile now what would otherwise be compiled on first use, for batches up to `max_batch`.
 
         Of the keywords of `generate`, only `draft` and `draft_policy` choose other programs.
         """
-        check_integer("max_batch", max_batch, 1, MAX_LANES)
-        warm(
-            self._engine.scheduler,
-            self._prompts,
-            self._options(keywords),
-            max_batch,
-            as_flag("schemas", schemas),
-        )
+        check_integer("max_batch", max_batch, 1, MAX_SEQUENCES)
+        options, schemas = self._options(keywords), as_flag("schemas", schemas)
+        if vision := self._prompts.vision:
+            vision.warm()
+        self._engine.warm(options, max_batch, schemas, inserts=vision is not None)
 
     def logits(self, ids: Ids) -> Float[np.ndarray, "length vocab"]:
         """The logits after each of the ids."""
@@ -213,9 +209,7 @@ class LLM:
         `evict=False` keeps the finished turns that a model with state tokens would drop.
         """
         check_not_forked()
-        return Session(
-            self._engine.scheduler, self._prompts, self._fingerprints, self._sources, as_flag("evict", evict)
-        )
+        return Session(self._prompts, self._fingerprints, self._sources, as_flag("evict", evict))
 
     def _complete(self, requests: Sequence[GenerateRequest]) -> list[Completion]:
         self._engine.run(requests)

@@ -18,10 +18,10 @@ from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.convert.model_files import paths_among
 from jaxir.convert.projectors import locate_projector, projector_beside
 from jaxir.convert.sources import ModelSource, locate, named_type, open_model
+from jaxir.engine.engine import Engine, Loaded
 from jaxir.engine.memory import Footprint, admit, has_room
 from jaxir.engine.speculation.drafters import DraftFunction, check_vocabulary, request_draft
 from jaxir.engine.speculation.policy import Policy
-from jaxir.engine.speculation.speculator import Defaults
 from jaxir.errors import JaxirError
 from jaxir.media.vision.tiling import TILE_MARKER
 from jaxir.ops.cache import CACHE_FORMATS
@@ -52,11 +52,12 @@ def load(
 
     Args:
         ir: A document to run in place of the file's own: a path, JSON text or a mapping.
-        ctx: The most tokens in a sequence. By default, what the model, the cache and memory allow.
+        ctx: The most tokens in a sequence. By default the model's own, or as much of it as memory allows.
         precision: "exact" computes in f32 throughout. "fast" multiplies quantised weights by int8
             activations on a CPU, uses bf16 on an accelerator, and keeps the cache in 16 bits.
         kv_format: How the cache stores keys and values, if not as `precision` implies.
-        cache_bytes: The size of the cache that all sequences share. By default 512 MiB, or what `ctx` needs.
+        cache_bytes: The size of the cache that all sequences share. By default most of an accelerator's free
+            memory; on a CPU 2 GiB or what `ctx` needs, of which only the pages in use take memory.
         draft: What proposes tokens for the model to verify, which speeds decoding and changes no answer:
             a smaller model with the same tokenizer, "ngram", or a function. See docs/speculation.md.
         draft_policy: How large a draft is: "auto", "adaptive" or "fixed", as in "fixed:width=2,depth=3".
@@ -100,18 +101,22 @@ def load(
     ):
         models, stored = widened, target.checkpoint
 
-    admission, pages = admit(_footprints(models), ctx, cache_bytes, chosen.mesh)
-    runner, *small = (
-        each.build(min(admission.effective_ctx, each.plan.ctx), pages, admission.states) for each in models
-    )
-    drafts = Defaults(small[0] if small else drafter, policy)
-    return LLM(runner, admission, drafts, vision, paths_among(source, ir, draft, mmproj), stored)
+    sizes = admit(_footprints(models), ctx, cache_bytes, chosen.mesh)
+    large, *small = (Loaded(each.build(), size) for each, size in zip(models, sizes.caches, strict=True))
+    engine = Engine(large, sizes.capacity, small[0] if small else drafter, policy)
+    return LLM(engine, sizes.admission, vision, paths_among(source, ir, draft, mmproj), stored)
 
 
 def _footprints(models: list[Blueprint]) -> list[Footprint]:
     """A draft model's cache comes on top of the target's, so that it does not shorten the context."""
     target, *drafts = (each.footprint() for each in models)
-    return [target, *(each._replace(whole_page=0) if target.plan.pools else each for each in drafts)]
+    return [
+        target,
+        *(
+            each._replace(whole_page=dict.fromkeys(each.page, 0)) if target.plan.pools else each
+            for each in drafts
+        ),
+    ]
 
 
 def _vision(

@@ -1,4 +1,4 @@
-"""Turns what a caller gives, text, ids or embeddings, into requests for the scheduler."""
+"""Turns what a caller gives, text, ids or embeddings, into requests for the engine."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from jaxtyping import ArrayLike, Float, Int
 
 from jaxir.checks import float_rows, is_floats, token_ids
 from jaxir.convert.tasks import DESCRIBE
-from jaxir.engine.context import Context
+from jaxir.engine.cache.sequence import Sequence as SessionSequence
 from jaxir.engine.engine import Engine
 from jaxir.engine.inserts import Embeddings, Insert
 from jaxir.engine.options import Options
@@ -90,21 +90,21 @@ class Prompts:
         return ids, inserts
 
     def request(
-        self, prompt: list[int] | Context, options: Options, streaming: bool = False
+        self, prompt: list[int] | SessionSequence, options: Options, streaming: bool = False
     ) -> GenerateRequest:
         """To continue a prompt. Without a tokenizer, the result has no text."""
         lexicon, needs_text = self.model.lexicon, options.stops_at_text or options.schema
         if not (tokenizer := lexicon.tokenizer if needs_text else lexicon.usable_tokenizer):
             return self.request_with(prompt, options, Output(options, lexicon.end_ids, None), streaming)
-        last_ids = (prompt.ids if isinstance(prompt, Context) else prompt)[-2:]
+        last_ids = (prompt.ids if isinstance(prompt, SessionSequence) else prompt)[-2:]
         text = TextStream(tokenizer, after=last_ids, verbatim=bool(options.schema))
         end_ids = (lexicon.template if options.schema else tokenizer).end_ids
         return self.request_with(prompt, options, Output(options, end_ids, text), streaming)
 
     def request_with(
-        self, prompt: list[int] | Context, options: Options, output: Output, streaming: bool
+        self, prompt: list[int] | SessionSequence, options: Options, output: Output, streaming: bool
     ) -> GenerateRequest:
-        length = prompt.length if isinstance(prompt, Context) else len(prompt)
+        length = len(prompt.ids if isinstance(prompt, SessionSequence) else prompt)
         if not length:
             raise JaxirError("the prompt is empty")
         self.engine.check_fits(length, "the prompt", room=1)

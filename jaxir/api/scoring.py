@@ -1,11 +1,9 @@
-"""Turns pairs of a context and a continuation into work for the scheduler."""
+"""Turns pairs of a context and a continuation into requests."""
 
 from collections.abc import Iterable
 
-import numpy as np
-
 from jaxir.api.prompts import Prompt, Prompts, naming
-from jaxir.engine.prefixes import shared_length
+from jaxir.engine.cache.prefixes import shared_length
 from jaxir.engine.request import ScoreRequest
 from jaxir.engine.results import Score
 from jaxir.errors import JaxirError
@@ -31,15 +29,19 @@ class Pairs:
         self._indices = {
             ScoreRequest(ids, list(groups[ids].values())): list(groups[ids]) for ids in sorted(groups)
         }
-        self.works = list(self._indices)
+        self.requests = list(self._indices)
 
     def cause_of(self, error: Exception) -> int:
-        """The index of the pair for which a work failed."""
-        return next(indices[work.culprit] for work, indices in self._indices.items() if work.error is error)
+        """The index of the pair for which a request failed."""
+        return next(
+            indices[request.culprit] for request, indices in self._indices.items() if request.error is error
+        )
 
     def scores(self) -> list[Score]:
         found = {
-            i: each for work in self.works for i, each in zip(self._indices[work], work.scores, strict=True)
+            i: each
+            for request in self.requests
+            for i, each in zip(self._indices[request], request.scores, strict=True)
         }
         return [found[index] for index in range(len(found))]
 
@@ -53,7 +55,7 @@ def encode_pair(prompts: Prompts, context: Prompt, continuation: Prompt) -> tupl
         after = []
     elif isinstance(context, str):
         whole, bos = prompts.encode(context + continuation), prompts.model.lexicon.tokenizer.adds_bos
-        cut = max(shared_length(np.array(before), np.array(whole)), int(bos))
+        cut = max(shared_length(before, whole), int(bos))
         before, after = whole[:cut], whole[cut:]
     else:
         after = prompts.encode(continuation, after=before or _opening(prompts))

@@ -12,12 +12,11 @@ from jaxtyping import Float
 from jaxir.api.prompts import Ids, Prompt, Prompts
 from jaxir.checks import check_integer
 from jaxir.convert.model_files import model_files
-from jaxir.engine import session_file, snapshot
-from jaxir.engine.context import Context
+from jaxir.engine.cache import session_file
+from jaxir.engine.cache.snapshot import Snapshot
 from jaxir.engine.options import Keywords, Options
+from jaxir.engine.request import LogitsRequest
 from jaxir.engine.results import Completion
-from jaxir.engine.scheduler import Scheduler
-from jaxir.engine.snapshot import Snapshot
 from jaxir.errors import JaxirError
 from jaxir.files import as_path, check_outputs
 from jaxir.host import check_not_forked
@@ -33,21 +32,19 @@ class Session:
 
     def __init__(
         self,
-        scheduler: Scheduler,
         prompts: Prompts,
         fingerprints: Callable[[], list[str]],
         sources: Sequence[Path],
         evict: bool,
     ) -> None:
-        self._scheduler = scheduler
-        self._runner = scheduler.runner
+        self._engine, self._model = prompts.engine, prompts.model
         self._prompts = prompts
         self._fingerprints = fingerprints
         self._sources = sources
-        self._context = self._runner.context(evict)
+        self._sequence = self._engine.session(evict)
 
     def __len__(self) -> int:
-        return self._context.length
+        return len(self._sequence.ids)
 
     def __enter__(self) -> Self:
         return self
@@ -57,36 +54,35 @@ class Session:
 
     @property
     def tokens(self) -> list[int]:
-        return self._context.ids.tolist()
+        return list(self._sequence.ids)
 
     @property
     def positions(self) -> list[int]:
         """The positions that it keeps state for: all of them, except for evicted turns."""
-        context = self._current()
-        kept = (np.arange(len(self)) >= context.oldest_text) | (context.ids >= context.plan.vocab)
-        return np.flatnonzero(kept).tolist()
+        oldest, vocab = self._engine.inspect(self._sequence).oldest_text, self._model.plan.vocab
+        return [at for at, token in enumerate(self._sequence.ids) if at >= oldest or token >= vocab]
 
     @property
     def nbytes(self) -> int:
         """What its pages and its recurrent state take."""
-        model, pages = self._runner.model, int(np.count_nonzero(self._current().table >= 0))
-        return pages * page_bytes(model.plan, model.kv_format) + recurrent_bytes(model.plan)
+        self._engine.inspect(self._sequence)
+        plan, sizes = self._model.plan, page_bytes(self._model.plan, self._model.kv_format)
+        pools = [plan.page_groups[group].pool for group, _ in list(self._sequence.pages)]
+        return sum(sizes[pool] for pool in pools) + recurrent_bytes(plan)
 
     @property
     def depths(self) -> list[int]:
         """Each token's depth of recursion; empty for a model without `depth_route`."""
-        depths = self._current().private.depths
+        depths = self._engine.inspect(self._sequence).state.depths
         return [] if depths is None else np.asarray(depths)[0, : len(self)].tolist()
 
     @property
     def recurrent(self) -> dict[str, list[dict[str, Float[np.ndarray, "..."]]]]:
         """Each recurrent slot's tensors, layer by layer."""
-        context = self._current()
+        recurrent = self._engine.inspect(self._sequence).state.recurrent
         slots: dict[str, dict[int, dict[str, np.ndarray]]] = {}
-        for name, spec in context.plan.recurrent.items():
-            tensors = {
-                tensor: np.array(array)[0] for tensor, array in context.private.recurrent[name].items()
-            }
+        for name, spec in self._model.plan.recurrent.items():
+            tensors = {tensor: np.array(array)[0] for tensor, array in recurrent[name].items()}
             for index, layer in enumerate(spec.layers):
                 slots.setdefault(spec.slot, {})[layer] = {t: array[index] for t, array in tensors.items()}
         return {slot: [layers[layer] for layer in sorted(layers)] for slot, layers in slots.items()}
@@ -98,43 +94,40 @@ class Session:
             raise JaxirError("ids is empty")
         if last is not None:
             check_integer("last", last, 0, len(new))
-        with self._extended(new), self._runner.lock:
-            return self._runner.catch_up(self._context, len(new) if last is None else last)
+        with self._extended(new):
+            request = LogitsRequest(
+                self._sequence, len(new) if last is None else last, self._model.plan.vocab
+            )
+            self._engine.run([request])
+            return request.logits
 
     def generate(self, prompt: Prompt = (), **keywords: Unpack[Keywords]) -> Completion:
         """Append the prompt, if any, and what is generated after it."""
-        options = Options.parse(keywords, self._runner.model)
+        options = Options.parse(keywords, self._model)
         with self._extended(self._prompts.encode(prompt, after=self.tokens)):
-            self._scheduler.finish([request := self._prompts.request(self._context, options)])
+            self._engine.run([request := self._prompts.request(self._sequence, options)])
             return request.completion
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` tokens."""
         check_integer("length", length, 0, len(self))
-        with self._runner.lock:
-            self._context.truncate(length)
-            self._runner.pages.trim(self._context)
+        self._engine.truncate(self._sequence, length)
 
     def snapshot(self) -> Snapshot:
-        with self._runner.lock:
-            return snapshot.take(self._runner, self._context)
+        return Snapshot(
+            self._model, tuple(self._sequence.ids), self._engine.inspect(self._sequence, pages=True)
+        )
 
     def restore(self, saved: Snapshot) -> None:
-        if not isinstance(saved, Snapshot) or saved._runner is not self._runner:
+        if not isinstance(saved, Snapshot) or saved.model is not self._model:
             raise JaxirError(
                 "restore needs a snapshot of a session of the same LLM; across loads, use save and load"
             )
-        with self._runner.lock:
-            context = self._runner.context(self._context.evicts)
-            self._runner.pages.release(self._context)
-            snapshot.revive(saved, context)
-            self._context = context
+        self._engine.restore(self._sequence, saved)
 
     def fork(self) -> "Session":
         """An independent copy."""
-        copy = Session(
-            self._scheduler, self._prompts, self._fingerprints, self._sources, self._context.evicts
-        )
+        copy = Session(self._prompts, self._fingerprints, self._sources, self._sequence.evicts)
         copy.restore(self.snapshot())
         return copy
 
@@ -145,21 +138,16 @@ class Session:
     def load(self, path: str | os.PathLike[str]) -> Self:
         """Become the session that was saved there, which must be of the same weights and graph."""
         check_not_forked()
-        self.restore(session_file.load(as_path("path", path), self._runner, self._fingerprints()))
+        saved = session_file.load(as_path("path", path), self._model, self._engine.ctx, self._fingerprints())
+        self._engine.check_fits(len(saved), f"the session in {path}")
+        self.restore(saved)
         return self
-
-    def _current(self) -> Context:
-        """Its sequence, with whatever a rewind left to be run again."""
-        with self._runner.lock:
-            self._runner.catch_up(self._context)
-            self._runner.pages.trim(self._context)
-        return self._context
 
     @contextmanager
     def _extended(self, ids: list[int]) -> Iterator[None]:
         before = len(self)
-        self._runner.check_fits(before + len(ids), "the sequence")
-        self._context.append(ids)
+        self._engine.check_fits(before + len(ids), "the sequence")
+        self._sequence.ids += ids
         try:
             yield
         except BaseException:

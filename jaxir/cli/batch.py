@@ -1,6 +1,7 @@
 """`jaxir batch`."""
 
 import sys
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from jaxir.cli.options import Loader, files_of, loader, sampling, with_options
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.admission import Overflow
 from jaxir.evaluate.batch.job import run_job
+from jaxir.evaluate.batch.storage import begun_with_ctx
 from jaxir.files import read_text
 from jaxir.schema import Grammar
 
@@ -39,6 +41,9 @@ def batch(
     if schema:
         Grammar.from_schema(defaults["schema"])
     with processes_joined as hosts:
+        if load.keywords["ctx"] is None and not overwrite:
+            ctx = hosts.gather(begun_with_ctx(output, retry_errors) if hosts.leads else None)[0]
+            load = partial(load, ctx=ctx)
         tally = run_job(
             load,
             rows,

@@ -17,11 +17,13 @@ from jaxir.convert.documents import read_document
 from jaxir.convert.own_names import is_of_unknown_family, read_as_stored
 from jaxir.convert.packing import packed_bytes
 from jaxir.convert.sources import open_checkpoint, open_model
-from jaxir.engine.memory import size_pool
+from jaxir.engine.batch import CPU_CAPACITY
+from jaxir.engine.cache.layout import peak_pages
+from jaxir.engine.memory import DEFAULT_RECURRENT_CTX
 from jaxir.errors import JaxirError
 from jaxir.host import describe_bytes
 from jaxir.ops.cache import PAGE
-from jaxir.trace.state import page_bytes, recurrent_bytes
+from jaxir.trace.state import bytes_of, page_bytes, recurrent_bytes
 
 Json = dict[str, Any]
 _SHOWN_ITEMS, _SHOWN_CHARACTERS = 8, 72
@@ -95,14 +97,13 @@ def _describe_model(checkpoint: Checkpoint) -> Json:
         raise
     except JaxirError as error:
         return report | {"cannot_run": str(error)}
-    per_page = page_bytes(plan, "f16")
-    pool = size_pool([plan], per_page, None, None)
+    page, ctx = page_bytes(plan, "f16"), plan.ctx if plan.pools else min(plan.ctx, DEFAULT_RECURRENT_CTX)
     memory = {
         "weights": weights,
-        "cache": pool.pages * per_page,
-        "cache_per_token": per_page // PAGE,
+        "cache": bytes_of(peak_pages(plan, ctx, CPU_CAPACITY.rows), page),
+        "cache_per_token": sum(page[group.pool] for group in plan.page_groups) // PAGE,
         "recurrent_per_sequence": recurrent_bytes(plan),
-        "ctx": pool.ctx,
+        "ctx": ctx,
     }
     return report | _describe_document(plan.document) | {"memory": memory}
 

@@ -6,7 +6,7 @@ from typer import Option
 
 from jaxir.cli.options import Loader, loader, with_options
 from jaxir.convert.tasks import EMBED, SPEAK, TRANSCRIBE
-from jaxir.engine.runner import MAX_LANES
+from jaxir.engine.batch import MAX_SEQUENCES
 from jaxir.extras import from_extra
 from jaxir.media.recordings import MAX_SECONDS
 from jaxir.serve.settings import Access, Settings, name_of
@@ -32,7 +32,7 @@ def serve(
         str | None, Option(help=f"A model to listen, such as {TRANSCRIBE.default}.")
     ] = None,
     speak: Annotated[str | None, Option(help=f"A voice, such as {SPEAK.default}.")] = None,
-    max_batch: Annotated[int, Option(min=1, max=MAX_LANES, help="Sequences that run at once.")] = 16,
+    max_batch: Annotated[int, Option(min=1, max=MAX_SEQUENCES, help="Sequences that run at once.")] = 16,
     max_queue: Annotated[int, Option(min=0, help="Sequences that may wait beyond those.")] = 128,
     max_n: Annotated[int, Option(min=1, help="Choices or continuations in one request.")] = 64,
     max_body_bytes: Annotated[int, Option(min=1, help="The largest request.")] = 4 * 2**20,

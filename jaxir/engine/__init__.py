@@ -1,1 +1,1 @@
-"""Pages, programs and the scheduler that the API, the commands and sessions all drive."""
+"""Schedule, execute, update: what the API, the commands, jobs and the server all drive."""

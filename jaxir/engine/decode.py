@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
 from jaxir.checks import check_integer
-from jaxir.engine.options import SAMPLING, Options, grammar_of
-from jaxir.engine.steering import NO_LEGAL_TOKEN, NO_TOKEN, NON_FINITE_LOGITS, Steering, Tokens
+from jaxir.engine.device.sampling import NO_LEGAL_TOKEN, NO_TOKEN, NON_FINITE_LOGITS, Sampling, Tokens
+from jaxir.engine.options import NUMBERS, SAMPLING, Options, grammar_of
 from jaxir.errors import JaxirError
 from jaxir.ops.grammar import Tables
 from jaxir.ops.sampling import Sampler
@@ -74,8 +74,14 @@ def _settings(model: Model, sampling: dict[str, Any]) -> Sampler:
     if unknown := sorted(sampling.keys() - _SETTINGS):
         raise JaxirError(f"decode has no keyword {unknown[0]!r}; it takes {', '.join(sorted(_SETTINGS))}")
     arrays = {name for name, value in sampling.items() if name in SAMPLING and hasattr(value, "shape")}
-    row = Options.parse({name: sampling[name] for name in sampling.keys() - arrays}, model).sampler(model, 0)
-    return row._replace(**{name: jnp.asarray(sampling[name], getattr(row, name).dtype) for name in arrays})
+    options = Options.parse({name: sampling[name] for name in sampling.keys() - arrays}, model)
+    numbers = {**options.sampling, **{name: sampling[name] for name in arrays}}
+    return Sampler(
+        key=jnp.zeros(2, jnp.uint32),
+        prompt_length=jnp.int32(0),
+        bias=jnp.asarray(options.bias.row(model)),
+        **{name: jnp.asarray(value, NUMBERS[name].dtype) for name, value in numbers.items()},
+    )
 
 
 def _scan(
@@ -92,16 +98,17 @@ def _scan(
     sampler = Sampler(
         key=jax.vmap(partial(jax.random.bits, shape=(2,), dtype=jnp.uint32))(keys),
         prompt_length=state.length + 1,
-        bias=jnp.broadcast_to(settings.bias, (batch, model.plan.vocab)),
+        bias=settings.bias[None],
         **{name: jnp.broadcast_to(getattr(settings, name), batch) for name in SAMPLING},
     )
+    sampling = Sampling(sampler, jnp.zeros(batch, jnp.int32), tables)
 
     def body(carry: tuple[Tokens, State], _: None) -> tuple[tuple[Tokens, State], Tokens]:
         tokens, state = carry
         rows, state = admit(model, state, tokens[:, None], (tokens != NO_TOKEN).astype(jnp.int32))
         hidden, state = run_trunk(model, state, rows)
         position = jnp.where(rows.positions[:, 0] >= 0, state.length, -1)
-        drawn, state = Steering(sampler, tables).draw(run_head(model, hidden), state, position, model.backend)
+        drawn, state = sampling.draw(run_head(model, hidden), state, position, model.backend)
         error = jnp.select([drawn == NO_LEGAL_TOKEN, drawn == NON_FINITE_LOGITS], [DEAD_END, NON_FINITE])
         state = replace(state, error=state.error | error)
         drawn = jnp.maximum(drawn, NO_TOKEN)

@@ -1,13 +1,40 @@
-"""All that the API, jobs and the server see of the engine."""
+"""All that the API, jobs and the server see of the engine.
 
-from collections.abc import Iterable, Iterator, Sequence
+There is no thread that drives it: whoever waits for a result steps it, for all.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from jaxir.engine.request import GenerateRequest, Request
+from jaxir.engine.batch import Batch, Capacity, Outputs
+from jaxir.engine.cache import snapshot
+from jaxir.engine.cache.manager import Cache, CacheSize
+from jaxir.engine.cache.sequence import Sequence
+from jaxir.engine.cache.snapshot import Contents, Snapshot
+from jaxir.engine.options import Options
+from jaxir.engine.request import GenerateRequest, LogitsRequest, Request
 from jaxir.engine.results import Chunk
 from jaxir.engine.runner import Runner
 from jaxir.engine.scheduler import Scheduler
-from jaxir.engine.speculation.speculator import Defaults
+from jaxir.engine.speculation.drafters import RequestDraft
+from jaxir.engine.speculation.policy import AUTO, Policy
+from jaxir.engine.speculation.speculator import Speculator
+from jaxir.engine.store import Store
+from jaxir.engine.warmup import Warmup
+from jaxir.errors import ContextError, NonFiniteError
+from jaxir.host import check_not_forked
+from jaxir.progress import track
+from jaxir.trace.model import Model
+from jaxir.trace.tiles import needs_tiles
+
+
+class Loaded(NamedTuple):
+    model: Model
+    size: CacheSize
 
 
 class Stats(NamedTuple):
@@ -20,40 +47,186 @@ class Stats(NamedTuple):
 
 
 class Engine:
-    def __init__(self, runner: Runner, drafts: Defaults) -> None:
-        self.model, self.ctx = runner.model, runner.ctx
-        self.runner = runner
-        self.scheduler = Scheduler(runner, drafts)
+    def __init__(
+        self, target: Loaded, capacity: Capacity, draft: Loaded | RequestDraft = None, policy: Policy = AUTO
+    ) -> None:
+        """`draft` and `policy` are for the requests that name none."""
+        self.model, self.ctx = target.model, target.size.ctx
+        self.draft = draft if isinstance(draft, Loaded) else None
+        models = [target, *filter(None, [self.draft])]
+        capacity = capacity._replace(tiled=any(needs_tiles(each.model) for each in models))
+        drafter = Cache(draft.model.plan, draft.size) if isinstance(draft, Loaded) else draft
+        speculator = Speculator(self.model, drafter, policy, capacity.row_cost)
+        self._cache = Cache(self.model.plan, target.size)
+        self._scheduler = Scheduler(self.model, self._cache, speculator, capacity)
+        self._runner = Runner([Store(*each, capacity.sequences) for each in models], capacity)
+        # A GPU's loops block the thread that launched them, so the host can work meanwhile only on another.
+        self._launcher = ThreadPoolExecutor(1, "jaxir-runner") if capacity.overlaps else None
+        self._in_flight: deque[tuple[Batch, Future[Outputs]]] = deque()
+        self._lock = threading.RLock()
+
+    @property
+    def max_sequences(self) -> int:
+        return self._scheduler.capacity.sequences
 
     @property
     def stats(self) -> Stats:
-        pages = self.runner.pages
-        return Stats(len(self.scheduler), pages.capacity, pages.capacity - pages.free, pages.cached)
-
-    def check_fits(self, length: int, what: str, room: int = 0) -> None:
-        self.runner.check_fits(length, what, room)
+        pools = list(self._cache.pools.values())
+        return Stats(
+            requests=len(self._scheduler),
+            pages=sum(each.capacity for each in pools),
+            pages_in_use=sum(len(each.users) for each in pools),
+            pages_cached=sum(len(each.cached) for each in pools),
+        )
 
     def limit(self, sequences: int, grammar_rows: int) -> None:
-        self.scheduler.limit(sequences, grammar_rows)
+        """Keep to a few programs: no more sequences at once than these, and grammar tables of one size."""
+        self._scheduler.capacity = self._scheduler.capacity._replace(
+            sequences=min(sequences, self.max_sequences)
+        )
+        self._scheduler.grammar_rows = grammar_rows
+
+    def check_fits(self, length: int, what: str, room: int = 0) -> None:
+        """Refuse a sequence that, with `room` more tokens, is longer than the context."""
+        if length + room <= self.ctx:
+            return
+        message = f"{what} has {length:,} tokens, but the context holds {self.ctx:,}"
+        if room:
+            message += ", which must include at least one new token"
+        if self.ctx < self.model.plan.ctx:
+            message += f". The model allows {self.model.plan.ctx:,}: load it with a larger ctx or cache_bytes"
+        raise ContextError(message)
 
     def add(self, requests: Iterable[Request]) -> None:
-        self.scheduler.admit(requests)
+        """It takes no lock, so that a thread can join a batch while another steps."""
+        self._scheduler.add(requests)
 
-    def abort(self, requests: Sequence[Request], error: Exception | None = None) -> None:
-        with self.runner.lock:
+    def abort(self, requests: Iterable[Request], error: Exception | None = None) -> None:
+        """Stop those that have not finished, and free their pages."""
+        with self._locked():
             for request in requests:
-                if error and not request.finished:
-                    request.fail(error)
-            self.scheduler.cancel(requests)
+                request.error, request.finished = request.error if request.finished else error, True
+            self._scheduler.drop_finished(waiting_too=True)
 
-    def abort_running(self, error: Exception) -> None:
-        self.scheduler.fail_started(error)
+    def abort_started(self, error: Exception) -> None:
+        """After a step has raised: those that may have caused it."""
+        with self._locked():
+            self.abort([each for each in self._scheduler.waiting if each.cached_tokens is not None], error)
 
     def step(self) -> None:
-        self.scheduler.step()
+        """Schedule a batch, execute it, and update its requests.
 
-    def run(self, requests: Sequence[Request]) -> None:
-        self.scheduler.finish(requests)
+        Where the device works apart from the host, the update comes a step later, once it has the next batch.
+        """
+        with self._on_device():
+            batch = self._scheduler.schedule()
+            if batch.drafts and batch.drafts.untimed:
+                self._measure(batch)
+            if not self._launcher:
+                self._scheduler.update(batch, self._runner.execute(batch))
+                return
+            self._in_flight.append((batch, self._launcher.submit(self._runner.execute, batch)))
+            self._collect(leave=int(batch.predictable))
+            if not len(self._scheduler):
+                self._collect()
+
+    def run(self, requests: Collection[Request]) -> None:
+        """Add the requests and step until they have ended. If one fails, the rest are aborted."""
+        check_not_forked()
+        self.add(requests)
+        try:
+            for request in requests:
+                while not request.finished:
+                    self.step()
+                if request.error:
+                    raise request.error
+        finally:
+            self.abort(requests)
 
     def stream(self, request: GenerateRequest) -> Iterator[Chunk]:
-        return self.scheduler.stream(request)
+        self.add([request])
+        try:
+            while True:
+                with self._locked():
+                    while not (request.chunks or request.finished):
+                        self.step()
+                    if not request.chunks:
+                        break
+                    chunk = request.chunks.popleft()
+                yield chunk
+            if request.error:
+                raise request.error
+        finally:
+            request.finished = True  # no lock: the collector may close a generator at any moment
+
+    def warm(self, options: Options, sequences: int, schemas: bool, inserts: bool) -> None:
+        """Compile every program for batches of up to so many sequences with these options' drafter."""
+        with self._on_device():
+            self._collect()
+            warmup = Warmup(self._scheduler, options, sequences, schemas)
+            self._runner.warm(list(warmup.riders()), [warmup.embedding()] if inserts else [])
+            bursts = warmup.bursts()
+        for requests in track(bursts, "Compiling", len(bursts)):
+            with suppress(NonFiniteError):  # which says nothing about other prompts
+                self.run(requests)
+
+    def session(self, evicts: bool) -> Sequence:
+        """An empty sequence that keeps its pages between the requests that extend it."""
+        return self._cache.session(evicts)
+
+    def truncate(self, session: Sequence, length: int) -> None:
+        with self._locked():
+            self._cache.truncate(session, length)
+
+    def inspect(self, session: Sequence, pages: bool = False) -> Contents:
+        """What the device holds of a session, once it has run all its ids. `pages` copies those too."""
+        with self._locked():
+            self.run([LogitsRequest(session, 0, self.model.plan.vocab)])
+            with self._settled() as store:
+                return snapshot.contents(self._cache, session, store, pages)
+
+    def restore(self, session: Sequence, saved: Snapshot) -> None:
+        with self._settled() as store:
+            snapshot.revive(self._cache, session, saved, store)
+
+    def _collect(self, leave: int = 0) -> None:
+        while len(self._in_flight) > leave:
+            batch, outputs = self._in_flight[0]
+            self._scheduler.update(batch, outputs.result())
+            self._in_flight.popleft()
+
+    def _measure(self, batch: Batch) -> None:
+        assert batch.drafts
+        self._collect()
+        self._runner.apply(batch.changes)
+        batch.changes = []
+        sequences, size = batch.drafts.drafting.given.tokens.shape
+        key = sequences, size, batch.drafts.computed is not None
+        self._scheduler.speculator.costs[key] = self._runner.measure(batch)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        check_not_forked()
+        with self._lock:
+            yield
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """After a failure or an interrupt the device's state may be gone, so every sequence runs again."""
+        with self._locked():
+            try:
+                yield
+            except BaseException:
+                self._scheduler.reset()
+                wait([outputs for _, outputs in self._in_flight])
+                self._in_flight.clear()
+                self._runner.clear()
+                raise
+
+    @contextmanager
+    def _settled(self) -> Iterator[Store]:
+        """The target's store, with nothing in flight and no change left to apply."""
+        with self._on_device():
+            self._collect()
+            self._runner.apply([self._cache.take_changes()])
+            yield self._runner.stores[0]

@@ -1,7 +1,8 @@
 """Memory admission: sizes the cache, and says before anything is allocated whether a model fits."""
 
 import warnings
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,16 +10,22 @@ import jax
 from jax.sharding import Mesh
 
 from jaxir import host
-from jaxir.engine.runner import MAX_LANES, STATES_PER_LANE
+from jaxir.engine.batch import ACCELERATOR_CAPACITY, CPU_CAPACITY, Capacity
+from jaxir.engine.cache.layout import peak_pages
+from jaxir.engine.cache.manager import CacheSize
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.host import describe_bytes
 from jaxir.ops.cache import PAGE
 from jaxir.trace.plan import Plan
-from jaxir.trace.state import table_width
+from jaxir.trace.state import bytes_of
 
-DEFAULT_CACHE_BYTES = 512 * 2**20
-DEFAULT_RECURRENT_CTX = 2**17  # such a model has no pool to bound it, but every call passes on its ids
-MOST_STATES = STATES_PER_LANE * MAX_LANES
+USABLE_CTX = 2**15  # for which the default takes more than half of the spare memory
+DEFAULT_RECURRENT_CTX = 2**17  # such a model has no pool to bound it, but each slot has room for its ids
+CPU_CACHE_BYTES = 2**31  # the default there, unless the context needs more
+_HEADROOM = {True: 2**30, False: 2**32}  # for compiling and activations, by whether it is a CPU
+_STATES_PER_SEQUENCE = 3  # its slot, its checkpoint, and one in the prefix cache
+_CACHED_CHECKPOINTS = 32
+ENOUGH_STATES = _STATES_PER_SEQUENCE * _CACHED_CHECKPOINTS
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Admission:
     """The longest sequence that the model, the cache and memory allow. If denied: the `ctx` that fits."""
     needed_bytes: int
     free_bytes: int
-    states: int = MOST_STATES
+    states: int = ENOUGH_STATES
     """How many recurrent states there is room for."""
 
 
@@ -47,52 +54,91 @@ class Footprint(NamedTuple):
 
     plan: Plan
     weights: int
-    page: int
+    page: Mapping[str, int]
+    """Of each pool."""
     state: int
-    whole_page: int
+    whole_page: Mapping[str, int]
     """A page over all the devices that share its heads, as `cache_bytes` counts it."""
     staging: int
     """The most that the host holds at once on its way to a device."""
 
 
-class PoolSize(NamedTuple):
-    ctx: int
-    pages: int
+class Sizes(NamedTuple):
+    admission: Admission
+    capacity: Capacity
+    caches: list[CacheSize]
+    """For each model."""
 
 
-def size_pool(plans: Sequence[Plan], per_page: int, ctx: int | None, cache_bytes: int | None) -> PoolSize:
-    """Memory aside: a context that is asked for is met or refused. Otherwise the pool may shorten it."""
-    wanted = min(plans[0].ctx, ctx or plans[0].ctx)
-    if not per_page:
-        return PoolSize(wanted if ctx else min(wanted, DEFAULT_RECURRENT_CTX), 0)
-    least = _pages_for(plans, wanted if ctx else 1)
-    pages = max(DEFAULT_CACHE_BYTES // per_page, least) if cache_bytes is None else cache_bytes // per_page
-    if pages < least:
-        raise JaxirError(
-            f"cache_bytes={cache_bytes:,} is too small: a context of {wanted if ctx else PAGE:,} tokens "
-            f"needs {least * per_page:,}"
+class _Pools:
+    """Pools hold one sequence of `ctx` tokens, and `extra` more pages for each group of layers."""
+
+    def __init__(
+        self, models: Sequence[Footprint], ctx: int | None, cache_bytes: int | None, mesh: Mesh | None
+    ) -> None:
+        """Memory aside: a context that is asked for is met or refused. Otherwise the pool may shorten it."""
+        self.models, self.on_cpu = models, _devices(mesh)[0].platform == "cpu"
+        self.capacity = CPU_CAPACITY if self.on_cpu else ACCELERATOR_CAPACITY
+        own, paged = models[0].plan.ctx, any(each.page for each in models)
+        self.ctx, self.extra = min(own, ctx or (own if paged else DEFAULT_RECURRENT_CTX)), 0
+        if cache_bytes is not None:
+            least = self.ctx if ctx else 1
+            if (needed := self.bytes(least, whole=True)) > cache_bytes:
+                raise JaxirError(
+                    f"cache_bytes={cache_bytes:,} is too small: a context of {max(least, PAGE):,} tokens "
+                    f"needs {needed:,}"
+                )
+            self.ctx = self.longest(cache_bytes, whole=True)
+            self.extra = self.most_extra(cache_bytes, whole=True)
+
+    def pages(self, model: Footprint, ctx: int, extra: int) -> dict[str, int]:
+        """Never more than all slots could fill."""
+        peaks = peak_pages(model.plan, min(ctx, model.plan.ctx), self.capacity.rows)
+        groups = [group.pool for group in model.plan.page_groups]
+        return {
+            pool: min(n + extra * groups.count(pool), n * self.capacity.sequences)
+            for pool, n in peaks.items()
+        }
+
+    def bytes(self, ctx: int, extra: int = 0, whole: bool = False) -> int:
+        return sum(
+            bytes_of(self.pages(m, ctx, extra), m.whole_page if whole else m.page) for m in self.models
         )
-    pages = min(pages, MAX_LANES * _pages_for(plans, wanted))
-    return PoolSize(min(wanted, _ctx_in(plans, pages)), pages)
+
+    def longest(self, room: int, whole: bool = False) -> int:
+        pages = _most(-(-self.ctx // PAGE), lambda pages: self.bytes(pages * PAGE, whole=whole), room)
+        return min(pages * PAGE, self.ctx)
+
+    def most_extra(self, room: int, whole: bool = False) -> int:
+        return _most(2**26, lambda extra: self.bytes(self.ctx, extra, whole), room)
+
+    def fill(self, room: int, most_room: int, keep_ctx: bool) -> None:
+        """The defaults. They are rounded, so that a start with other free memory has the same programs."""
+        if not keep_ctx and (longest := self.longest(room)) < self.ctx:
+            usable = min(USABLE_CTX, self.ctx)
+            self.ctx = max(
+                _rounded(longest), usable if self.bytes(usable) <= most_room else min(PAGE, usable)
+            )
+        if self.bytes(self.ctx, wanted := self.most_extra(CPU_CACHE_BYTES if self.on_cpu else 2**62)) <= room:
+            self.extra = wanted
+        else:
+            self.extra = _rounded(self.most_extra(room), 2 if self.on_cpu else 4)
 
 
 def admit(
     models: Sequence[Footprint], ctx: int | None, cache_bytes: int | None, mesh: Mesh | None = None
-) -> tuple[Admission, int]:
-    """The verdict, and the pages that each model gets. The first model sets the context.
+) -> Sizes:
+    """The first model sets the context.
 
     What the caller asked for is met, or `DeniedError` is raised. What is left to the defaults gives way.
     """
-    plans = [each.plan for each in models]
-    weights, page, state, whole_page, _ = map(sum, zip(*(each[1:] for each in models), strict=True))
-    pool, configured = size_pool(plans, whole_page, ctx, cache_bytes), ctx or plans[0].ctx
-    free, where = free_memory(mesh)
-    least = pool.pages if cache_bytes else min(pool.pages, _pages_for(plans, pool.ctx if ctx else 1))
+    weights, state = sum(each.weights for each in models), sum(each.state for each in models)
+    pools, configured = _Pools(models, ctx, cache_bytes, mesh), ctx or models[0].plan.ctx
+    (free, where), wanted = free_memory(mesh), pools.ctx
+    least = pools.bytes(pools.ctx if ctx or cache_bytes else 1, pools.extra)
 
-    needed = weights + least * page + state
-    if needed > free:
-        room = free - weights - state
-        fitting = min(pool.ctx, _ctx_in(plans, room // page)) if page and room > 0 else 0
+    if (needed := weights + least + state) > free:
+        fitting = pools.longest(free - weights - state) if least else 0
         advice = (
             f"a smaller ctx or cache_bytes: {fitting:,} tokens fit" if fitting else "a more quantised file"
         )
@@ -108,41 +154,57 @@ def admit(
             f"{describe_bytes(on_host)} free. Use a more quantised file",
         )
 
-    pages, states = pool.pages, MOST_STATES
-    if weights + pages * page + states * state > free:
-        # Half of what is spare stays free, for compiling and for activations.
-        share = (free - needed) // 2 // ((pages > least) + bool(state))
-        pages = min(pages, least + share // page) if page else 0
-        states = min(states, 1 + share // state) if state else states
-    effective = min(pool.ctx, _ctx_in(plans, pages)) if page else pool.ctx
-    if effective < pool.ctx or states < MOST_STATES:
-        limit = f"a context of {effective:,} tokens" + (f" and {states} recurrent states" if state else "")
-        warnings.warn(
-            f"{where} has {describe_bytes(free)} free, which leaves room for {limit}",
-            JaxirWarning,
-            stacklevel=3,
+    spare = free - needed
+    most = max(spare - max(_HEADROOM[pools.on_cpu], spare // 10), spare // 2)
+    share, states = spare // 2 if pools.on_cpu else most, ENOUGH_STATES
+    if state:
+        states = min(
+            1 + share // (2 if least else 1) // state, _STATES_PER_SEQUENCE * pools.capacity.sequences
         )
-    verdict: Literal["fit", "capped"] = (
-        "fit" if (effective, states) == (configured, MOST_STATES) else "capped"
-    )
-    return Admission(
-        verdict, configured, effective, weights + pages * page + states * state, free, states
-    ), pages
+        if weights + pools.bytes(pools.ctx, pools.extra) + ENOUGH_STATES * state <= free:
+            states = max(_rounded(states), ENOUGH_STATES)
+    if cache_bytes is None:
+        taken = (states - 1) * state
+        pools.fill(least + max(share - taken, 0), least + most - taken, keep_ctx=ctx is not None)
+    if pools.ctx < wanted or states < ENOUGH_STATES:
+        limit = f"a context of {pools.ctx:,} tokens" + (f" and {states} recurrent states" if state else "")
+        message = f"{where} has {describe_bytes(free)} free, which leaves room for {limit}"
+        warnings.warn(message, JaxirWarning, stacklevel=3)
+
+    needed = weights + pools.bytes(pools.ctx, pools.extra) + states * state
+    fits = pools.ctx == configured and states >= ENOUGH_STATES
+    sequences = max(states // _STATES_PER_SEQUENCE, 1) if state else pools.capacity.sequences
+    caches = []
+    for each in models:
+        pages = pools.pages(each, pools.ctx, pools.extra)
+        capped = (
+            pools.on_cpu and cache_bytes is None
+        )  # or in time the prefix cache would fill a long context's room
+        cached = {
+            pool: CPU_CACHE_BYTES // each.page[pool] if capped else count for pool, count in pages.items()
+        }
+        caches.append(
+            CacheSize(min(pools.ctx, each.plan.ctx), pages, cached, min(sequences, _CACHED_CHECKPOINTS))
+        )
+    admission = Admission("fit" if fits else "capped", configured, pools.ctx, needed, free, states)
+    return Sizes(admission, pools.capacity._replace(sequences=sequences), caches)
 
 
 def has_room(
     models: Sequence[Footprint], ctx: int | None, cache_bytes: int | None, mesh: Mesh | None
 ) -> bool:
-    """Whether they would be admitted with nothing cut, and leave a third of the free memory."""
-    weights, page, state, whole_page, staging = map(sum, zip(*(each[1:] for each in models), strict=True))
-    pages = size_pool([each.plan for each in models], whole_page, ctx, cache_bytes).pages
-    needed = weights + pages * page + MOST_STATES * state
-    return needed <= free_memory(mesh)[0] * 2 // 3 and staging <= host.free_memory()
+    """Whether they would have a usable context, and leave a third of the free memory."""
+    pools = _Pools(models, ctx, cache_bytes, mesh)
+    cache = pools.bytes(pools.ctx if ctx or cache_bytes else min(pools.ctx, USABLE_CTX), pools.extra)
+    needed = cache + sum(each.weights + ENOUGH_STATES * each.state for each in models)
+    return (
+        needed <= free_memory(mesh)[0] * 2 // 3 and sum(each.staging for each in models) <= host.free_memory()
+    )
 
 
 def free_memory(mesh: Mesh | None) -> tuple[int, str]:
     """The bytes that the fullest device can still give, and what to call it."""
-    devices = list(mesh.devices.flat) if mesh else jax.local_devices()[:1]
+    devices = _devices(mesh)
     stats = [device.memory_stats() or {} for device in devices]
     if all("bytes_limit" in each for each in stats) and devices[0].platform != "cpu":
         return min(
@@ -153,12 +215,19 @@ def free_memory(mesh: Mesh | None) -> tuple[int, str]:
     return host.free_memory() // len(devices), where
 
 
-def _pages_for(plans: Sequence[Plan], ctx: int) -> int:
-    return max(table_width(plan, ctx) for plan in plans)
+def _devices(mesh: Mesh | None) -> list[jax.Device]:
+    return list(mesh.devices.flat) if mesh else jax.local_devices()[:1]
 
 
-def _ctx_in(plans: Sequence[Plan], pages: int) -> int:
-    return pages // _pages_for(plans, 1) * PAGE
+def _most(limit: int, cost: Callable[[int], int], room: int) -> int:
+    """The greatest count up to `limit` whose cost fits, or 0."""
+    return bisect_right(range(1, limit + 1), room, key=cost)
+
+
+def _rounded(count: int, bits: int = 2) -> int:
+    """Down, to so many leading bits."""
+    dropped = max(count.bit_length() - bits, 0)
+    return count >> dropped << dropped
 
 
 def _denied(admission: Admission, reason: str) -> DeniedError:

@@ -40,6 +40,10 @@ class Number(NamedTuple):
     def whole(self) -> bool:
         return isinstance(self.least, int)
 
+    @property
+    def dtype(self) -> type:
+        return np.int32 if self.whole else np.float32
+
 
 class Keywords(TypedDict, total=False):
     """What `generate` and its relatives accept. docs/api.md says what each does."""
@@ -161,17 +165,6 @@ class Options:
         """For several completions of one prompt."""
         seeds = [None] * count if self.seed is None else seeds_from(self.seed, count)
         return [replace(self, seed=seed) for seed in seeds]
-
-    def sampler(self, model: Model, prompt_length: int, shunned: Collection[int] = ()) -> Sampler:
-        """One row of a sampler, on the host and without the batch axis."""
-        row: dict[str, Any] = {
-            "key": np.array(divmod(int(self.seed or 0) % 2**64, 2**32), np.uint32),
-            "prompt_length": np.int32(prompt_length),
-            "bias": self.bias.shunning(shunned).row(model),
-        }
-        for name, value in self.sampling.items():
-            row[name] = (np.int32 if NUMBERS[name].whole else np.float32)(value)
-        return Sampler(**row)
 
 
 def _numbers(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,238 +1,208 @@
-"""Runs sequences on the device, over one pool of pages."""
+"""Takes a batch onto the device, and brings back what it gave. Nothing else in the engine calls a program."""
 
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import time
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
 
-from jaxir.engine import programs
-from jaxir.engine.burst import Drawn
-from jaxir.engine.context import Context, Private
-from jaxir.engine.inserts import Embeddings, Insert, chunk_end, embedded
-from jaxir.engine.pages import Pages
-from jaxir.errors import ContextError, NonFiniteError
-from jaxir.host import check_not_forked
-from jaxir.ops.grammar import STATE_SIZE
+from jaxir.engine import operands
+from jaxir.engine.batch import BATCH_BUCKETS, DRAW_BUCKETS, Batch, Capacity, Decode, Outputs, Prefill, bucket
+from jaxir.engine.cache.sequence import Changes
+from jaxir.engine.device import programs
+from jaxir.engine.device.programs import Decoded, Decoding
+from jaxir.engine.device.proposals import Drafting
+from jaxir.engine.device.sampling import NO_TOKEN, Sampling
+from jaxir.engine.device.slots import set_bias
+from jaxir.engine.device.zeros import zeros_like
+from jaxir.engine.operands import Part, padded
+from jaxir.engine.options import Bias
+from jaxir.engine.speculation.costs import Costs, measure
+from jaxir.engine.store import Store
+from jaxir.ops.grammar import Tables
+from jaxir.ops.mesh import placement
 from jaxir.ops.sampling import Logprobs
-from jaxir.trace.model import Model
-from jaxir.trace.state import Embedded, Rows
+from jaxir.schema import Grammar
 from jaxir.trace.step import Hidden
+from jaxir.trace.tiles import needs_tiles
 
-ROW_BUCKETS = (16, 64, 256)
 HEAD_BUCKETS = (1, 16, 256)
 SCORE_BUCKETS = (4, 32)
-BATCH_BUCKETS = (1, 2, 4, 8, 16, 32)
-MAX_LANES = BATCH_BUCKETS[-1]
-STATES_PER_LANE = 3  # recurrent ones: its present state, the one before, and one in the prefix cache
-_NO_GRAMMAR = np.zeros((1, STATE_SIZE), np.int32)
 
-
-def bucket(size: int, buckets: Sequence[int]) -> int:
-    return next(each for each in buckets if each >= size)
-
-
-def _pick(hidden: Hidden, rows: Int[np.ndarray, " n"], buckets: Sequence[int]) -> Hidden:
-    padded = np.resize(rows, bucket(len(rows), buckets))
-    picked = jax.tree.map(lambda leaf: np.asarray(leaf)[padded], hidden)
-    picked.choice[len(rows) :] = -1
-    return picked
+_NO_BIAS = Bias()
 
 
 class Runner:
-    """Hold `lock` around every use."""
+    """If a call fails or is interrupted, what was donated may be gone: `clear` it."""
 
-    def __init__(self, model: Model, ctx: int, pages: int, pools: programs.Pools, states: int) -> None:
-        self.model = model
-        self.ctx = ctx
-        self.lanes = max(min(states // STATES_PER_LANE, MAX_LANES), 1)
-        self.pages = Pages(pages, self.lanes, self._copy_page)
-        self._lock = threading.RLock()
-        self._pools: programs.Pools | None = pools
-        self._pool_shapes = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding if a.committed else None),
-            pools,
+    def __init__(self, stores: Sequence[Store], capacity: Capacity) -> None:
+        """`stores` has the target's, and then any draft model's."""
+        self.stores, self.model, self._capacity = stores, stores[0].model, capacity
+        self._tiled = {store: needs_tiles(store.model) for store in stores}
+        self._bias_of: dict[int, Bias] = {}
+        self._tables: tuple[dict[Grammar | None, int], Tables] | None = None
+        jax.block_until_ready([store.slots for store in stores])
+
+    def clear(self) -> None:
+        for store in self.stores:
+            store.clear()
+        self.__dict__.pop("_biases", None)
+        self._bias_of.clear()
+
+    def apply(self, changes: Sequence[Changes]) -> None:
+        for store, own in zip(self.stores, changes, strict=False):
+            store.apply(own)
+
+    def execute(self, batch: Batch) -> Outputs:
+        start = time.perf_counter()
+        self.apply(batch.changes)
+        outputs, decoded = Outputs(), None
+        if batch.draft_prefills:
+            self._prefill(self.stores[1], batch.draft_prefills)
+        elif batch.prefills:
+            hidden = self._prefill(self.stores[0], [*batch.prefills, *batch.decodes])
+            if batch.decodes:
+                decoded = self._draw(batch, hidden, bucket(len(batch.decodes), DRAW_BUCKETS))
+            outputs.wanted = self._wanted(batch.prefills, hidden)
+            jax.block_until_ready(hidden)
+        elif batch.decodes:
+            decoded = self._burst(batch, self._decoding(batch), batch.drafts and batch.drafts.drafting)
+        if decoded:
+            _read(decoded, batch.decodes, outputs)
+        outputs.seconds = time.perf_counter() - start
+        return outputs
+
+    def measure(self, batch: Batch) -> Costs:
+        """Time a speculative batch, whose changes have been applied. It leaves no trace."""
+        assert batch.drafts
+        decoding, slots = self._decoding(batch), [each.slot for each in batch.decodes]
+        saves, loads = zip(*(store.preserving(slots) for store in self.stores), strict=True)
+        self.apply(saves)
+
+        def trial(drafting: Drafting, passes: int) -> float:
+            limits, start = decoding.limits, time.perf_counter()
+            limits = limits._replace(tokens=limits.tokens * passes, passes=limits.passes.clip(0, passes))
+            jax.block_until_ready(self._burst(batch, decoding._replace(limits=limits), drafting))
+            seconds = time.perf_counter() - start
+            self.apply(loads)
+            jax.block_until_ready([store.slots for store in self.stores])
+            return seconds
+
+        return measure(batch.drafts.drafting, batch.drafts.computed is not None, trial)
+
+    def warm(self, idle: Sequence[Batch], inserts: Sequence[Prefill]) -> None:
+        """Compile all but the bursts, on padding. The `idle` batches have each kind that draws."""
+        for store in reversed(self.stores):
+            store.warm()
+            for rows in self._capacity.row_buckets:
+                hidden = self._prefill(store, [], rows)
+                if inserts and store is self.stores[0]:
+                    self._prefill(store, inserts, rows, idle=True)
+        for size in HEAD_BUCKETS:
+            programs.head(self.model, hidden, padded([], size, -1))
+        for size in SCORE_BUCKETS:
+            programs.score(self.model, hidden, padded([], size, -1), padded([], size))
+        for batch in idle:
+            self._draw(batch, hidden, bucket(len(batch.decodes), DRAW_BUCKETS))
+
+    def _prefill(self, store: Store, parts: Sequence[Part], least: int = 0, idle: bool = False) -> Hidden:
+        capacity = self._capacity._replace(tiled=self._tiled[store])
+        count, tiles = (
+            sum(each.stop - each.start for each in parts),
+            operands.tiles_of(parts) * capacity.tiled,
         )
-
-    @property
-    def lock(self) -> AbstractContextManager[bool]:
-        check_not_forked()
-        return self._lock
-
-    @cached_property
-    def _blank(self) -> Private:
-        plan = self.model.plan
-        return (
-            programs.blank_private(self.model, self.ctx)
-            if plan.recurrent or plan.routes_depth
-            else Private({}, None)
-        )
-
-    def context(self, evict: bool = True, shares: bool = False) -> Context:
-        return Context(self.model.plan, self.ctx, self._blank, evict, shares)
-
-    @cached_property
-    def idle(self) -> Context:
-        """For the lanes of a batch that have no rows."""
-        return self.context()
-
-    def check_fits(self, length: int, what: str, room: int = 0) -> None:
-        """Refuse a sequence that, with `room` more tokens, is longer than the context."""
-        if length + room <= self.ctx:
-            return
-        message = f"{what} has {length:,} tokens, but the context holds {self.ctx:,}"
-        if room:
-            message += ", which must include at least one new token"
-        if self.ctx < self.model.plan.ctx:
-            message += f". The model allows {self.model.plan.ctx:,}: load it with a larger ctx or cache_bytes"
-        raise ContextError(message)
-
-    def non_finite(self, position: int) -> NonFiniteError:
-        """For the logits that follow the token at this position."""
-        message = f"the model gave non-finite logits (NaN or infinity) at position {position:,}: "
-        message += "its weights may be damaged"
-        if self.model.plan.pools and (format := self.model.kv_format) not in ("f32", "bf16"):
-            message += f", or its keys or values too large for the {format} cache; try kv_format bf16"
-        return NonFiniteError(message)
-
-    def prefill(self, context: Context, stop: int) -> Hidden:
-        """Run the next chunk of a sequence's ids, ending at `stop` or before."""
-        start, stop = context.held, min(stop, context.held + ROW_BUCKETS[-1])
-        stop = context.fork if start < context.fork < stop else stop
-        stop = chunk_end(context.inserts, range(start, stop))
-        tokens, positions = np.full((2, 1, bucket(stop - start, ROW_BUCKETS)), -1, np.int32)
-        tokens[0, : stop - start], positions[0, : stop - start] = context.ids[start:stop], range(start, stop)
-        rows = Rows._make([tokens, positions, np.zeros(1, np.int32), np.full(1, context.length, np.int32)])
-        given = embedded([(context.inserts, range(start, stop))], tokens.size)
-        self.pages.reserve({context: stop})
-        with self._donating() as pools:
-            self._pools, (private,), hidden = programs.prefill(
-                self.model, pools, _batch([context], _NO_GRAMMAR, given), rows
-            )
-            jax.block_until_ready((self._pools, private, hidden))
-        context.advance(stop, private)
-        self.pages.trim(context)
-        self.pages.remember(context)
+        size = next(n for n in capacity.row_buckets if n >= max(count, least) and capacity.tiles(n) >= tiles)
+        rows = operands.ragged(parts, size, capacity.tiles(size))
+        if idle:
+            rows = rows._replace(positions=padded([], size, -1))
+        store.slots, hidden = programs.prefill(store.model, store.slots, rows, capacity.rows)
         return hidden
 
-    def catch_up(self, context: Context, logits_of_last: int = 0) -> Float[np.ndarray, "last vocab"]:
-        """Run all that a sequence does not hold yet, and give the logits of its last so many rows."""
-        first = context.length - logits_of_last
-        logits = np.empty((logits_of_last, self.model.plan.vocab), np.float32)
-        context.settle_rope()
-        context.rewind(first)
-        while (start := context.held) < context.length:
-            hidden = self.prefill(context, context.length)
-            if wanted := range(max(start, first), context.held):
-                part = self._head(hidden, np.array(wanted) - start)
-                if not (finite := np.isfinite(part).all(1)).all():
-                    raise self.non_finite(wanted[finite.argmin()])
-                logits[wanted.start - first : wanted.stop - first] = part
-        return logits
+    def _wanted(self, prefills: Sequence[Prefill], hidden: Hidden) -> list[Any]:
+        """Logits exist for a few rows at a time, which all the requests that score share."""
+        results: list[Any] = []
+        rows, targets = list[int](), list[int]()
+        for each, at in zip(
+            prefills, accumulate((p.stop - p.start for p in prefills), initial=0), strict=False
+        ):
+            own = [at + position - each.start for position in each.wanted.positions] if each.wanted else []
+            if each.wanted and each.wanted.targets:
+                results.append(slice(len(rows), len(rows) + len(own) * len(each.wanted.targets)))
+                rows += own * len(each.wanted.targets)
+                targets += [token for ids in each.wanted.targets for token in ids]
+            else:
+                results.append(self._in_pieces(programs.head, HEAD_BUCKETS, hidden, own) if own else None)
+        scores = self._in_pieces(programs.score, SCORE_BUCKETS, hidden, rows, targets) if rows else ()
+        return [Logprobs(*(a[each] for a in scores)) if isinstance(each, slice) else each for each in results]
 
-    def _head(self, hidden: Hidden, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n vocab"]:
-        return np.asarray(programs.head(self.model, _pick(hidden, rows, HEAD_BUCKETS)))[: len(rows)]
+    def _in_pieces(self, program: Any, buckets: Sequence[int], hidden: Hidden, *columns: list[int]) -> Any:
+        pieces, count = [], len(columns[0])
+        for start in range(0, count, buckets[-1]):
+            size = bucket(min(count - start, buckets[-1]), buckets)
+            pieces.append(
+                program(self.model, hidden, *(padded(c[start : start + size], size, -1) for c in columns))
+            )
+        return jax.tree.map(lambda *each: np.concatenate(each)[:count], *pieces)
 
-    def score(self, hidden: Hidden, rows: Int[np.ndarray, " n"], targets: Int[np.ndarray, " n"]) -> Logprobs:
-        """Of each target after its row, on the host."""
-        parts = []
-        for start in range(0, len(rows), SCORE_BUCKETS[-1]):
-            part = slice(start, start + SCORE_BUCKETS[-1])
-            picked = _pick(hidden, rows[part], SCORE_BUCKETS)
-            parts.append(programs.score(self.model, picked, np.resize(targets[part], len(picked.choice))))
-        return jax.tree.map(lambda *each: np.concatenate(each)[: len(rows)], *parts)
+    def _draw(self, batch: Batch, hidden: Hidden, size: int) -> Decoded:
+        store, first = self.stores[0], sum(each.stop - each.start for each in batch.prefills)
+        decoding = operands.decoding(batch.decodes, size, self._sampling(batch, size), embeds=False)
+        rows = padded(range(first, first + len(batch.decodes)), size, -1)
+        store.slots, decoded = programs.draw(self.model, store.slots, decoding, hidden, rows)
+        return decoded
 
-    def warm(self, heads: bool) -> None:
-        """Compile all but the decoding programs."""
-        for rows in ROW_BUCKETS:
-            (context := self.context()).append([0] * min(rows, self.ctx))
-            hidden = self.prefill(context, context.length)
-            if (page := int(context.table.max())) >= 0:
-                self.write_pages([page], self.read_pages([page]))
-                self._copy_page(page, page)
-            self.pages.release(context)
-        for rows in HEAD_BUCKETS if heads else ():
-            self._head(hidden, np.zeros(rows, int))
-        for rows in SCORE_BUCKETS if heads else ():
-            self.score(hidden, np.zeros(rows, int), np.zeros(rows, np.int32))
+    def _decoding(self, batch: Batch) -> Decoding:
+        size = bucket(len(batch.decodes), BATCH_BUCKETS)
+        return operands.decoding(batch.decodes, size, self._sampling(batch, size), embeds=True)
 
-    def warm_inserts(self) -> None:
-        for rows in ROW_BUCKETS:
-            vectors = np.zeros((min(rows, self.ctx), self.model.plan.embedding_width), np.float32)
-            (context := self.context()).append([0] * len(vectors))
-            context.inserts = [Insert(0, Embeddings.of(vectors))]
-            self.prefill(context, context.length)
-            self.pages.release(context)
-
-    def read_pages(self, pages: Sequence[int]) -> list[programs.Pools]:
-        with self._donating() as pools:
-            return [jax.device_get(programs.read_page(pools, np.int32(page))) for page in pages]
-
-    def write_pages(self, pages: Sequence[int], contents: Sequence[programs.Pools]) -> None:
-        for page, content in zip(pages, contents, strict=True):
-            with self._donating() as pools:
-                self._pools = programs.write_page(pools, np.int32(page), content)
-
-    def _copy_page(self, source: int, target: int) -> None:
-        with self._donating() as pools:
-            self._pools = programs.copy_page(pools, np.int32(source), np.int32(target))
-
-    @contextmanager
-    def _donating(self) -> Iterator[programs.Pools]:
-        """If a call fails or is interrupted, the pools may be gone: every sequence then runs again."""
-        try:
-            if self._pools is None:
-                self._pools = jax.tree.map(
-                    lambda s: jnp.zeros(s.shape, s.dtype, device=s.sharding), self._pool_shapes
-                )
-            yield self._pools
-        except BaseException:
-            self._pools = None
-            self.pages.release_all()
-            raise
-
-
-class Side(NamedTuple):
-    """One model's part in a burst: its sequence in each lane, and how far those that take part may run."""
-
-    runner: Runner
-    contexts: list[Context]
-    stops: Mapping[Context, int]
-
-
-def run_burst(
-    sides: Sequence[Side], grammar_states: Int[np.ndarray, "lanes size"], *settings: Any
-) -> tuple[Drawn, Int[Array, "lanes size"], list[tuple[list[int], list[Private]]]]:
-    """Also gives the new grammar states and, for each side, what its lanes hold. No sequence is advanced."""
-    for side in sides:
-        side.runner.pages.reserve(side.stops)
-    batches = [_batch(side.contexts, grammar_states, _newest(side.contexts)) for side in sides]
-    with ExitStack() as stack:
-        lent = [stack.enter_context(side.runner._donating()) for side in sides]
-        pools, outcomes, drawn, grammar = programs.burst(
-            [side.runner.model for side in sides], lent, batches, *settings
+    def _burst(self, batch: Batch, decoding: Decoding, drafting: Drafting | None) -> Decoded:
+        computed = batch.drafts.computed if batch.drafts else None
+        stores = self.stores[: 1 if computed is None else 2]
+        slots, decoded = programs.burst(
+            [each.model for each in stores], [each.slots for each in stores], decoding, drafting, computed
         )
-        for side, own in zip(sides, pools, strict=True):
-            side.runner._pools = own
-        return drawn, grammar, [(np.asarray(held).tolist(), private) for held, private in outcomes]
+        for store, own in zip(stores, slots, strict=True):
+            store.slots = own
+        return decoded
+
+    def _sampling(self, batch: Batch, size: int) -> Sampling:
+        """A sequence with a bias of its own has its slot's row of the table. The others share the last."""
+        shared, rows = self._capacity.sequences, []
+        for each in batch.decodes:
+            rows.append(row := shared if each.bias == _NO_BIAS else each.slot)
+            if self._bias_of.get(row) != each.bias:
+                self._biases = set_bias(
+                    self._biases, np.int32(row), each.bias.row(self.model), self.model.backend.mesh
+                )
+                self._bias_of[row] = each.bias
+        settings = operands.sampler(batch.decodes, size, self._biases)
+        return Sampling(settings, padded(rows, size, rows[0]), self._grammars(batch, size))
+
+    @cached_property
+    def _biases(self) -> jax.Array:
+        shape = jax.ShapeDtypeStruct((self._capacity.sequences + 1, self.model.plan.vocab), np.float32)
+        return zeros_like(shape, self.model.backend.mesh and placement(self.model.backend.mesh))
+
+    def _grammars(self, batch: Batch, size: int) -> Tables | None:
+        """Their tables stay on the device for as long as no other is needed."""
+        if not any(grammars := [each.request.grammar for each in batch.decodes]):
+            return None
+        if not self._tables or self._tables[0].keys() != set(grammars):
+            distinct = list(dict.fromkeys(grammars))
+            tables = self.model.lexicon.vocabulary.stack(distinct, batch.grammar_rows)
+            self._tables = dict(zip(distinct, tables.base.tolist(), strict=True)), tables
+        bases, tables = self._tables
+        return tables._replace(base=padded((bases[each] for each in grammars), size))
 
 
-def _newest(contexts: list[Context]) -> Embedded | None:
-    """For prompts that end in an embedding."""
-    return embedded([(each.inserts, range(each.held, each.held + 1)) for each in contexts], 1)
-
-
-def _batch(
-    contexts: list[Context], grammar_states: Int[np.ndarray, "lanes size"], given: Embedded | None
-) -> programs.Batch:
-    held, ids, tables, private = zip(
-        *((each.held, each.buffer, each.table.ravel(), each.private) for each in contexts), strict=True
-    )
-    return programs.Batch._make(
-        [np.array(held, np.int32), np.stack(ids), np.stack(tables), private, grammar_states, given]
+def _read(decoded: Decoded, decodes: Sequence[Decode], outputs: Outputs) -> None:
+    drawn, tokens = decoded.drawn, np.asarray(decoded.drawn.tokens)[: len(decodes)]
+    counts = (tokens != NO_TOKEN).sum(1).tolist()
+    outputs.tokens = [row[:count] for row, count in zip(tokens.tolist(), counts, strict=True)]
+    scored = any(each.request.options.logprobs is not None for each in decodes)
+    outputs.scores, outputs.passes, outputs.grammar, outputs.draft_computed = jax.device_get(
+        (drawn.scores if scored else None, drawn.passes, decoded.grammar, decoded.draft_computed)
     )

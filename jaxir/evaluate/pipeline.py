@@ -12,19 +12,18 @@ Result = TypeVar("Result")
 Admitted = tuple[list[Ticket], Callable[[], Result]]
 """An item's tickets, and what gives its result once they are done."""
 
-_ADMITTED = 64  # twice what runs at once, so that a lane never waits
-_HELD = 1_024  # how far the others may get ahead of one slow item
+_HELD = 4_096  # how far the others may get ahead of one slow item
 
 
 def run_in_order(
     llm: LLM, items: Iterable[Item], admit: Callable[[Batcher, Item], Admitted[Result]]
 ) -> Iterator[Result]:
-    batcher = llm.batcher()
+    batcher, most = llm.batcher(), 2 * llm._engine.max_sequences  # so that a slot never waits
     waiting = (admit(batcher, item) for item in items)
     held: deque[Admitted[Result]] = deque()
     try:
         while True:
-            while len(batcher) < _ADMITTED and len(held) < _HELD and (admitted := next(waiting, None)):
+            while len(batcher) < most and len(held) < _HELD and (admitted := next(waiting, None)):
                 held.append(admitted)
             if held and all(ticket.done for ticket in held[0][0]):
                 yield held.popleft()[1]()

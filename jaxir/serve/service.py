@@ -73,7 +73,7 @@ class Service:
             found.append(
                 Pairs(self.llm._prompts, [(body["context"], each) for each in continuations], "continuations")
             )
-            return list(found[0].works)
+            return list(found[0].requests)
 
         async with self._running(request, 1, prepare) as job:
             async for _ in job.updates():

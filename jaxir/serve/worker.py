@@ -71,5 +71,5 @@ class Worker:
             try:
                 self._engine.step()
             except Exception as error:  # the device's state is rebuilt, so only what was running is lost
-                self._engine.abort_running(internal_error(error))
+                self._engine.abort_started(internal_error(error))
             jobs = [job for job in jobs if not job.deliver()]

@@ -12,7 +12,7 @@ from jaxir.ops.attention import attention as attend
 from jaxir.ops.cache import PAGE
 from jaxir.trace import dense
 from jaxir.trace.frame import Frame, Rule, Value
-from jaxir.trace.plan import Step
+from jaxir.trace.plan import Plan, Step
 
 Heads = Float[Array, "rows heads dim"]
 
@@ -48,16 +48,22 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads, chunks: Valu
         )
     if chunks is not None:
         cells = cells._replace(chunks=chunks.reshape(*cells.own.shape, -1) > 0)
-    extras = _extras(frame, step, by_turns)
+    table, extras = state.table, _extras(frame, step, by_turns)
     if name not in state.pools:
         return dense.over_sequences(frame, step, q, k, v, cells, extras)
+    if len(frame.model.plan.page_groups) > 1:
+        group = frame.number(step.places["table"].member)
+        cells = cells._replace(sequence=cells.sequence + group * len(state.tokens))
+    if extras:  # which have an entry for each group of rows
+        table = table[cells.sequence[:, 0]]
+        cells = cells._replace(sequence=jnp.arange(len(table), dtype=jnp.int32)[:, None])
     out, pool = attend(
         q,
         k,
         v,
         state.pools[name],
         frame.number(layer),
-        state.table,
+        table,
         cells,
         frame.number(attributes["scale"]),
         frame.number(attributes.get("softcap")),
@@ -68,7 +74,7 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads, chunks: Valu
     )
     frame.state = replace(state, pools=state.pools | {name: pool})
     if "tapped" in attributes:
-        return dense.over_pool(frame, step, q, v.shape[2], state.table, cells, extras)
+        return dense.over_pool(frame, step, q, v.shape[2], table, cells, extras)
     return out
 
 
@@ -76,7 +82,7 @@ def _causal_cells(frame: Frame) -> Cells:
     own = frame.rows.positions
     if frame.model.plan.routes_depth:
         own = jnp.where(frame.live.reshape(own.shape), own, -1)
-    return Cells.causal(frame.rows.sequence, own)
+    return Cells.causal(frame.rows.slot, own)
 
 
 def _window_cells(frame: Frame, step: Step) -> Cells:
@@ -93,16 +99,17 @@ def _turn_cells(frame: Frame) -> Cells:
 
     State rows are stored in both, so that every page before the current turn can be freed.
     """
-    cells, plan, tokens = _causal_cells(frame), frame.model.plan, frame.state.tokens
+    cells, plan, tokens = _causal_cells(frame), frame.model.plan, frame.state.tokens[frame.rows.slot]
+    group = jnp.arange(len(tokens))[:, None]
     is_state = tokens >= plan.vocab
     states_before = jnp.cumsum(is_state, 1, dtype=jnp.int32) - is_state.astype(jnp.int32)
-    start = _turn_starts(tokens, plan.vocab, plan.state_tokens)[cells.sequence, cells.own]
+    start = _turn_starts(tokens, plan.vocab, plan.state_tokens)[group, cells.own]
     half = frame.state.table.shape[1] // 2 * PAGE
     return cells._replace(
         own=jnp.where(cells.own >= 0, half + cells.own, -1),
         first=half + start,
-        prefix=states_before[cells.sequence, start],
-        copy=jnp.where(is_state, states_before, -1)[cells.sequence, cells.own],
+        prefix=states_before[group, start],
+        copy=jnp.where(is_state, states_before, -1)[group, cells.own],
     )
 
 
@@ -116,11 +123,18 @@ def _turn_starts(tokens: Int[Array, "batch ctx"], vocab: int, block: int) -> Int
     return jax.lax.cummax(jnp.where(follows_block, position, 0), 1)
 
 
+def reads_history(plan: Plan, step: Step) -> bool:
+    """Whether each group of rows looks at all of its sequence's ids or positions."""
+    return plan.routes_depth or _by_distance(step) or step.node.attributes.get("mask") == "turn_state"
+
+
+def _by_distance(step: Step) -> bool:
+    return any(role.startswith(("position_bias", "relative_kv")) for role in step.places)
+
+
 def _extras(frame: Frame, step: Step, by_turns: bool) -> Extras | None:
-    node = step.node
-    if frame.present is None and not any(
-        role.startswith(("position_bias", "relative_kv")) for role in step.places
-    ):
+    node, state, slot = step.node, frame.state, frame.rows.slot
+    if frame.level is None and not _by_distance(step):
         return None
 
     def relative(role: str) -> Float[Array, "distances heads dim"] | None:
@@ -131,8 +145,8 @@ def _extras(frame: Frame, step: Step, by_turns: bool) -> Extras | None:
 
     bias = frame.optional(step, "position_bias.weight")
     return Extras(
-        _positions(frame.state.tokens >= frame.model.plan.vocab, frame.state.table.shape[1] * PAGE, by_turns),
-        frame.present,
+        _positions(state.tokens[slot] >= frame.model.plan.vocab, state.table.shape[1] * PAGE, by_turns),
+        None if frame.level is None else state.depths[slot] > frame.level,
         relative("relative_kv.key"),
         relative("relative_kv.value"),
         None if bias is None else bias.reshape(-1, node["heads"])[np.array(node["position_bias"]["buckets"])],

@@ -37,7 +37,7 @@ def over_pool(
     frame: Frame, step: Step, q: Heads, value_dim: int, table: Table, cells: Cells, extras: Extras | None
 ) -> Heads:
     """Where the pool holds every position, these rows' included."""
-    (name, layer), tokens = step.places["state"], frame.state.tokens[frame.rows.sequence]
+    (name, layer), tokens = step.places["state"], frame.state.tokens[frame.rows.slot]
     groups, ctx = tokens.shape
     first_page = table.shape[1] // 2 if _by_turns(step) else 0
     pages = frame.state.pools[name].read(frame.number(layer), table[cells.sequence[:, 0], first_page:])
@@ -51,8 +51,6 @@ def over_pool(
         if _by_turns(step)
         else None,
     )
-    if extras and extras.present is not None:
-        extras = extras._replace(present=extras.present[cells.sequence[:, 0]])
     return _tapped(frame, step, q, cells, sources, extras)
 
 

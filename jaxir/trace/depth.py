@@ -61,10 +61,8 @@ def depth_route(
     rows, state = frame.rows, frame.state
     positions = jnp.where(rows.positions < 0, state.depths.shape[1], rows.positions)
     new = depth.astype(jnp.int32).reshape(positions.shape)
-    frame.state = replace(
-        state, depths=state.depths.at[rows.sequence[:, None], positions].set(new, mode="drop")
-    )
-    frame.present = frame.state.depths > number
+    frame.state = replace(state, depths=state.depths.at[rows.slot[:, None], positions].set(new, mode="drop"))
+    frame.level = number
     frame.choice = jnp.where((rows.positions >= 0) & (new > number), 0, -1).ravel()
     return jnp.where(opens, x, entry), depth, gate
 

@@ -33,13 +33,17 @@ def init_state(model: Model, batch: int = 1, ctx: int | None = None) -> State:
         raise JaxirError(
             f"a state needs a batch of 1 or more and a ctx of 1 to {plan.ctx}, not {batch} and {ctx}"
         )
-    pages, format = batch * table_width(plan, ctx), "f32" if is_differentiated(model) else model.kv_format
+    format = "f32" if is_differentiated(model) else model.kv_format
+    width, pages, tables = table_width(plan, ctx), dict.fromkeys(plan.pools, 0), [jnp.zeros(0, jnp.int32)]
+    for group in plan.page_groups:
+        tables.append(jnp.arange(batch * width, dtype=jnp.int32) + pages[group.pool])
+        pages[group.pool] += batch * width
     return State(
         length=jnp.zeros(batch, jnp.int32),
         error=jnp.zeros(batch, jnp.int32),
         tokens=jnp.zeros((batch, ctx), jnp.int32),
         depths=jnp.zeros((batch, ctx), jnp.int32) if plan.routes_depth else None,
-        table=jnp.arange(pages, dtype=jnp.int32).reshape(batch, -1),
+        table=jnp.concatenate(tables).reshape(-1, width),
         pools=empty_pools(plan, pages, format),
         recurrent=initial_recurrent(model, batch),
         grammar=grammar.initial_state(batch),

@@ -46,8 +46,8 @@ class Frame:
     """Set where the rows are a tree's nodes. A rule that keeps state is then given one path at a time."""
     wanted: Bool[Array, " rows"] | None = field(default=None, init=False)
     """Along such a path, the rows whose output will be read. The others have only to leave their state."""
-    present: Bool[Array, "batch ctx"] | None = field(default=None, init=False)
-    """Under `depth_route`, the positions that this layer holds."""
+    level: Index | None = None
+    """Under `depth_route`: this layer holds only the positions that are deeper."""
 
     @staticmethod
     def over(model: Model, state: State, rows: Rows) -> "Frame":

@@ -29,7 +29,7 @@ class Step:
 
     node: Node
     places: Mapping[str, Place]
-    """Its tensors by role, and its storage as "state"."""
+    """Its tensors by role, its storage as "state", and the number of its page group as "table"."""
     reads: tuple[Kind, ...]
     writes: tuple[Kind, ...]
     """A list has the greatest length of any list in the document, which is its buffer's."""
@@ -69,10 +69,21 @@ class StackSpec:
 
 class PoolSpec(NamedTuple):
     layers: int
+    """That one page holds: those of one `PageGroup`."""
     heads: int
     key_dim: int
     value_dim: int
     """0 where a value is the start of its key."""
+
+
+class PageGroup(NamedTuple):
+    """Layers that see the same positions, and so share a table of pages. Groups share their pool."""
+
+    pool: str
+    window: int
+    """0 if it sees all earlier positions."""
+    sinks: int
+    by_turns: bool
 
 
 @dataclass(frozen=True)
@@ -95,6 +106,7 @@ class Plan:
     hidden: Mapping[str, Kind] = field(compare=False)
     """The values that the head reads."""
     pools: Mapping[str, PoolSpec] = field(compare=False)
+    page_groups: tuple[PageGroup, ...] = field(compare=False)
     recurrent: Mapping[str, RecurrentSpec] = field(compare=False)
     ctx: int = field(compare=False)
     """The most positions that the document, its slots and its position tables allow."""
@@ -121,6 +133,11 @@ class Plan:
     @property
     def routes_depth(self) -> bool:
         return any(node.op == "depth_route" for node in self.document.block[:1])
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a sequence keeps anything besides its pages."""
+        return bool(self.recurrent) or self.routes_depth
 
     @property
     def shares_state(self) -> bool:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from jaxir.ir import Document, Frozen, Node, RuleError, check_tensors, state_shapes
 from jaxir.ir.state import cache_kind
 from jaxir.trace import depth, loops, sharing, widths
-from jaxir.trace.plan import Kind, Place, Plan, PoolSpec, RecurrentSpec, StackSpec, Step
+from jaxir.trace.page_groups import PageGroups
+from jaxir.trace.plan import Kind, PageGroup, Place, Plan, PoolSpec, RecurrentSpec, StackSpec, Step
 from jaxir.trace.widths import Shape
 
 _MATRICES = {
@@ -32,7 +33,8 @@ def make_plan(document: Document, shapes: Mapping[str, Shape]) -> Plan:
     if (logits := binder.kinds["logits"]).entries or logits.width < document.vocab:
         raise RuleError("37", "head", f"logits has the width {logits.width}, but vocab is {document.vocab}")
 
-    *trunk, head = ([binder.with_buffers(step) for step in steps] for steps in sections)
+    paging = PageGroups(binder.layer_kinds)
+    *trunk, head = ([_paged(binder.with_buffers(step), paging) for step in steps] for steps in sections)
     stacks = binder.stacks()
     hidden = loops.read_before_written(head)
     nodes = [step.node for steps in sections for step in steps]
@@ -44,7 +46,8 @@ def make_plan(document: Document, shapes: Mapping[str, Shape]) -> Plan:
         trunk=tuple(loops.roll(trunk, hidden, stacks)),
         head=loops.share_inputs(head, stacks),
         hidden=hidden,
-        pools=binder.pools(),
+        pools=binder.pools(paging),
+        page_groups=tuple(paging.groups),
         recurrent=binder.recurrent(),
         ctx=binder.ctx,
         state_tokens=widths.as_matrices(shapes[embeddings[0]["state_weight"]])[1] if embeddings else 0,
@@ -55,6 +58,17 @@ def make_plan(document: Document, shapes: Mapping[str, Shape]) -> Plan:
 
 
 _ATTENTION = ("attention", "mla_attention")
+
+
+def _paged(step: Step, paging: PageGroups) -> Step:
+    if step.node.op not in _ATTENTION:
+        return step
+    pool, member = step.places["state"]
+    assert isinstance(member, int)
+    group, layer = paging.places[pool, member]
+    return replace(
+        step, places=Frozen({**step.places, "state": Place(pool, layer), "table": Place("", group)})
+    )
 
 
 class _Groups:
@@ -82,6 +96,7 @@ class _Binder:
         self.shapes = shapes
         self.kinds = dict(_INPUTS)
         self.ctx = document.ctx
+        self.layer_kinds: dict[str, dict[int, PageGroup]] = defaultdict(dict)
         self._longest_list = 0
         self._last_to_store: dict[Hashable, int] = {}
         self._stacks, self._pools, self._recurrent = _Groups(), _Groups(), _Groups()
@@ -129,7 +144,11 @@ class _Binder:
         elif node.op == "attention":
             self._last_to_store[cache_kind(node)] = application
         value_dim = 0 if node.op == "mla_attention" else slot["head_dim"]
-        return self._pools.add(slot.name, (slot["kv_heads"], slot["head_dim"], value_dim), application)
+        place = self._pools.add(slot.name, (slot["kv_heads"], slot["head_dim"], value_dim), application)
+        window, by_turns = slot["window"], node.attributes.get("mask") == "turn_state"
+        kind = PageGroup(place.name, window, window and slot["sinks"], by_turns)
+        self.layer_kinds[place.name][self._pools.members[place.name][application]] = kind
+        return place
 
     def with_buffers(self, step: Step) -> Step:
         def buffers(kinds: tuple[Kind, ...]) -> tuple[Kind, ...]:
@@ -148,10 +167,8 @@ class _Binder:
             for name, (shape, packed) in self._stacks.forms.items()
         )
 
-    def pools(self) -> dict[str, PoolSpec]:
-        return {
-            name: PoolSpec(len(self._pools.members[name]), *form) for name, form in self._pools.forms.items()
-        }
+    def pools(self, paging: PageGroups) -> dict[str, PoolSpec]:
+        return {name: PoolSpec(paging.layers[name], *form) for name, form in self._pools.forms.items()}
 
     def recurrent(self) -> dict[str, RecurrentSpec]:
         groups = self._recurrent

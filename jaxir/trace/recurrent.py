@@ -10,6 +10,7 @@ from jaxtyping import Array, Int
 
 from jaxir.ir import Assignment, Recurrence, parse_recurrence
 from jaxir.ops import recurrent as ops
+from jaxir.ops.backend import Backend
 from jaxir.ops.convolution import convolve
 from jaxir.ops.delta_rule import Terms, delta_rule
 from jaxir.ops.packed import Index
@@ -26,17 +27,21 @@ from jaxir.trace.state import Recurrent
 def recur(frame: Frame, step: Step, *inputs: Value) -> Value:
     name, index = step.places["state"]
     if name not in frame.state.recurrent:  # whole sequences, which keep nothing
-        out = _method(frame, step)(frame, step, _initial_layer(frame, step), 0, inputs)[1]
+        out = _method(frame.model.backend, step)(frame, step, _initial_layer(frame, step), 0, inputs)[1]
         return out.reshape(len(inputs[0]), -1)
     operands = frame, step, frame.state.recurrent[name], frame.number(index), inputs
-    stored, out = _method(frame, step)(*operands)
+    stored, out = _method(frame.model.backend, step)(*operands)
     frame.state = replace(frame.state, recurrent=frame.state.recurrent | {name: stored})
     return out.reshape(len(inputs[0]), -1)
 
 
-def _method(frame: Frame, step: Step) -> Callable[..., tuple[Tensors, Array]]:
+def has_kernel(backend: Backend, step: Step) -> bool:
+    return _method(backend, step) is not _by_rows
+
+
+def _method(backend: Backend, step: Step) -> Callable[..., tuple[Tensors, Array]]:
     """A kernel, where one fits."""
-    node, kernels = step.node, frame.model.backend.kernels
+    node, kernels = step.node, backend.kernels
     if kernels.convolution and node.op == "conv1d_causal":
         return _by_convolution
     if kernels.delta_rule and node.op == "recurrence" and (rule := as_delta_rule(parse_recurrence(node))):
@@ -47,16 +52,23 @@ def _method(frame: Frame, step: Step) -> Callable[..., tuple[Tensors, Array]]:
 def _by_rows(
     frame: Frame, step: Step, stored: Tensors, layer: Index, inputs: Sequence[Value]
 ) -> tuple[Tensors, Array]:
-    shape = frame.rows.positions.shape
+    """Each slot that has rows lends its state to the first of its groups."""
+    slot, live = frame.rows.slot, frame.live.reshape(frame.rows.positions.shape)
+    group, used = jnp.arange(len(slot), dtype=jnp.int32), live.any(1)
+    first = jnp.where(used, ((slot[:, None] == slot[None]) & used[None]).argmax(1), group)
     states, out = ops.recur(
         _update(frame, step),
-        {tensor: array[:, layer] for tensor, array in stored.items()},
-        tuple(x.reshape(*shape, -1) for x in inputs),
-        frame.rows.sequence,
-        frame.live.reshape(shape),
+        {tensor: array[slot, layer] for tensor, array in stored.items()},
+        tuple(x.reshape(*live.shape, -1) for x in inputs),
+        first,
+        live,
         frame.model.backend,
     )
-    return {tensor: array.at[:, layer].set(states[tensor]) for tensor, array in stored.items()}, out
+    back = jnp.where(used & (first == group), slot, -1)
+    return {
+        tensor: array.at[back, layer].set(states[tensor], mode="drop", wrap_negative_indices=False)
+        for tensor, array in stored.items()
+    }, out
 
 
 def _by_convolution(
@@ -92,7 +104,7 @@ def _by_delta_rule(
 
 
 def _sequences(frame: Frame) -> Int[Array, " rows"]:
-    return jnp.where(frame.live, frame.rows.sequence.repeat(frame.rows.positions.shape[1]), -1)
+    return jnp.where(frame.live, frame.rows.slot.repeat(frame.rows.positions.shape[1]), -1)
 
 
 def _apart(frame: Frame) -> bool:

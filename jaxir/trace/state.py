@@ -1,6 +1,8 @@
 """What a batch of sequences carries from call to call, and the rows that a call adds."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from jaxir.ops.cache import PAGE, Pool
 from jaxir.ops.tree import Tree
 from jaxir.trace.plan import Plan
 
-Recurrent = dict[str, dict[str, Float[Array, "batch layers ..."]]]
+Recurrent = dict[str, dict[str, Float[Array, "slots layers ..."]]]
 Tape = dict[tuple[int, int], tuple[Float[Array, "iterations batch nodes _"], ...]]
 """By loop and step, the inputs that a tree's nodes gave to each step that keeps state."""
 
@@ -34,16 +36,19 @@ class Embedded(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class State:
-    """`length` and `error` are for callers to read. The rest is the core's own."""
+    """`length` and `error` are for callers to read. The rest is the core's own.
+
+    What is large lies in slots, one for each sequence. A batch may take only some of them.
+    """
 
     length: Int[Array, " batch"]
     error: Int[Array, " batch"]
     """0, or a sum: 1 for a bad id, 2 for a full context, 4 for a LongRoPE switch, 8 for no legal token,
     16 for a malformed tree, 32 for non-finite logits."""
-    tokens: Int[Array, "batch ctx"]
-    depths: Int[Array, "batch ctx"] | None
+    tokens: Int[Array, "slots ctx"]
+    depths: Int[Array, "slots ctx"] | None
     """Each token's recursion depth, under `depth_route`."""
-    table: Int[Array, "batch table_width"]
+    table: Int[Array, "page_groups*slots table_width"]
     pools: dict[str, Pool]
     recurrent: Recurrent
     grammar: Int[Array, "batch grammar_state"]
@@ -58,9 +63,21 @@ class State:
     witness: Float[Array, " batch"] | None = None
     """Beside pools that are not f32: zeros, which have a tangent whenever the pools ought to."""
 
+    slots: Int[Array, " batch"] | None = None
+    """Each sequence's, unless the batch takes them all in order."""
+
+    @property
+    def slot(self) -> Int[Array, " batch"]:
+        return jnp.arange(len(self.length), dtype=jnp.int32) if self.slots is None else self.slots
+
+    def tokens_at(self, positions: Int[Array, "batch *n"]) -> Int[Array, "batch *n"]:
+        """A position out of range reads the nearest."""
+        slot = self.slot.reshape(-1, *[1] * (positions.ndim - 1))
+        return self.tokens.at[slot, positions].get(mode="clip", wrap_negative_indices=False)
+
     def with_tokens(self, rows: "Rows") -> "State":
         at = jnp.where(rows.positions < 0, self.tokens.shape[1], rows.positions)
-        return replace(self, tokens=self.tokens.at[rows.sequence[:, None], at].set(rows.tokens, mode="drop"))
+        return replace(self, tokens=self.tokens.at[rows.slot[:, None], at].set(rows.tokens, mode="drop"))
 
     def without_tree(self) -> "State":
         return replace(self, tree=None, tape={})
@@ -75,13 +92,17 @@ class Rows(NamedTuple):
     sequence: Int[Array, " groups"]
     extent: Int[Array, " batch"]
     """Each sequence's length once its whole prompt is in, which chooses LongRoPE's factors."""
+    slot: Int[Array, " groups"]
+    tiles: Int[Array, "tiles width"] | None = None
+    """Set for a ragged batch, whose groups are single rows, many to a slot. See `tiles.py`."""
 
 
 def next_rows(state: State, tokens: Int[Array, "batch span"], lengths: Int[Array, " batch"]) -> Rows:
     """One group for each sequence, which continues it by its first `lengths` tokens."""
     offsets = jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
     positions = jnp.where(offsets < lengths[:, None], state.length[:, None] + offsets, -1)
-    return Rows(tokens, positions, jnp.arange(len(tokens), dtype=jnp.int32), state.length + lengths)
+    sequence = jnp.arange(len(tokens), dtype=jnp.int32)
+    return Rows(tokens, positions, sequence, state.length + lengths, state.slot)
 
 
 def table_width(plan: Plan, ctx: int) -> int:
@@ -89,14 +110,24 @@ def table_width(plan: Plan, ctx: int) -> int:
     return -(-ctx // PAGE) * (2 if "turn_state" in plan.masks else 1)
 
 
-def empty_pools(plan: Plan, pages: int, format: str) -> dict[str, Pool]:
-    return {name: Pool.empty(*spec, pages, format) for name, spec in plan.pools.items()}
+def whole_pages(plan: Plan, ctx: int) -> dict[str, int]:
+    """The pages of each pool that fill a sequence's tables."""
+    groups = Counter(group.pool for group in plan.page_groups)
+    return {pool: count * table_width(plan, ctx) for pool, count in groups.items()}
 
 
-def page_bytes(plan: Plan, format: str) -> int:
-    """What one page takes, over all slots and layers."""
-    pools = jax.eval_shape(lambda: empty_pools(plan, 1, format))
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(pools))
+def empty_pools(plan: Plan, pages: Mapping[str, int], format: str) -> dict[str, Pool]:
+    return {name: Pool.empty(*spec, pages[name], format) for name, spec in plan.pools.items()}
+
+
+def page_bytes(plan: Plan, format: str) -> dict[str, int]:
+    """What a page of each pool takes."""
+    pools = jax.eval_shape(lambda: empty_pools(plan, dict.fromkeys(plan.pools, 1), format))
+    return {name: sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(pools[name])) for name in pools}
+
+
+def bytes_of(pages: Mapping[str, int], page_bytes: Mapping[str, int]) -> int:
+    return sum(count * page_bytes[pool] for pool, count in pages.items())
 
 
 def recurrent_bytes(plan: Plan) -> int:

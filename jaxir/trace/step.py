@@ -14,6 +14,7 @@ from jaxir.trace.model import Model
 from jaxir.trace.paths import over_paths
 from jaxir.trace.plan import Kind, Loop, Plan, Step
 from jaxir.trace.state import Rows, State
+from jaxir.trace.tiles import over_tiles
 
 RULES = basic.RULES | attention.RULES | mixtures.RULES | recurrent.RULES | depth.RULES | extensions.RULES
 RULES = sharding.keeping_placement(RULES | taps.RULES)
@@ -37,7 +38,7 @@ class Hidden(NamedTuple):
 
 def run_trunk(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
     """Run the embed section and the blocks. The rows must fit the state, and their ids the model."""
-    if model.plan.shares_state and rows.tokens.shape[1] > 1:
+    if model.plan.shares_state and (rows.tokens.shape[1] > 1 or rows.tiles is not None):
         return _row_by_row(model, state, rows)
     length = state.length.at[rows.sequence].max(rows.positions.max(1) + 1)
     return run_loops(Frame.over(model, replace(state.with_tokens(rows), length=length), rows))
@@ -54,12 +55,13 @@ def run_loops(frame: Frame) -> tuple[Hidden, State]:
 
 
 def _row_by_row(model: Model, state: State, rows: Rows) -> tuple[Hidden, State]:
-    def run(state: State, row: tuple[Array, Array, Array]) -> tuple[State, Hidden]:
-        token, position, sequence = (each.reshape(1, 1) for each in row)
-        hidden, state = run_trunk(model, state, Rows(token, position, sequence[0], rows.extent))
+    def run(state: State, row: tuple[Array, ...]) -> tuple[State, Hidden]:
+        token, position, sequence, slot = (each.reshape(1, 1) for each in row)
+        hidden, state = run_trunk(model, state, Rows(token, position, sequence[0], rows.extent, slot[0]))
         return state, jax.tree.map(lambda leaf: leaf[0], hidden)
 
-    flat = rows.tokens.ravel(), rows.positions.ravel(), rows.sequence.repeat(rows.tokens.shape[1])
+    span = rows.tokens.shape[1]
+    flat = rows.tokens.ravel(), rows.positions.ravel(), rows.sequence.repeat(span), rows.slot.repeat(span)
     state, hidden = jax.lax.scan(run, state, flat)
     return hidden, state
 
@@ -77,6 +79,8 @@ def run_steps(frame: Frame, steps: Iterable[Step], values: Values) -> Values:
         with jax.named_scope(step.node.op):
             if frame.paths and "state" in step.places:
                 results = over_paths(rule, frame, step, index, *inputs)
+            elif "state" in step.places and frame.rows.tiles is not None and frame.rows.tiles.size:
+                results = over_tiles(rule, frame, step, *inputs)
             else:
                 results = rule(frame, step, *inputs)
         if step.node.op in ("relu", "expr"):

@@ -42,6 +42,7 @@ def run_tree(
         jnp.where(paths.depth >= 0, state.length[:, None] + paths.depth, -1),
         jnp.arange(len(state.length), dtype=jnp.int32),
         state.length + paths.depth.max(1) + 1,
+        state.slot,
     )
     frame = Frame.over(model, state, rows)
     if not _whole_paths(model.plan):

@@ -1,5 +1,6 @@
 // The recurrences. A task takes a part of one sequence's state through all of that sequence's rows.
 #include <algorithm>
+#include <vector>
 
 #include "kernels.h"
 #include "threads.h"
@@ -13,6 +14,17 @@ void clear_padding(const Fold& op, int64_t width) {
   for (int64_t row = 0; row < op.rows; ++row) {
     if (op.sequence[row] < 0 || op.sequence[row] >= op.batch) std::fill_n(op.out + row * width, width, 0.f);
   }
+}
+
+// Those that have rows. The state may have hundreds more, which are not touched.
+std::vector<int32_t> sequences_of(const Fold& op) {
+  std::vector<int32_t> found;
+  for (int64_t row = 0; row < op.rows; ++row) {
+    if (op.sequence[row] >= 0 && op.sequence[row] < op.batch) found.push_back(op.sequence[row]);
+  }
+  std::sort(found.begin(), found.end());
+  found.erase(std::unique(found.begin(), found.end()), found.end());
+  return found;
 }
 
 void convolve(const Convolution& op, int64_t sequence, int64_t first) {
@@ -49,17 +61,19 @@ void convolve(const Convolution& op, int64_t sequence, int64_t first) {
 void run(const Convolution& op) {
   const int64_t parts = ceil_div(op.channels, kChannels);
   clear_padding(op, op.channels);
-  parallel_for(op.batch * parts, op.rows * op.channels > 2048,
-               [&](int64_t task) { convolve(op, task / parts, task % parts * kChannels); });
+  const auto sequences = sequences_of(op);
+  parallel_for(sequences.size() * parts, op.rows * op.channels > 2048,
+               [&](int64_t task) { convolve(op, sequences[task / parts], task % parts * kChannels); });
 }
 
 void run(const DeltaRule& op) {
   const auto fold = kernels().delta_rule;
   const int64_t size = op.key_dim * op.value_dim;
   clear_padding(op, op.heads * op.value_dim);
-  parallel_for(op.batch * op.heads, op.rows * op.heads * size > 32768, [&](int64_t task) {
+  const auto sequences = sequences_of(op);
+  parallel_for(sequences.size() * op.heads, op.rows * op.heads * size > 32768, [&](int64_t task) {
     thread_local Scratch scratch;
-    const int64_t sequence = task / op.heads, head = task % op.heads;
+    const int64_t sequence = sequences[task / op.heads], head = task % op.heads;
     const int64_t start = ((sequence * op.layers + op.layer) * op.heads + head) * size;
     fold(op, {sequence, head, op.before + start, op.after ? op.after + start : scratch.take<float>(size)});
   });

@@ -11,7 +11,7 @@ from jaxir import host
 from jaxir.engine import memory
 from jaxir.trace.state import recurrent_bytes
 from tests.reference import published
-from tests.support import models
+from tests.support import engines, models
 
 TOKEN = 512
 
@@ -51,7 +51,7 @@ def denial(path, **keywords):
 def test_the_verdict_and_the_bytes_that_are_then_taken(tiny_file, keywords, expected):
     llm = jaxir.load(tiny_file, **keywords)
     assert summary(llm.admission) == expected
-    held = jax.tree.leaves((llm.model, llm._engine.scheduler.runner._pools))
+    held = jax.tree.leaves((llm.model, engines.slots(llm).pools))
     assert llm.admission.needed_bytes == sum(leaf.nbytes for leaf in held) < llm.admission.free_bytes
 
 
@@ -102,11 +102,12 @@ def test_the_fullest_accelerator_and_the_host_both_limit(tiny, monkeypatch):
 
     mesh = SimpleNamespace(devices=np.array([device(0), device(400_000)]))
     footprint = memory.Footprint(
-        tiny.model.plan, 500_000, page=10_000, state=0, whole_page=20_000, staging=9000
+        tiny.model.plan, 500_000, page={"kv": 10_000}, state=0, whole_page={"kv": 20_000}, staging=9000
     )
-    assert memory.admit([footprint], 320, None, mesh) == (
+    sizes = memory.admit([footprint], 320, None, mesh)
+    assert (sizes.admission, sizes.caches[0].pages) == (
         jaxir.Admission("fit", 320, 320, 600_000, 600_000),
-        10,
+        {"kv": 10},
     )
     with pytest.raises(jaxir.DeniedError, match="128 tokens fit"):  # a second model has the same pages
         memory.admit([footprint, footprint._replace(weights=20_000)], 320, None, mesh)

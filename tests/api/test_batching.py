@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import jaxir
-from jaxir.engine import programs
+from jaxir.engine.device import programs, slots
 from jaxir.ops.cache import PAGE
-from tests.support import models
+from tests.support import engines, models
 from tests.support.hybrid import hybrid_document
 
 RNG = np.random.default_rng(0)
@@ -34,9 +34,9 @@ def prefilled(monkeypatch):
     """The number of rows in each call that prefills."""
     counts, real = [], programs.prefill
 
-    def counting(model, pools, batch, rows):
+    def counting(model, slots, rows, most):
         counts.append(int((rows.positions >= 0).sum()))
-        return real(model, pools, batch, rows)
+        return real(model, slots, rows, most)
 
     monkeypatch.setattr(programs, "prefill", counting)
     return counts
@@ -127,7 +127,7 @@ def test_requests_come_and_go_with_their_own_settings_and_results(tiny, tiny_fil
     expected[batcher.admit_score(long, [[1], [2, 3]])] = tiny.score([(long, [1]), (long, [2, 3])])
     expected[batcher.admit("d", max_tokens=0)] = tiny.generate("d", max_tokens=0)
     assert {ticket: ticket.result for ticket in finished + batcher.flush()} == expected
-    assert (len(batcher), llm._engine.scheduler.runner.pages.free) == (0, 10)
+    assert (len(batcher), llm._engine.stats.pages, llm._engine.stats.pages_in_use) == (0, 10, 0)
     with pytest.raises(jaxir.JaxirError, match="cancelled"):
         _ = dropped.result
 
@@ -143,6 +143,6 @@ def test_a_stream_goes_on_between_the_chunks_of_a_long_prompt(tiny_file, prefill
 
 
 def test_copying_a_page_does_not_copy_the_pool(tiny):
-    pools = tiny._engine.scheduler.runner._pools
-    memory = programs.copy_page.lower(pools, np.int32(0), np.int32(1)).compile().memory_analysis()
+    (pool,) = engines.slots(tiny).pools.values()
+    memory = slots.copy_page.lower(pool, np.int32(0), np.int32(1)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2 * PAGE_BYTES

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxir
-from jaxir.engine import programs
+from jaxir.engine.device import programs
 from jaxir.ops.cache import PAGE
 from tests.support import models
 from tests.support.compilations import compilations
@@ -27,8 +27,7 @@ def spelling(text):
 
 
 def pages_in_use(llm):
-    pages = llm._engine.scheduler.runner.pages
-    return pages.capacity - pages.free
+    return llm._engine.stats.pages_in_use
 
 
 @pytest.mark.parametrize("backend", ["cpu", "xla"])

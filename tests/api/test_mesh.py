@@ -17,7 +17,7 @@ from jaxir.convert.packing import pack_stack
 from jaxir.ops.formats import FORMATS
 from jaxir.ops.packed import Split
 from tests.reference import documents, interpreter, published
-from tests.support import meshes, models
+from tests.support import engines, meshes, models
 from tests.support.compilations import compilations
 from tests.support.data import ROOT
 from tests.support.models import assert_close
@@ -38,7 +38,7 @@ def on(path):
 
 
 def pools(llm):
-    return llm._engine.scheduler.runner._pools
+    return engines.slots(llm).pools
 
 
 @cache

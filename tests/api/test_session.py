@@ -3,7 +3,7 @@ import pytest
 import safetensors.numpy
 
 import jaxir
-from jaxir.engine import programs
+from jaxir.engine.device import programs
 from tests.reference import documents, interpreter, published
 from tests.support import models
 from tests.support.data import ROOT
@@ -94,14 +94,14 @@ def test_eviction_returns_pages_to_the_pool(tmp_path):
     document = published.published("pk_state")
     document["model"]["ctx"] = document["block"]["state"][0]["max_len"] = 512
     llm, _ = load_document(tmp_path, document)
-    turn, pages = [*IDS[:97], 400, 401, 402], llm._engine.scheduler.runner.pages
+    turn = [*IDS[:97], 400, 401, 402]
     evicting, keeping = llm.session(), llm.session(evict=False)
     for _ in range(5):
         np.testing.assert_array_equal(evicting.forward(turn), keeping.forward(turn))
     assert evicting.positions == [100 * n + k for n in range(5) for k in (97, 98, 99)]
     assert (len(keeping.positions), keeping.nbytes) == (500, 17 * evicting.nbytes)
     keeping.truncate(0)
-    assert pages.capacity - pages.free == 1
+    assert llm._engine.stats.pages_in_use == 1
 
 
 def test_an_idle_session_gives_up_its_pages_and_recovers(tiny, tiny_file):
@@ -109,7 +109,7 @@ def test_an_idle_session_gives_up_its_pages_and_recovers(tiny, tiny_file):
     session = llm.session()
     session.forward(IDS[:99])
     llm.generate(IDS * 3, max_tokens=1)
-    assert session._context.held == 0
+    assert session._sequence.computed == 0
     np.testing.assert_array_equal(session.forward(IDS[99:]), tiny.logits(IDS)[-1:])
 
 
@@ -157,7 +157,7 @@ def saved(tiny, tmp_path):
 def test_a_saved_session_resumes_without_running_again(tiny_file, saved):
     llm = jaxir.load(tiny_file, ctx=64)
     session = llm.session().load(saved)
-    assert session._context.held == 40
+    assert session._sequence.computed == 40
     np.testing.assert_array_equal(session.forward(IDS[40:50]), llm.logits(IDS[:50])[40:])
 
 

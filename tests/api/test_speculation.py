@@ -11,12 +11,12 @@ import pytest
 from scipy import stats
 
 import jaxir
-from jaxir.engine import programs
+from jaxir.engine.device import programs
 from jaxir.engine.speculation.costs import Costs
 from jaxir.ops import verify
 from jaxir.ops.backend import XLA
 from tests.reference import documents, published
-from tests.support import models
+from tests.support import engines, models
 from tests.support.compilations import compilations
 from tests.support.hybrid import hybrid_document
 
@@ -172,8 +172,8 @@ def test_requests_in_one_batch_have_their_own_drafters_and_failures(paired, tiny
         assert tickets[1].result == tiny.generate(PROMPTS[1], **settings)
     with pytest.raises(ZeroDivisionError):
         _ = tickets[0].result
-    speculator = paired._engine.scheduler.decoder.speculator
-    assert speculator.runner.pages.free == speculator.runner.pages.capacity
+    speculator = engines.speculator(paired)
+    assert not any(pool.users for pool in speculator.cache.pools.values())
 
 
 def test_a_grammar_drafts_its_forced_text_with_or_without_a_model(paired, tiny):
@@ -197,9 +197,7 @@ def test_a_grammar_drafts_its_forced_text_with_or_without_a_model(paired, tiny):
 def test_the_default_drafts_while_it_pays_and_otherwise_only_probes(tiny_file, tmp_path):
     def usage(draft):
         llm = jaxir.load(tiny_file, draft=draft)
-        llm._engine.scheduler.decoder.speculator.costs[1, 8, True] = Costs(
-            tuple(1 + 0.1 * np.arange(8)), 0.05, 0.2
-        )
+        engines.speculator(llm).costs[1, 8, True] = Costs(tuple(1 + 0.1 * np.arange(8)), 0.05, 0.2)
         return llm.generate([1], max_tokens=300, ignore_eos=True, temperature=1.0, seed=0).usage
 
     assert usage(tiny_file).passes < 110
@@ -210,7 +208,7 @@ def test_the_default_drafts_while_it_pays_and_otherwise_only_probes(tiny_file, t
 def test_costs_are_measured_once_and_a_warm_engine_compiles_nothing(tiny_file, draft_file):
     llm = jaxir.load(tiny_file, draft=draft_file)
     llm.warm(2, schemas=False)
-    costs = dict(llm._engine.scheduler.decoder.speculator.costs)
+    costs = dict(engines.speculator(llm).costs)
     assert list(costs) == [(1, 8, True), (2, 8, True)]
     assert all(each.rows[0] == 1 and (np.diff(each.rows) > 0).all() for each in costs.values())
     with compilations() as compiled:
@@ -218,7 +216,7 @@ def test_costs_are_measured_once_and_a_warm_engine_compiles_nothing(tiny_file, d
             llm.generate_batch([[1] * length, [2]], max_tokens=length, temperature=length / 100, logprobs=1)
             llm.score([([1] * length, [3] * (length // 4 + 1))])
         llm.logits([1] * 20)
-    assert (compiled, llm._engine.scheduler.decoder.speculator.costs) == ([], costs)
+    assert (compiled, engines.speculator(llm).costs) == ([], costs)
 
 
 def p_value(llm, monkeypatch, runs=600):

@@ -109,7 +109,7 @@ def test_bench_compares_three_settings_with_one_model_in_memory_at_a_time(monkey
     loaded, rate = weakref.WeakSet(), speed.prefill_rate
 
     def alone(llm, tokens):
-        loaded.add(llm._engine.scheduler.runner)
+        loaded.add(llm._engine)
         assert len(loaded) == 1
         return rate(llm, tokens)
 

@@ -115,8 +115,7 @@ def test_a_stream_is_the_answer_and_cancelling_stops_the_encoder(llm, tiles):
     next(stream)
     stream.close()
     llm.describe(image, max_tokens=1)
-    pages = llm._engine.scheduler.runner.pages
-    assert pages.free == pages.capacity
+    assert llm._engine.stats.pages_in_use == 0
 
 
 def test_a_marker_that_the_user_types_stays_text(llm):

@@ -1,1 +1,1 @@
-"""Drafting: what proposes tokens, how large a tree is worth it, and when to stop trying."""
+"""Host code only: which requests draft, how much, and what it costs."""

@@ -1,13 +1,13 @@
 """What a draft's rows, branches and levels cost on this device."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxir.engine.speculation.proposals import Drafting, host_tree
+from jaxir.engine.device.proposals import Drafting
+from jaxir.engine.speculation.drafters import host_tree
 
 _LEAST = 0.04  # timing is noisy, and nothing is free
 _MARGIN = 0.2  # against that noise, where the other choice is a plain pass that risks nothing
@@ -24,39 +24,32 @@ class Costs(NamedTuple):
     """Of one pass of the draft model."""
 
     @staticmethod
-    def assumed(size: int, lanes: int = 1, has_model: bool = True) -> "Costs":
-        """As on a CPU, where from about eight sequences on a row costs what its token is worth."""
+    def assumed(size: int, row: float = 0.11, has_model: bool = True) -> "Costs":
+        """`row` is the cost of one for every sequence. The default is that of a lone sequence on a CPU."""
         first = 1.05 if has_model else 1 + _MARGIN
-        return Costs((1.0, *(first + min(0.11 * lanes, 1) * n for n in range(1, size))), 0.05, 0.15)
+        return Costs((1.0, *(first + min(row, 1) * n for n in range(1, size))), 0.05, 0.15)
 
     def repaid_by(self, chance: float) -> bool:
         """Whether a chain of some length gains, if each of its tokens has this chance."""
         return bool((np.cumsum(chance ** np.arange(len(self.rows))) > self.rows).any())
 
 
-def measure(real: Drafting, has_model: bool, trial: Callable[[Drafting, int], None]) -> Costs:
-    """Time a burst's own program on its own sequences, with made-up drafts."""
-    lanes, size = real.given.tokens.shape
+def measure(real: Drafting, has_model: bool, seconds: Callable[[Drafting, int], float]) -> Costs:
+    """Time a burst's own program on its own sequences, with made-up drafts.
+
+    `seconds` runs no pass or one.
+    """
+    batch, size = real.given.tokens.shape
 
     def every(value: Any, dtype: type = np.int32) -> Any:
-        return np.full(lanes, value, dtype)
+        return np.full(batch, value, dtype)
 
     def given(parents: Sequence[int]) -> Drafting:
-        tree = jax.tree.map(lambda a: np.stack([a] * lanes), host_tree(range(len(parents)), parents, size))
-        return Drafting(
-            real.shape,
-            every(size),
-            every(False, bool),
-            every(False, bool),
-            every(0, np.float32),
-            real.unseeded,
-            tree,
+        tree = jax.tree.map(lambda a: np.stack([a] * batch), host_tree(range(len(parents)), parents, size))
+        off = every(False, bool)
+        return real._replace(
+            budget=every(size), by_model=off, by_ngram=off, grammar_trust=every(0, np.float32), given=tree
         )
-
-    def seconds(drafting: Drafting, passes: int = 1) -> float:
-        start = time.perf_counter()
-        trial(drafting, passes)
-        return time.perf_counter() - start
 
     counts = sorted({1, 2, 4, size})
     cases = [given(range(-1, count - 1)) for count in counts]
@@ -65,11 +58,11 @@ def measure(real: Drafting, has_model: bool, trial: Callable[[Drafting, int], No
             width=every(1), depth=every(3), nodes=every(3), priced=every(False, bool)
         )
         cases += [given([-1, 0, 0, 0]), cases[0]._replace(by_model=real.by_model, shape=three_deep)]
-    seconds(cases[0])  # which compiles
+    seconds(cases[0], 1)  # which compiles
     trip = min(seconds(cases[0], 0) for _ in range(3))  # to the host, which a burst's passes share
     rounds: list[list[float]] = []
     while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _SECONDS):
-        rounds.append([max(seconds(case) - trip, trip / 10) for case in cases])
+        rounds.append([max(seconds(case, 1) - trip, trip / 10) for case in cases])
     times = np.median(rounds, 0)
     times /= times[0]
     rows = np.maximum.accumulate(np.interp(np.arange(1, size + 1), counts, times[: len(counts)]))

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
 from jaxir.checks import shown, token_ids
 from jaxir.errors import JaxirError
+from jaxir.ops.tree import Tree
 from jaxir.text.lexicon import Lexicon
 from jaxir.trace.forward import check_parents
 
@@ -51,6 +54,13 @@ def prune(tokens: list[int], parents: list[int], depth: int, nodes: int) -> tupl
             kept_tokens.append(token)
             kept_parents.append(places[parent][0])
     return kept_tokens, kept_parents
+
+
+def host_tree(tokens: Sequence[int], parents: Sequence[int], size: int) -> Tree:
+    """One row of `Drafting.given`."""
+    nodes: Any = [np.resize(np.array(each, np.int32), size) for each in (tokens, parents)]
+    count: Any = np.int32(len(tokens))
+    return Tree(tokens=nodes[0], parents=nodes[1], count=count)
 
 
 def check_vocabulary(target: Lexicon, draft: Lexicon) -> None:

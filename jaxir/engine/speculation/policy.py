@@ -16,7 +16,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "fixed": {"width": 1, "depth": 4, "nodes": 15},
     "adaptive": {"width": 4, "depth": 8, "nodes": 15},
 }
-_FEW_LANES = 8
+_FEW_SEQUENCES = 8
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Policy:
             raise JaxirError(f'draft_policy must be text such as "fixed:width=2,depth=3", not {shown(text)}')
         return _parse(text)
 
-    def most_nodes(self, lanes: int) -> int:
+    def most_nodes(self, sequences: int) -> int:
         """A tree's padding is not free, so `auto` keeps to sizes that can repay it."""
         if self.nodes is None:
-            return 7 if lanes <= _FEW_LANES else 3
+            return 7 if sequences <= _FEW_SEQUENCES else 3
         return self.nodes
 
 

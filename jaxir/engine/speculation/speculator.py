@@ -1,200 +1,220 @@
-"""The host's part of speculation: sets up each burst's drafts, and learns from how they fared."""
+"""The scheduler's part of speculation: sets up each burst's drafts, and learns from how they fared."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxir.engine.burst import Passes
-from jaxir.engine.context import Context
+from jaxir.engine.batch import BATCH_BUCKETS, Batch, Budget, Decode, Drafts, Outputs, Prefill, bucket
+from jaxir.engine.cache.manager import Cache
+from jaxir.engine.cache.sequence import Sequence
+from jaxir.engine.device.loop import MAX_PASSES, most_tokens
+from jaxir.engine.device.proposals import FORCED_CHANCE, Drafting
 from jaxir.engine.request import GenerateRequest, Request
-from jaxir.engine.runner import Runner, Side, bucket
-from jaxir.engine.speculation.costs import Costs, measure
-from jaxir.engine.speculation.drafters import RequestDraft, prune, read_tree
+from jaxir.engine.speculation.costs import Costs
+from jaxir.engine.speculation.drafters import RequestDraft, host_tree, prune, read_tree
 from jaxir.engine.speculation.pace import Pace, Round
 from jaxir.engine.speculation.policy import AUTO, TREE_SIZES, Policy
-from jaxir.engine.speculation.proposals import FORCED_CHANCE, Drafting, host_tree
-from jaxir.ops.backend import Backend
 from jaxir.ops.tree import Tree
+from jaxir.trace.model import Model
 
 _TRIAL_PASSES = 2
 
 
-class Defaults(NamedTuple):
-    """What `load` was given."""
-
-    draft: Runner | RequestDraft = None
-    policy: Policy = AUTO
-
-
 @dataclass
-class _Lane:
-    drafter: Runner | RequestDraft
-    """None where only the grammar drafts."""
+class _Drafter:
+    source: Cache | RequestDraft
+    """The draft model's cache stands for that model. None where only the grammar drafts."""
     pace: Pace
-    context: Context | None = None
-    """The draft model's copy of the sequence."""
-
-
-class Setup(NamedTuple):
-    """One burst's drafts."""
-
-    drafting: Drafting
-    side: Side | None
-    costs: Costs
+    sequence: Sequence | None = None
+    """The draft model's copy. It has the target's slot."""
 
 
 class Speculator:
-    def __init__(self, defaults: Defaults, backend: Backend) -> None:
-        self.defaults, self._backend = defaults, backend
-        self.runner = defaults.draft if isinstance(defaults.draft, Runner) else None
+    def __init__(self, model: Model, default: Cache | RequestDraft, policy: Policy, row_cost: float) -> None:
+        """`default` and `policy` are for the requests that have none of their own."""
+        self.cache = default if isinstance(default, Cache) else None
         self.costs: dict[tuple[int, int, bool], Costs] = {}
-        """As measured, by lanes, tree size and whether the draft model takes part."""
-        self._lanes: dict[Request, _Lane | None] = {}
+        """As measured, by batch size, tree size and whether the draft model takes part."""
+        self._model, self._default, self._policy, self._row_cost = model, default, policy, row_cost
+        self._drafters: dict[Request, _Drafter | None] = {}
 
-    def forget(self, work: Request) -> None:
-        if (lane := self._lanes.pop(work, None)) and lane.context and self.runner:
-            self.runner.pages.release(lane.context)
+    def drafts_for(self, request: GenerateRequest) -> _Drafter | None:
+        if request not in self._drafters:
+            options, drafter = request.options, None
+            source = self._default if options.draft is None else options.draft
+            policy = options.draft_policy or self._policy
+            if source or (options.schema and self._may_force(source, policy)):
+                drafter = _Drafter(source, Pace(policy, isinstance(source, Cache)))
+            self._drafters[request] = drafter
+        return self._drafters[request]
 
-    def size(self, requests: Sequence[GenerateRequest], lanes: int = 1) -> int:
+    def size(self, requests: Collection[GenerateRequest]) -> int:
         """The nodes that these requests' trees are padded to; 1 if none drafts."""
-        drafting = [lane for lane in map(self._lane, requests) if lane]
-        if not (nodes := max((each.pace.policy.most_nodes(lanes) for each in drafting), default=0)):
+        if not (drafters := list(filter(None, map(self.drafts_for, requests)))):
             return 1
-        size = bucket(nodes + 1, TREE_SIZES)
-        only_forced = all(not each.drafter and each.pace.policy.kind == "auto" for each in drafting)
-        return 1 if only_forced and not self._costs(lanes, size, False).repaid_by(FORCED_CHANCE) else size
+        batch = bucket(len(requests), BATCH_BUCKETS)
+        size = bucket(max(each.pace.policy.most_nodes(batch) for each in drafters) + 1, TREE_SIZES)
+        only_forced = all(not each.source and each.pace.policy.kind == "auto" for each in drafters)
+        return 1 if only_forced and not self._costs(requests, size, False).repaid_by(FORCED_CHANCE) else size
 
-    def most_passes(self, request: GenerateRequest) -> int | None:
+    def most_tokens(self, request: GenerateRequest) -> int:
+        """That a burst may give it."""
+        return most_tokens(self.size([request])) if self.drafts_for(request) else MAX_PASSES
+
+    def most_passes(self, requests: Iterable[GenerateRequest]) -> int:
         """Before the host has to be asked, or has to take a look."""
-        if not (lane := self._lane(request)) or lane.pace.resting:
-            return None
-        return 1 if callable(lane.drafter) else None if lane.pace.proven else _TRIAL_PASSES
+        active = [each for each in map(self.drafts_for, requests) if each and not each.pace.resting]
+        if any(callable(each.source) for each in active):
+            return 1
+        return MAX_PASSES if all(each.pace.proven for each in active) else _TRIAL_PASSES
 
-    def set_up(
-        self,
-        running: Mapping[GenerateRequest, Context],
-        reach: Sequence[int],
-        lanes: int,
-        trial: Callable[[Setup, int], None],
-    ) -> Setup | None:
-        """`trial` runs no pass or one over this batch, and throws it away, so that it can be timed."""
-        requests = list(running)
-        if (size := self.size(requests, lanes)) == 1:
-            return None
-        own = [self._lane(request) for request in requests]
-        side = (
-            self._side(running, reach, size, lanes)
-            if any(each and each.pace.by_model for each in own)
-            else None
+    def catch_up(self, ready: Mapping[GenerateRequest, int], budget: Budget) -> list[Prefill]:
+        """The rows that the draft model must run first, since the loop catches up only by a tree's size."""
+        prefills, size = [], self.size(ready)
+        for request, tokens in ready.items():
+            if not (cache := self.cache) or not (own := self._follow(request, tokens)):
+                continue
+            start, end = own.computed, len(own.ids) - 1
+            if (
+                end - start >= size
+                and budget.rows
+                and cache.reserve(own, stop := min(end, start + budget.rows))
+            ):
+                assert own.slot is not None
+                prefills.append(Prefill(request, own.slot, start, stop, len(own.ids)))
+                budget.spend(stop - start)
+        for each in prefills:
+            drafter = self._drafters[each.request]
+            assert self.cache and drafter and drafter.sequence  # noqa: PT018
+            self.cache.advance_prompt(drafter.sequence, each.stop)
+        return prefills
+
+    def plan(self, decodes: list[Decode]) -> Drafts:
+        """A sequence for which the draft model is still behind, or has no pages, goes without it."""
+        requests, batch = [each.request for each in decodes], bucket(len(decodes), BATCH_BUCKETS)
+        size, drafters = self.size(requests), list(filter(None, map(self.drafts_for, requests)))
+        following: dict[int, Sequence] = {}
+        if has_model := any(each.pace.by_model for each in drafters):
+            following = self._following(decodes, size)
+        costs = self._costs(requests, size, has_model)
+        rows = [self._row(each, index in following, costs, batch, size) for index, each in enumerate(decodes)]
+        computed = [following[index].computed if index in following else 0 for index in range(batch)]
+        return Drafts(
+            drafting=jax.tree.map(lambda *row: np.stack(row), *rows, *rows[:1] * (batch - len(rows))),
+            computed=np.array(computed, np.int32) if has_model else None,
+            costs=costs,
+            untimed=(batch, size, has_model) not in self.costs
+            and any(each.source and each.pace.policy.kind == "auto" for each in drafters)
+            and all(each.stop - each.start >= size and not each.request.clockless for each in decodes)
+            and has_model == bool(following),
         )
-        key = lanes, size, side is not None
-        trees = [self._offer(*each, size, lanes) for each in running.items()]
-
-        def priced() -> Setup:
-            costs = self._costs(*key)
-            rows = [self._row(*each, costs, lanes, side) for each in zip(requests, trees, strict=True)]
-            rows += rows[:1] * (lanes - len(rows))
-            return Setup(jax.tree.map(lambda *row: np.stack(row), *rows), side, costs)
-
-        prices = any(each and each.drafter and each.pace.policy.kind == "auto" for each in own)
-        if prices and key not in self.costs and min(reach) >= size and (not side or side.stops):
-            setup = priced()
-            self.costs[key] = measure(
-                setup.drafting, bool(side), lambda each, passes: trial(setup._replace(drafting=each), passes)
-            )
-        return priced()
 
     def rounds(
-        self, request: GenerateRequest, passes: Passes, index: int, tokens: list[int], costs: Costs
-    ) -> list[Round]:
-        """Cut what the sequence in lane `index` was given into its passes, and learn from them."""
-        own = jax.tree.map(lambda a: a[:, index], passes)
+        self, request: GenerateRequest, batch: Batch, outputs: Outputs, index: int
+    ) -> list[Round] | None:
+        """Cut the tokens of a speculative burst's sequence into its passes, and learn from them."""
+        if not batch.drafts:
+            return None
+        own, tokens = jax.tree.map(lambda a: a[:, index], outputs.passes), outputs.tokens[index]
         ends = own.counts[own.drafts.tree.count > 0].tolist()
         rounds = [
             Round.of(own.drafts, number, tokens[start:end], bool(own.by_grammar[number]))
             for number, (start, end) in enumerate(pairwise([0, *ends]))
         ]
-        if lane := self._lane(request):
-            lane.pace.observe(rounds, costs)
+        if drafter := self.drafts_for(request):
+            drafter.pace.observe(rounds, batch.drafts.costs)
+            if (
+                drafter.sequence
+                and outputs.draft_computed is not None
+                and batch.drafts.drafting.by_model[index]
+            ):
+                drafter.sequence.computed = int(outputs.draft_computed[index])
         return rounds
 
-    def _costs(self, lanes: int, size: int, has_model: bool) -> Costs:
-        return self.costs.get((lanes, size, has_model)) or Costs.assumed(size, lanes, has_model)
+    def release(self, request: Request) -> None:
+        """The request has lost its slot."""
+        if (drafter := self._drafters.get(request)) and (own := drafter.sequence) and self.cache:
+            own.ids += request.sequence.ids[len(own.ids) :]
+            self.cache.rewind(own, len(own.ids) - 1)
+            self.cache.detach(own)
+            drafter.sequence = None
 
-    def _lane(self, request: GenerateRequest) -> _Lane | None:
-        if request not in self._lanes:
-            options = request.options
-            drafter = self.defaults.draft if options.draft is None else options.draft
-            pace = Pace(options.draft_policy or self.defaults.policy, isinstance(drafter, Runner))
-            # Where a branch waits for the host, looking for forced text would cost every token several waits.
-            may_force = drafter is None and (self._backend.branches or pace.policy.kind != "auto")
-            self._lanes[request] = _Lane(drafter, pace) if drafter or (may_force and options.schema) else None
-        return self._lanes[request]
+    def forget(self, request: Request) -> None:
+        self._drafters.pop(request, None)
 
-    def _side(
-        self, running: Mapping[GenerateRequest, Context], reach: Sequence[int], size: int, lanes: int
-    ) -> Side:
-        """The draft model's sequences, each near enough to the target's for the loop to catch up."""
-        runner = self.runner
-        assert runner
-        contexts, stops = [runner.idle] * lanes, {}
-        for index, ((request, context), count) in enumerate(zip(running.items(), reach, strict=True)):
-            lane, stop = self._lane(request), context.held + count
-            if (
-                lane
-                and lane.pace.by_model
-                and not lane.pace.resting
-                and request.may_draft
-                and stop < runner.ctx
-            ):
-                own = contexts[index] = lane.context = lane.context or runner.context(shares=True)
-                own.append(context.ids[own.length :].tolist())
-                _catch_up(runner, own, size)
-                stops[own] = stop
-        # One that lost its pages to another's prefill, or that does not fit, sits this burst out.
-        stops = {each: stop for each, stop in stops.items() if each.length - each.held <= size}
-        stops = dict(list(stops.items())[: runner.pages.fitting(stops)])
-        return Side(runner, [each if each in stops else runner.idle for each in contexts], stops)
+    def reset(self) -> None:
+        if self.cache:
+            self.cache.reset()
+        for drafter in filter(None, self._drafters.values()):
+            drafter.sequence = None
 
-    def _offer(self, request: GenerateRequest, context: Context, size: int, lanes: int) -> Tree:
+    def _may_force(self, source: Cache | RequestDraft, policy: Policy) -> bool:
+        """Where a branch waits for the host, looking for forced text would cost every token several waits."""
+        return source is None and (self._model.backend.branches or policy.kind != "auto")
+
+    def _costs(self, requests: Collection[GenerateRequest], size: int, has_model: bool) -> Costs:
+        batch = bucket(len(requests), BATCH_BUCKETS)
+        measured = (
+            None if any(each.clockless for each in requests) else self.costs.get((batch, size, has_model))
+        )
+        return measured or Costs.assumed(size, batch * self._row_cost, has_model)
+
+    def _follow(self, request: GenerateRequest, tokens: int) -> Sequence | None:
+        """The draft model's copy of the sequence, with all its ids, if that model is to draft for it."""
+        drafter, cache, target = self.drafts_for(request), self.cache, request.sequence
+        if not (cache and drafter and drafter.pace.by_model and request.may_draft) or drafter.pace.resting:
+            return None
+        if target.slot is None or request.first_wanted + tokens >= cache.size.ctx:
+            return None
+        if not (own := drafter.sequence):
+            cache.attach(own := Sequence(), target.slot)
+            drafter.sequence = own
+        own.ids += target.ids[len(own.ids) :]
+        cache.settle(own, request.first_wanted)
+        if not own.computed:
+            cache.resume(own, cache.find(own, request.first_wanted))
+        return own
+
+    def _following(self, decodes: list[Decode], size: int) -> dict[int, Sequence]:
+        assert self.cache
+        following = {
+            index: own
+            for index, each in enumerate(decodes)
+            if (own := self._follow(each.request, each.stop - each.start))
+            and len(own.ids) - own.computed <= size
+            and self.cache.reserve(own, each.stop)
+        }
+        for own in following.values():
+            self.cache.advance(own, own.computed)
+        return following
+
+    def _row(self, decode: Decode, by_model: bool, costs: Costs, batch: int, size: int) -> Drafting:
+        """One row, without the batch axis."""
+        request = decode.request
+        drafter = self.drafts_for(request) or _Drafter(False, Pace(AUTO, False))
+        pace, nodes = drafter.pace, min(drafter.pace.policy.most_nodes(batch), size - 1)
+        row = {
+            "shape": pace.shape(costs, nodes),
+            "budget": np.int32(min(request.may_draft, 2**31 - 1)),
+            "by_model": np.bool_(by_model),
+            "by_ngram": np.bool_(drafter.source == "ngram" and not pace.resting),
+            "grammar_trust": np.float32(pace.grammar_trust * (drafter.source is not False)),
+            "unseeded": np.bool_(request.unseeded),
+            "given": self._offer(decode, drafter, min(nodes, request.may_draft), size),
+        }
+        return Drafting(**row)  # type: ignore[arg-type]
+
+    def _offer(self, decode: Decode, drafter: _Drafter, nodes: int, size: int) -> Tree:
         """What the request's own function drafts, if it has one."""
-        lane, tree = self._lane(request), ([0], [-1])
-        if lane and callable(lane.drafter) and not lane.pace.resting and request.may_draft:
-            policy = lane.pace.policy
-            depth = min(policy.depth, request.room(context) - 1)
-            nodes = min(policy.most_nodes(lanes), size - 1, request.may_draft)
+        request, tree = decode.request, ([0], [-1])
+        if callable(drafter.source) and not drafter.pace.resting and nodes:
+            depth = min(drafter.pace.policy.depth, decode.stop - decode.start - 1)
             try:
-                tree = prune(*read_tree(lane.drafter(context.ids.tolist()), context.plan.vocab), depth, nodes)
+                offer = read_tree(drafter.source(list(request.sequence.ids)), self._model.plan.vocab)
+                tree = prune(*offer, depth, nodes)
             except Exception as error:  # it may raise anything, and only its request should fail
                 request.fail(error)
         return host_tree(*tree, size)
-
-    def _row(
-        self, request: GenerateRequest, offer: Tree, costs: Costs, lanes: int, side: Side | None
-    ) -> Drafting:
-        lane = self._lane(request) or _Lane(False, Pace(AUTO, False))
-        pace = lane.pace
-        return Drafting._make(
-            [
-                pace.shape(costs, min(pace.policy.most_nodes(lanes), len(offer.tokens) - 1)),
-                np.int32(min(request.may_draft, 2**31 - 1)),
-                np.bool_(side is not None and lane.context in side.stops),
-                np.bool_(lane.drafter == "ngram" and not pace.resting),
-                np.float32(pace.grammar_trust * (lane.drafter is not False)),
-                np.bool_(request.unseeded),
-                offer,
-            ]
-        )
-
-
-def _catch_up(runner: Runner, context: Context, size: int) -> None:
-    context.settle_rope()
-    context.rewind(context.length - 1)
-    if context.length - context.held > size:
-        runner.pages.recall(context, context.length - 1)
-    while context.length - context.held > size:
-        runner.prefill(context, context.length - 1)

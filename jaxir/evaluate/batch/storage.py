@@ -22,6 +22,18 @@ def files_of_job(target: Path) -> list[Path]:
     return [target, _beside(target, "manifest"), _beside(target, "retry")]
 
 
+def begun_with_ctx(target: Path, retry_errors: bool) -> int | None:
+    """The context that a job must resume with, whatever the default is now. A retry may have more room."""
+    if not (
+        target.is_file() and target.stat().st_size and os.path.lexists(path := _beside(target, "manifest"))
+    ):
+        return None
+    manifest = Manifest.read(path)
+    if retry_errors and manifest.answered and not manifest.retrying:
+        return None
+    return ctx if type(ctx := manifest.settings.get("ctx")) is int else None
+
+
 def _beside(path: Path, suffix: str) -> Path:
     return Path(f"{path}.{suffix}")
 

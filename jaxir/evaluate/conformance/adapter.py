@@ -19,7 +19,7 @@ from jaxir.convert.checkpoint import Tensor
 from jaxir.convert.documents import plan_for, read_document
 from jaxir.convert.packing import pack_stack
 from jaxir.convert.sources import open_checkpoint
-from jaxir.engine.snapshot import Snapshot
+from jaxir.engine.cache.snapshot import Snapshot
 from jaxir.errors import JaxirError
 from jaxir.evaluate.conformance import single_node
 from jaxir.ir import Document, canonical, refuse_extensions

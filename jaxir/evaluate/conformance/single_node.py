@@ -122,9 +122,8 @@ def _wrap(json: Json, inputs: Json, weights: Json, backend: Backend) -> tuple[Mo
     checkpoint = Checkpoint(Path(), {}, {name: Tensor.of(array) for name, array in arrays.items()})
     ir.refuse_extensions(parsed := ir.parse_document(document))
     model = pack_model(checkpoint, make_plan(parsed, checkpoint.shapes), backend, "f32")
-    return model, Rows(
-        *map(jnp.asarray, (tokens, positions, np.zeros(1, np.int32), np.full(1, ctx, np.int32)))
-    )
+    first = jnp.zeros(1, jnp.int32)
+    return model, Rows(jnp.asarray(tokens), jnp.asarray(positions), first, extent=first + ctx, slot=first)
 
 
 def _slots(node: ir.Node, ctx: int) -> list[Json]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from jaxir.api.llm import LLM
-from jaxir.errors import JaxirError, NonFiniteError
+from jaxir.errors import JaxirError
 from jaxir.evaluate.speculation.runs import run
-from jaxir.trace.forward import check_parents
+from jaxir.trace.forward import check_parents, forward, init_state
 
 _TOKENS = 32
 _POLICY = "fixed:width=2,depth=3,nodes=7"
@@ -13,16 +15,17 @@ _POLICY = "fixed:width=2,depth=3,nodes=7"
 
 def inspect_drafter(llm: LLM, prompts: Sequence[list[int]]) -> Iterator[str]:
     """A line for each check that passes. The first that fails raises."""
-    if runner := llm._engine.scheduler.decoder.speculator.runner:
+    if llm._engine.draft:
         yield "vocabulary: the same tokens as the target"
-        draft = LLM(runner)
+        draft, ctx = llm._engine.draft.model, llm._engine.draft.size.ctx
+        longest = min(max(map(len, prompts)), ctx)
         for ids in prompts:
-            try:
-                logits = draft.logits([min(token, runner.model.plan.vocab - 1) for token in ids[: draft.ctx]])
-            except NonFiniteError as error:
-                raise JaxirError(f"the draft's logits are not finite: {error}") from None
-        yield f"shapes: {logits.shape[1]:,} logits for the target's {llm.model.plan.vocab:,}"
-        yield f"context: {draft.ctx:,} tokens of the target's {llm.ctx:,}"
+            tokens = np.resize(np.minimum(ids, draft.plan.vocab - 1), (1, longest))
+            logits, _ = forward(draft, init_state(draft, 1, longest), tokens, lengths=np.array([len(ids)]))
+            if not np.isfinite(np.asarray(logits)[0, : len(ids)]).all():
+                raise JaxirError("the draft's logits are not finite: its weights may be damaged")
+        yield f"shapes: {logits.shape[2]:,} logits for the target's {llm.model.plan.vocab:,}"
+        yield f"context: {ctx:,} tokens of the target's {llm.ctx:,}"
         yield "logits: finite"
     rounds = []
     for ids in prompts:
@@ -30,9 +33,7 @@ def inspect_drafter(llm: LLM, prompts: Sequence[list[int]]) -> Iterator[str]:
             run(llm, ids, max_tokens=_TOKENS, **extra)[0]
             for extra in ({"draft": False}, {"draft_policy": _POLICY})
         )
-        if llm.model.backend.batch_invariant and [each.tokens for each in plain.chunks] != [
-            each.tokens for each in drafted.chunks
-        ]:
+        if llm.model.backend.batch_invariant and plain.completion.tokens != drafted.completion.tokens:
             raise JaxirError("speculation changed the output, which is a fault of jaxir's")
         rounds += drafted.rounds or []
     for each in rounds:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxir.engine.runner import bucket
+from jaxir.engine.batch import bucket
 from jaxir.engine.speculation.costs import Costs
 from jaxir.engine.speculation.pace import Pace, Round
 from jaxir.engine.speculation.policy import TREE_SIZES, Policy

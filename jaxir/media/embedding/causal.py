@@ -8,7 +8,6 @@ from jaxtyping import Array, Float, Int
 
 from jaxir.convert.embedding_recipe import Pooling
 from jaxir.engine.memory import free_memory
-from jaxir.engine.runner import ROW_BUCKETS
 from jaxir.errors import JaxirError
 from jaxir.host import describe_bytes
 from jaxir.ir import Frozen
@@ -17,10 +16,10 @@ from jaxir.trace.forward import init_state
 from jaxir.trace.frame import Frame
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
-from jaxir.trace.state import State, next_rows, page_bytes, table_width
+from jaxir.trace.state import State, bytes_of, next_rows, page_bytes, whole_pages
 from jaxir.trace.step import run_steps, run_trunk
 
-_CHUNK = ROW_BUCKETS[-1]
+_CHUNK = 256
 
 
 class CausalNetwork:
@@ -36,8 +35,9 @@ class CausalNetwork:
 
     def states(self, ids: Ids, lengths: Lengths) -> Float[Array, "batch rows width"]:
         if ids.shape[1] > _CHUNK:
-            pages = len(ids) * table_width(self._model.plan, min(ids.shape[1], self.positions))
-            needed, (free, where) = pages * self._page_bytes + 4 * ids.size * self.width, free_memory(None)
+            pages = whole_pages(self._model.plan, min(ids.shape[1], self.positions))
+            needed = len(ids) * bytes_of(pages, self._page_bytes) + 4 * ids.size * self.width
+            free, where = free_memory(None)
             if needed > free:
                 raise JaxirError(
                     f"a text of {lengths.max():,} tokens takes {describe_bytes(needed)} of memory, "

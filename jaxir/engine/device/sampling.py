@@ -18,18 +18,23 @@ NO_TOKEN, NO_LEGAL_TOKEN, NON_FINITE_LOGITS = -1, -2, -3
 Tokens = Int[Array, " batch"]
 
 
-class Steering(NamedTuple):
+class Sampling(NamedTuple):
     """What chooses each sequence's tokens. A batch with no grammar runs a program with no masks."""
 
-    sampler: Sampler
+    settings: Sampler
+    """Its `bias` is a table, which stays on the device, and which most sequences share one row of."""
+    bias_rows: Int[Array, " batch"]
     tables: Tables | None
 
-    def masked(self, grammar: Int[Array, "batch grammar_state"], backend: Backend) -> Sampler:
-        if self.tables is None:
-            return self.sampler
-        return self.sampler._replace(
-            bias=jnp.where(grammars.mask(self.tables, grammar, backend), self.sampler.bias, -jnp.inf)
-        )
+    @property
+    def vocab(self) -> int:
+        return self.settings.bias.shape[1]
+
+    def sampler(self, grammar: Int[Array, "batch grammar_state"], backend: Backend) -> Sampler:
+        bias = self.settings.bias[self.bias_rows]
+        if self.tables is not None:
+            bias = jnp.where(grammars.mask(self.tables, grammar, backend), bias, -jnp.inf)
+        return self.settings._replace(bias=bias)
 
     def draw(
         self,
@@ -41,8 +46,8 @@ class Steering(NamedTuple):
         amend: Callable[[Logits], Logits] | None = None,
     ) -> tuple[Tokens, State]:
         """The token for each position that is not negative, which the grammar then moves past."""
-        sampler = self.masked(state.grammar, backend)
-        tokens = sample(logits, sampler, state.tokens, position, amend, backend)
+        sampler = self.sampler(state.grammar, backend)
+        tokens = sample(logits, sampler, state.tokens, position, amend, backend, state.slots)
         legal = jnp.take_along_axis(sampler.bias, tokens[:, None], 1)[:, 0] > -jnp.inf
         tokens = jnp.where(legal, tokens, NO_LEGAL_TOKEN)
         tokens = tokens if forced is None else jnp.where(forced >= 0, forced, tokens)

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxir.engine.speculation.proposals import Drafting, Proposal, propose
-from jaxir.engine.steering import NO_TOKEN, Steering, Tokens
+from jaxir.engine.device.proposals import Drafting, Proposal, propose
+from jaxir.engine.device.sampling import NO_TOKEN, Sampling, Tokens
 from jaxir.ops.drafting import Draft, when
 from jaxir.ops.sampling import Logits, Logprobs, logprobs
 from jaxir.ops.tree import pick
 from jaxir.ops.verify import descend
 from jaxir.trace.model import Model
 from jaxir.trace.state import State, next_rows
-from jaxir.trace.step import run_head, run_trunk
+from jaxir.trace.step import Hidden, run_head, run_trunk
 from jaxir.trace.tree import close_tree, open_tree, run_tree
 
 MAX_PASSES = 16
@@ -34,6 +34,7 @@ class Limits(NamedTuple):
     tokens: Int[Array, " batch"]
     passes: Int[Array, " batch"]
     end_ids: Int[Array, "batch ends"]
+    """A sequence pauses after any of these."""
     forced: Int[Array, "batch forced"]
     """Tokens that come first, in place of drawn ones; then -1, at least once."""
     wants_logprobs: Bool[Array, ""]
@@ -51,6 +52,8 @@ class Drawn(NamedTuple):
     tokens: Int[Array, "batch most"]
     scores: Logprobs
     passes: Passes | None
+    paused: Bool[Array, " batch"]
+    """After an end token, or where no token could be drawn."""
 
 
 class _Progress(NamedTuple):
@@ -64,8 +67,13 @@ class _Progress(NamedTuple):
 
 class Burst(NamedTuple):
     model: Model
-    steering: Steering
+    sampling: Sampling
     limits: Limits
+
+    def first(self, state: State, hidden: Hidden) -> tuple[Drawn, State]:
+        """A token for each sequence whose newest row a ragged batch has run."""
+        done = self._after_trunk(self._start(state, 1), hidden)
+        return self._drawn(done), done.state
 
     def plain(self, state: State) -> tuple[Drawn, State]:
         def body(carry: tuple[Array, _Progress]) -> tuple[Array, _Progress]:
@@ -74,7 +82,7 @@ class Burst(NamedTuple):
         _, done = jax.lax.while_loop(
             lambda carry: carry[1].going.any(), body, (jnp.int32(0), self._start(state, 1))
         )
-        return Drawn(done.tokens, done.scores, None), done.state
+        return self._drawn(done), done.state
 
     def speculative(
         self, state: State, drafting: Drafting, draft_model: Model | None, draft_state: State | None
@@ -87,7 +95,7 @@ class Burst(NamedTuple):
             index, now, drafting, draft_state, passes = carry
             room = jnp.where(now.going, self.limits.tokens - now.counts, 0)
             proposal, draft_state = propose(
-                self.model, now.state, self.steering, drafting, room, draft_model, draft_state
+                self.model, now.state, self.sampling, drafting, room, draft_model, draft_state
             )
             drafted = jnp.maximum(proposal.draft.tree.count - 1, 0)
             now = when(drafted.any(), partial(self._tree_pass, proposal), now)
@@ -110,26 +118,34 @@ class Burst(NamedTuple):
         _, done, _, draft_state, passes = jax.lax.while_loop(
             goes_on, body, (jnp.int32(0), start, drafting, draft_state, blank)
         )
-        return Drawn(done.tokens, done.scores, passes), done.state, draft_state
+        return self._drawn(done, passes), done.state, draft_state
 
     def _start(self, state: State, size: int) -> _Progress:
         counts = jnp.zeros_like(state.length)
-        one = counts, jax.eval_shape(logprobs, self.steering.sampler.bias, counts)
+        logits = jax.ShapeDtypeStruct((len(counts), self.sampling.vocab), jnp.float32)
+        one = counts, jax.eval_shape(logprobs, logits, counts)
         blank = jax.tree.map(
             lambda a: jnp.full((len(a), most_tokens(size), *a.shape[1:]), NO_TOKEN, a.dtype), one
         )
         return _Progress(state, self.limits.tokens > 0, counts, *blank)
+
+    def _drawn(self, done: _Progress, passes: Passes | None = None) -> Drawn:
+        last = pick(done.tokens, done.counts - 1)
+        paused = (last < 0) | (last[:, None] == self.limits.end_ids).any(1)
+        return Drawn(done.tokens, done.scores, passes, paused)
 
     def _within_passes(self, now: _Progress, done: Int[Array, ""]) -> _Progress:
         return now._replace(going=now.going & (done < self.limits.passes))
 
     def _single_pass(self, now: _Progress) -> _Progress:
         rows = next_rows(
-            now.state, pick(now.state.tokens, now.state.length[:, None]), now.going.astype(jnp.int32)
+            now.state, now.state.tokens_at(now.state.length[:, None]), now.going.astype(jnp.int32)
         )
         hidden, state = run_trunk(self.model, now.state, rows)
-        position = jnp.where(now.going, state.length, -1)
-        return self._emit(now._replace(state=state), run_head(self.model, hidden), position)[1]
+        return self._after_trunk(now._replace(state=state), hidden)
+
+    def _after_trunk(self, now: _Progress, hidden: Hidden) -> _Progress:
+        return self._emit(now, run_head(self.model, hidden), jnp.where(now.going, now.state.length, -1))[1]
 
     def _tree_pass(self, proposal: Proposal, now: _Progress) -> _Progress:
         tree = proposal.draft.tree
@@ -157,7 +173,7 @@ class Burst(NamedTuple):
     ) -> tuple[Tokens, _Progress]:
         """Draw and record a token for each position that is not negative."""
         limits, live, sequence = self.limits, position >= 0, jnp.arange(len(position))
-        token, state = self.steering.draw(
+        token, state = self.sampling.draw(
             logits, now.state, position, self.model.backend, pick(limits.forced, now.counts), amend
         )
         unscored = jax.tree.map(lambda a: a[:, 0], now.scores)
@@ -166,13 +182,15 @@ class Burst(NamedTuple):
             wanted, lambda: logprobs(logits, token, backend, wanted), lambda: unscored
         )
 
-        def put(at: Int[Array, " batch"], past: Array, new: Array) -> Array:
-            return past.at[sequence, at].set(new, mode="drop", wrap_negative_indices=False)
+        def put(row: Int[Array, " batch"], at: Int[Array, " batch"], past: Array, new: Array) -> Array:
+            return past.at[row, at].set(new, mode="drop", wrap_negative_indices=False)
 
         record = jax.tree.map(
-            partial(put, jnp.where(live, now.counts, -1)), (now.tokens, now.scores), (token, scores)
+            partial(put, sequence, jnp.where(live, now.counts, -1)), (now.tokens, now.scores), (token, scores)
         )
-        state = replace(state, tokens=put(jnp.where(token >= 0, position, -1), state.tokens, token))
+        state = replace(
+            state, tokens=put(state.slot, jnp.where(token >= 0, position, -1), state.tokens, token)
+        )
         counts = now.counts + live.astype(jnp.int32)
         more = (token >= 0) & (counts < limits.tokens) & (token[:, None] != limits.end_ids).all(1)
         return token, _Progress(state, jnp.where(live, more, now.going), counts, *record)

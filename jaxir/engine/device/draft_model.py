@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxir.engine.steering import Steering
+from jaxir.engine.device.sampling import Sampling
 from jaxir.ops import grammar as grammars
-from jaxir.ops import sampling
 from jaxir.ops.drafting import MAX_WIDTH, Draft, Frontier, Offers, Shape, grow, offers_from, when
-from jaxir.ops.sampling import Logits
+from jaxir.ops.sampling import Logits, adjust, noise, temper
 from jaxir.ops.tree import Tree, path_to, pick
 from jaxir.trace.model import Model
 from jaxir.trace.state import State, next_rows
@@ -33,7 +32,7 @@ class _Growth(NamedTuple):
 class DraftPass(NamedTuple):
     model: Model
     target: State
-    steering: Steering
+    sampling: Sampling
     sampled: Bool[Array, " batch"]
     """Where children are drawn with noise of the draft's own, not ranked under the target's."""
 
@@ -44,7 +43,7 @@ class DraftPass(NamedTuple):
         """
         target, (batch, size) = self.target, shape.node_price.shape
         behind = jnp.where(follows, target.length + 1 - state.length, 0)
-        rows = next_rows(state, pick(target.tokens, state.length[:, None] + jnp.arange(size)[None]), behind)
+        rows = next_rows(state, target.tokens_at(state.length[:, None] + jnp.arange(size)[None]), behind)
         newest = (rows.sequence * size + jnp.maximum(behind - 1, 0)).repeat(size // 2)
 
         def catch_up(carry: tuple[Hidden | None, State]) -> tuple[Hidden, State]:
@@ -58,9 +57,9 @@ class DraftPass(NamedTuple):
             open_tree(self.model, state, Tree(nothing, nothing, nothing[:, 0])),
             hidden,
             target.grammar[:, None].repeat(size, 1),
-            jnp.zeros((batch, size, self.steering.sampler.bias.shape[1]), jnp.float32),
+            jnp.zeros((batch, size, self.sampling.vocab), jnp.float32),
         )
-        draft, grown = grow(pick(target.tokens, target.length), shape, self._offer, self._prepare, start)
+        draft, grown = grow(target.tokens_at(target.length), shape, self._offer, self._prepare, start)
         return draft, grown.odds, grown.state.without_tree()
 
     def _prepare(self, growth: _Growth, tree: Tree, frontier: Frontier) -> _Growth:
@@ -80,7 +79,7 @@ class DraftPass(NamedTuple):
         def column(index: Int[Array, ""], carry: tuple[Offers, Array, Odds]) -> tuple[Offers, Array, Odds]:
             offers, grammar, odds = carry
             node, at = frontier[:, index], pick(grammar, pick(tree.parents, frontier[:, index]))
-            if (tables := self.steering.tables) is not None:
+            if (tables := self.sampling.tables) is not None:
                 at = grammars.advance(
                     tables, at, jnp.where(node > 0, pick(tree.tokens, node), -1), self.model.backend
                 )
@@ -105,21 +104,21 @@ class DraftPass(NamedTuple):
     ) -> tuple[Offers, Logits]:
         target, path = self.target, path_to(tree, node[:, None])[:, 0]
         places = jnp.where(path >= 0, target.length[:, None] + jnp.arange(path.shape[1])[None], -1)
-        history = target.tokens.at[jnp.arange(len(path))[:, None], places].set(
-            pick(tree.tokens, path), mode="drop", wrap_negative_indices=False
+        history = (
+            target.tokens[target.slot]
+            .at[jnp.arange(len(path))[:, None], places]
+            .set(pick(tree.tokens, path), mode="drop", wrap_negative_indices=False)
         )
-        sampler, position = self.steering.masked(grammar, self.model.backend), places.max(1) + 1
+        sampler, position = self.sampling.sampler(grammar, self.model.backend), places.max(1) + 1
         # Each pass has noise of its own: what an earlier one drew for this position has had its effects.
         salt = jnp.where(self.sampled, target.length + 1, 0).astype(jnp.uint32)[:, None]
         sampler = sampler._replace(key=sampler.key ^ salt)
         backend = self.model.backend
-        odds = sampling.temper(sampling.adjust(logits, sampler, history, position, backend), sampler, backend)
+        odds = temper(adjust(logits, sampler, history, position, backend), sampler, backend)
         drawing = sampler.temperature > 0
         scores = jax.lax.cond(
             drawing.any(),
-            lambda: jnp.where(
-                drawing[:, None], odds + sampling.noise(sampler, position, odds.shape[1]), odds
-            ),
+            lambda: jnp.where(drawing[:, None], odds + noise(sampler, position, odds.shape[1]), odds),
             lambda: odds,
         )
         leads = scores * jnp.where(drawing, sampler.temperature, 1)[:, None]

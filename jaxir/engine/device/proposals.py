@@ -1,15 +1,14 @@
 """The drafters that run inside the compiled loop, and the choice among them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxir.engine.speculation.draft_model import DraftPass
-from jaxir.engine.steering import Steering
+from jaxir.engine.device.draft_model import DraftPass
+from jaxir.engine.device.sampling import Sampling
 from jaxir.ops import verify
 from jaxir.ops.drafting import Draft, Shape, from_guess, look_up
 from jaxir.ops.grammar.forced import forced_tokens
@@ -37,13 +36,6 @@ class Drafting(NamedTuple):
     """From the host, below a root that the loop fills in. A burst that has any is of one pass."""
 
 
-def host_tree(tokens: Sequence[int], parents: Sequence[int], size: int) -> Tree:
-    """One row of `Drafting.given`."""
-    return Tree._make(
-        [*(np.resize(np.array(each, np.int32), size) for each in (tokens, parents)), np.int32(len(tokens))]
-    )
-
-
 class Proposal(NamedTuple):
     draft: Draft
     by_grammar: Bool[Array, " batch"]
@@ -68,14 +60,14 @@ class Proposal(NamedTuple):
 def propose(
     model: Model,
     state: State,
-    steering: Steering,
+    sampling: Sampling,
     drafting: Drafting,
     room: Int[Array, " batch"],
     draft_model: Model | None,
     draft_state: State | None,
 ) -> tuple[Proposal, State | None]:
     """A tree for each sequence that has `room` for a token, with its newest token as the root."""
-    shape, root = drafting.shape, pick(state.tokens, state.length)
+    shape, root = drafting.shape, state.tokens_at(state.length)
     shape = shape._replace(
         depth=jnp.minimum(shape.depth, room - 1), nodes=jnp.minimum(shape.nodes, drafting.budget)
     )
@@ -85,15 +77,17 @@ def propose(
 
     def by_ngram() -> Draft:
         return _either(
-            drafting.by_ngram, from_guess(root, *look_up(state.tokens, state.length, length), shape), draft
+            drafting.by_ngram,
+            from_guess(root, *look_up(state.tokens[state.slot], state.length, length), shape),
+            draft,
         )
 
     draft = jax.lax.cond(drafting.by_ngram.any(), by_ngram, lambda: draft)
     by_grammar = sampled = jnp.zeros(len(root), bool)
-    if steering.tables is not None:
+    if sampling.tables is not None:
         least = jnp.where(shape.priced, shape.node_price[:, 1:].min(1), 0)
         wanted = (drafting.grammar_trust * FORCED_CHANCE > least) & (room > 1)
-        tokens = forced_tokens(steering.tables, state.grammar, wanted, length, model.backend)
+        tokens = forced_tokens(sampling.tables, state.grammar, wanted, length, model.backend)
         chances = jnp.where(tokens >= 0, FORCED_CHANCE, 0).astype(jnp.float32)
         forced = from_guess(root, tokens, chances, shape._replace(trust=drafting.grammar_trust))
         # A draft model, which is masked too, gets a lone forced token right and then goes further.
@@ -104,9 +98,9 @@ def propose(
     odds = None
     if draft_model and draft_state:
         grows = drafting.by_model & ~by_grammar
-        sampled = grows & drafting.unseeded & (steering.sampler.temperature > 0)
+        sampled = grows & drafting.unseeded & (sampling.settings.temperature > 0)
         shape = shape._replace(depth=jnp.where(grows, shape.depth, 0))
-        grown, odds, draft_state = DraftPass(draft_model, state, steering, sampled).run(
+        grown, odds, draft_state = DraftPass(draft_model, state, sampling, sampled).run(
             draft_state, drafting.by_model & (room > 0), shape
         )
         draft = _either(grows, grown, draft)

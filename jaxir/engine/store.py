@@ -1,0 +1,86 @@
+"""The runner's hold on one model's slots: it makes them, and applies the cache's changes to them."""
+
+from collections.abc import Iterable
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxir.engine import operands
+from jaxir.engine.cache.manager import CacheSize
+from jaxir.engine.cache.sequence import Changes, Checkpoint
+from jaxir.engine.device import slots as programs
+from jaxir.engine.device.slots import SequenceState, Slots
+from jaxir.engine.device.zeros import zeros_like
+from jaxir.ops.cache import Pool
+from jaxir.ops.mesh import placement
+from jaxir.trace.model import Model
+from jaxir.trace.sharding import pool_placements
+
+
+class Store:
+    def __init__(self, model: Model, size: CacheSize, count: int) -> None:
+        self.model, self.size, self.count = model, size, count
+        self._mesh = model.backend.mesh
+        self.clear()
+
+    @cached_property
+    def slots(self) -> Slots:
+        """A slot's first rows are loaded before they are read, so all may start as zeros."""
+        shapes = jax.eval_shape(
+            partial(Slots.empty, count=self.count, ctx=self.size.ctx, pages=dict(self.size.pages)), self.model
+        )
+        if not (mesh := self._mesh):
+            return zeros_like(shapes, None)
+        places = jax.tree.map(lambda _: placement(mesh), shapes)
+        return zeros_like(shapes, places._replace(pools=pool_placements(shapes.pools, mesh)))
+
+    @cached_property
+    def initial_state(self) -> SequenceState:
+        return programs.initial_state(self.model, self.size.ctx)
+
+    def clear(self) -> None:
+        """The slots are made again when next needed, by when the old ones are gone."""
+        self.__dict__.pop("slots", None)
+
+    def apply(self, changes: Changes) -> None:
+        for slot, checkpoint in changes.saves:
+            checkpoint.state = programs.read_state(self.slots.states, np.int32(slot), self._mesh)
+        for slot, loaded in changes.loads.items():
+            state = loaded.state if loaded else self.initial_state
+            states = programs.write_state(self.slots.states, np.int32(slot), state, self._mesh)
+            self.slots = self.slots._replace(states=states)
+        for pool, source, target in changes.copies:
+            self.slots.pools[pool] = programs.copy_page(
+                self.slots.pools[pool], np.int32(source), np.int32(target)
+            )
+        for ids, tables in operands.edits(changes, self.count):
+            self.slots = programs.edit(self.slots, ids, tables, self._mesh)
+
+    def read_page(self, pool: str, page: int) -> Pool:
+        return jax.device_get(programs.read_page(self.slots.pools[pool], np.int32(page)))
+
+    def write_page(self, pool: str, page: int, contents: Pool) -> None:
+        self.slots.pools[pool] = programs.write_page(self.slots.pools[pool], np.int32(page), contents)
+
+    def state(self, checkpoint: Checkpoint | None) -> SequenceState:
+        if not self.model.plan.has_state:
+            return SequenceState({}, None)
+        return checkpoint.state if checkpoint else self.initial_state
+
+    def checkpoint(self, state: SequenceState) -> Checkpoint:
+        return Checkpoint(jax.device_put(state, self._mesh and placement(self._mesh)))
+
+    def preserving(self, slots: Iterable[int]) -> tuple[Changes, Changes]:
+        """The changes that save these slots' states, and those that bring them back."""
+        kept: dict[int, Any] = {slot: Checkpoint() for slot in slots if self.model.plan.has_state}
+        return Changes(saves=list(kept.items())), Changes(loads=kept)
+
+    def warm(self) -> None:
+        """Compile its programs, and change nothing."""
+        for changes in (*self.preserving([0]), Changes(ids={-1: (0, [0])})):
+            self.apply(changes)
+        for pool in self.size.pages:
+            self.write_page(pool, 0, self.read_page(pool, 0))
+            self.slots.pools[pool] = programs.copy_page(self.slots.pools[pool], np.int32(0), np.int32(0))
