@@ -59,6 +59,7 @@ class Engine:
         speculator = Speculator(self.model, drafter, policy, capacity.row_cost)
         self._cache = Cache(self.model.plan, target.size)
         self._scheduler = Scheduler(self.model, self._cache, speculator, capacity)
+        self._roster = self._scheduler.roster
         self._runner = Runner([Store(*each, capacity.sequences) for each in models], capacity)
         # A GPU's loops block the thread that launched them, so the host can work meanwhile only on another.
         self._launcher = ThreadPoolExecutor(1, "jaxir-runner") if capacity.overlaps else None
@@ -73,7 +74,7 @@ class Engine:
     def stats(self) -> Stats:
         pools = list(self._cache.pools.values())
         return Stats(
-            requests=len(self._scheduler),
+            requests=len(self._roster),
             pages=sum(each.capacity for each in pools),
             pages_in_use=sum(len(each.users) for each in pools),
             pages_cached=sum(len(each.cached) for each in pools),
@@ -99,19 +100,19 @@ class Engine:
 
     def add(self, requests: Iterable[Request]) -> None:
         """It takes no lock, so that a thread can join a batch while another steps."""
-        self._scheduler.add(requests)
+        self._roster.add(requests)
 
     def abort(self, requests: Iterable[Request], error: Exception | None = None) -> None:
         """Stop those that have not finished, and free their pages."""
         with self._locked():
             for request in requests:
                 request.error, request.finished = request.error if request.finished else error, True
-            self._scheduler.drop_finished(waiting_too=True)
+            self._roster.tidy(waiting_too=True)
 
     def abort_started(self, error: Exception) -> None:
         """After a step has raised: those that may have caused it."""
         with self._locked():
-            self.abort([each for each in self._scheduler.waiting if each.cached_tokens is not None], error)
+            self.abort([each for each in self._roster.waiting if each.cached_tokens is not None], error)
 
     def step(self) -> None:
         """Schedule a batch, execute it, and update its requests.
@@ -127,7 +128,7 @@ class Engine:
                 return
             self._in_flight.append((batch, self._launcher.submit(self._runner.execute, batch)))
             self._collect(leave=int(batch.predictable))
-            if not len(self._scheduler):
+            if not len(self._roster):
                 self._collect()
 
     def run(self, requests: Collection[Request]) -> None:
@@ -217,7 +218,7 @@ class Engine:
             try:
                 yield
             except BaseException:
-                self._scheduler.reset()
+                self._roster.reset()
                 wait([outputs for _, outputs in self._in_flight])
                 self._in_flight.clear()
                 self._runner.clear()

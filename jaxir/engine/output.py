@@ -81,6 +81,8 @@ class Output:
         self._stop_ids = Stops([stop for stop in stops if not isinstance(stop, str)], ())
         self._stop_text = Stops([stop for stop in stops if isinstance(stop, str)], "")
         self._stop_thought = Stops(reply.stops if reply and not runs_to_its_end else (), "")
+        self._plain = not (stops or reply)
+        """Whether only an end token calls for a look at single tokens."""
         self._text = text
         self._reply = reply
         self._reasoning = self._answer = self._whole_answer = ""
@@ -98,6 +100,9 @@ class Output:
 
     def push(self, tokens: Sequence[int]) -> int:
         """Take tokens until one stops the output. Gives how many it took, that one included."""
+        if self._plain and self.end_ids.isdisjoint(tokens):
+            self._answer += self._text.extend(tokens) if self._text else ""
+            return len(tokens)
         reply = self._reply
         for count, token in enumerate(tokens, 1):
             del self.forced[:1]

@@ -31,6 +31,12 @@ class TextStream:
         data = self._read(token)
         return self.flush() + self._marks[token] if token in self._marks else self._characters.decode(data)
 
+    def extend(self, tokens: Iterable[int]) -> str:
+        """What pushing each would add up to."""
+        if self._marks:
+            return "".join(map(self.push, tokens))
+        return self._characters.decode(b"".join(map(self._read, tokens)))
+
     def flush(self) -> str:
         """What stands for an unfinished character. Call it when no more tokens will come."""
         return self._characters.decode(b"", final=True)

@@ -1,5 +1,6 @@
 """The tiny model has 320 positions, and its cache takes 512 bytes a token."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -114,3 +115,18 @@ def test_the_fullest_accelerator_and_the_host_both_limit(tiny, monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 8000)
     with pytest.raises(jaxir.DeniedError, match="of host memory"):
         memory.admit([footprint], 320, None, mesh)
+
+
+@pytest.mark.parametrize(
+    ("platform", "spare", "ctx", "pool"),
+    [("cpu", 64, 131_072, 16), ("cpu", 20, 65_536, 8), ("cpu", 6, 32_768, 4), ("gpu", 64, 131_072, 56)],
+)
+def test_the_defaults_for_a_model_of_llama_8bs_size(tiny, monkeypatch, recwarn, platform, spare, ctx, pool):
+    """In GiB: what the weights leave, and about what the pool takes."""
+    monkeypatch.setattr(memory, "free_memory", lambda _: (spare * 2**30, "it"))
+    mesh, page = SimpleNamespace(devices=np.array([SimpleNamespace(platform=platform)])), {"kv": 2**22}
+    footprint = memory.Footprint(replace(tiny.model.plan, ctx=131_072), 0, page, 0, page, 0)
+    admission = memory.admit([footprint], None, None, mesh).admission
+    assert admission.effective_ctx == ctx
+    assert pool <= admission.needed_bytes / 2**30 <= pool + 2
+    assert len(recwarn) == (ctx < 131_072)

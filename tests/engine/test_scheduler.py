@@ -21,7 +21,7 @@ LONG = {"ignore_eos": True}
 
 def check_pages(device, sessions):
     """Each page is blank, only cached, or counted once for each sequence that has it."""
-    sequences = {*sessions, *(each.sequence for each in device.scheduler.running + device.scheduler.waiting)}
+    sequences = {*sessions, *(each.sequence for each in device.roster.running + device.roster.waiting)}
     groups = device.plan.page_groups
     held = Counter(
         (groups[group].pool, page) for each in sequences for (group, _), page in each.pages.items()
@@ -41,7 +41,7 @@ def some_request(rng, device, texts, idle):
     kind, count = rng.choice(["generate", "generate", "score", "session"]), rng.choice([1, 5, 30, 200])
     if kind == "score":
         endings = [rng.choice(texts)[: rng.randint(1, 30)] for _ in range(rng.randint(1, 3))]
-        device.scheduler.add([request := ScoreRequest(prompt, endings)])
+        device.roster.add([request := ScoreRequest(prompt, endings)])
         sums = [sum(hashes(prompt + each)[len(prompt) - 1 : -1]) + sum(each) for each in endings]
         return request, lambda: [each.logprob for each in request.scores] == sums
     session = rng.choice(idle) if kind == "session" and idle else None
@@ -50,7 +50,7 @@ def some_request(rng, device, texts, idle):
         session.ids += prompt[: CTX - 1 - len(session.ids)]
         prompt = list(session.ids)
     if session and rng.random() < 0.5:
-        device.scheduler.add([request := LogitsRequest(session, last := rng.randint(0, len(prompt)), 1)])
+        device.roster.add([request := LogitsRequest(session, last := rng.randint(0, len(prompt)), 1)])
         return request, lambda: request.logits[:, 0].tolist() == hashes(prompt)[len(prompt) - last :]
     stops, expected = rng.choice([[], [[5]]]), continuation(prompt, count)
     expected = expected[: expected.index(5) + 1] if stops and 5 in expected else expected
@@ -71,18 +71,18 @@ def test_every_request_ends_rightly_and_no_page_is_lost_or_shared_wrongly(seed):
     texts, checks = [[rng.randrange(20) for _ in range(150)] for _ in range(2)], {}
     for step in range(3_000):
         for _ in range(rng.choice([0, 0, 1, 3]) if step < 30 else 0):
-            device.scheduler.drop_finished(waiting_too=True)
+            device.roster.tidy(waiting_too=True)
             busy = [each.sequence for each in checks if not each.finished]
             checks.update([some_request(rng, device, texts, [each for each in sessions if each not in busy])])
         if (live := [each for each in checks if not each.finished]) and rng.random() < 0.03:
             checks.pop(cancelled := rng.choice(live))
             cancelled.finished = True
         if rng.random() < 0.01:
-            device.scheduler.reset()
+            device.roster.reset()
             device.in_flight.clear()
         device.step()
         check_pages(device, sessions)
-        if step >= 30 and not len(device.scheduler):
+        if step >= 30 and not len(device.roster):
             break
     assert all(request.finished and is_right() for request, is_right in checks.items())
     for session in sessions:
@@ -103,7 +103,7 @@ def test_one_call_takes_prompts_scoring_and_decoding_up_to_its_budget():
     device = Device(extra=30, slots=8)
     decoding = device.generate([1], 100, **LONG)
     device.step()
-    device.scheduler.add([ScoreRequest([2] * 10, [[3] * 11])])
+    device.roster.add([ScoreRequest([2] * 10, [[3] * 11])])
     for token in (4, 5, 6):
         device.generate([token] * 21, 1)
     device.step()
@@ -125,7 +125,7 @@ def test_a_request_that_cannot_start_holds_nobody_up_and_does_not_starve(lacks):
     assert large.cached_tokens is None
 
     def keep_busy():
-        if len(device.scheduler) < 6:
+        if len(device.roster) < 6:
             device.generate([len(device.batches) % 20], 60, grammar=3, **LONG)
 
     steps_until(device, first, keep_busy)

@@ -56,6 +56,7 @@ class Device:
         self.cache = Cache(plan, CacheSize(CTX, pages, dict.fromkeys(pages, 3), 2))
         capacity = Capacity(slots, (64,), overlaps, 0.1, tiled)
         self.scheduler = Scheduler(self.model, self.cache, Speculator(self.model, None, AUTO, 0.1), capacity)
+        self.roster = self.scheduler.roster
         self.pools = {pool: np.full((count, PAGE), -1) for pool, count in pages.items()}
         self.ids, self.states = np.zeros((slots, CTX), int), [None] * slots
         self.tables, self.paused = np.zeros((slots, len(groups), CTX // PAGE), int), [False] * slots
@@ -65,7 +66,7 @@ class Device:
         options = Options.parse({"max_tokens": count, **keywords}, self.model)
         request = GenerateRequest(prompt, options, Output(options, [END], None), CTX, streaming=False)
         request.grammar = grammar
-        self.scheduler.add([request])
+        self.roster.add([request])
         return request
 
     def step(self):
