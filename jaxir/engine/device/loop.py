@@ -142,7 +142,8 @@ class Burst(NamedTuple):
             now.state, now.state.tokens_at(now.state.length[:, None]), now.going.astype(jnp.int32)
         )
         hidden, state = run_trunk(self.model, now.state, rows)
-        return self._after_trunk(now._replace(state=state), hidden)
+        # The ids hold that token already. To write it again beside the read, XLA would copy them all.
+        return self._after_trunk(now._replace(state=replace(state, tokens=now.state.tokens)), hidden)
 
     def _after_trunk(self, now: _Progress, hidden: Hidden) -> _Progress:
         return self._emit(now, run_head(self.model, hidden), jnp.where(now.going, now.state.length, -1))[1]

@@ -70,7 +70,8 @@ def prefill(model: Model, slots: Slots, rows: Ragged, most_rows: int) -> tuple[S
     )
     hidden, state = run_trunk(model, state, flat)
     hidden = jax.tree.map(lambda a: jnp.pad(a, [(0, most_rows - len(a))] + [(0, 0)] * (a.ndim - 1)), hidden)
-    return slots.after(state).placed(model.backend.mesh), everywhere(hidden, model.backend.mesh)
+    slots = slots.after(state)._replace(ids=slots.ids)
+    return slots.placed(model.backend.mesh), everywhere(hidden, model.backend.mesh)
 
 
 @jax.jit
