@@ -59,7 +59,7 @@ def ratio(llm: jaxir.LLM, prompt: str, **keywords: Any) -> str:
     ids, ratios = runs.encode(llm, runs.Case("", "", prompt), raw=False), []
     for _ in range(4):  # the first compiles, and prefills
         pair = [runs.run(llm, ids, max_tokens=128, **each) for each in (keywords, {"draft": False})]
-        fast, plain = ((request.length - len(ids)) / seconds for request, seconds in pair)
+        fast, plain = (len(request.completion.tokens) / seconds for request, seconds in pair)
         ratios.append(fast / plain)
     usage = pair[0][0].chunks[-1].usage
     return f"{statistics.median(ratios[1:]):.2f} times, {usage.completion_tokens} tokens in {usage.passes}"

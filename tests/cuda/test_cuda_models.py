@@ -70,7 +70,7 @@ def test_scoring(llm, tiny_file):
 
 @pytest.mark.slow
 def test_a_grammar_runs_in_the_plain_loop(llm, monkeypatch):
-    monkeypatch.delattr("jaxir.engine.burst.Burst.speculative")
+    monkeypatch.delattr("jaxir.engine.device.loop.Burst.speculative")
     fields = {"long_key": {"enum": ["yes", "no"]}, "n": {"type": "integer", "minimum": 0, "maximum": 99}}
     schema = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
     out = llm.generate(PROMPT, schema=schema, temperature=1, top_k=40, top_p=0.9, seed=0)
