@@ -69,7 +69,9 @@ class Output:
         self, options: Options, end_ids: Collection[int], text: TextStream | None, reply: Reply | None = None
     ) -> None:
         self._own_ends = frozenset(() if options.ignore_eos and not options.schema else end_ids)
-        self._schema = schema = reply.reader.form.schema if reply else options.schema
+        schema = reply.reader.form.schema if reply else options.schema
+        # The whole reply's grammar knows: to fit the limit of states, it may hold the schema to less.
+        self._checked = schema if options.schema and options.schema._checked else None
         runs_to_its_end = (schema and schema._is_json) or (reply and reply.reader.form.required)
         stops, extra_ends = ((), ()) if runs_to_its_end else (options.stop, options.end_tokens)
         self.end_ids = self._own_ends.union(extra_ends)
@@ -137,7 +139,7 @@ class Output:
             self._answer += self._stop_text.flush()
         text, reasoning, self._answer, self._reasoning = self._answer, self._reasoning, "", ""
         deltas, self._deltas = self._deltas, []
-        if self._schema and self._schema._checked:
+        if self._checked:
             self._whole_answer += text
         if not reason:
             return Chunk(text, tokens, logprobs, None, reasoning, [], usage, deltas)
@@ -157,7 +159,7 @@ class Output:
             return reason, calls
         if calls:
             return "tool_calls", calls
-        return "error" if self._schema and self._schema._breach(self._whole_answer) else "stop", []
+        return "error" if self._checked and self._checked._breach(self._whole_answer) else "stop", []
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return "".join(map(self._text.push, tokens)) if self._text else ""

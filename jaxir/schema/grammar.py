@@ -52,7 +52,7 @@ class Grammar:
     def accepts(self, text: str | bytes) -> bool:
         """Whether this is a complete and valid output."""
         data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
-        return self._allows(data) and self._breach(data.decode(errors="replace")) is None
+        return self._allows(data) and not (self._checked and self._breach(data.decode(errors="replace")))
 
     def _allows(self, data: bytes) -> bool:
         """Whether the masks let this be a complete output."""
@@ -65,7 +65,7 @@ class Grammar:
 
     def _breach(self, text: str) -> str | None:
         """What is wrong with a complete output that the masks allowed, if it is one value or one pattern."""
-        match self._syntax if self._checked else None:
+        match self._syntax:
             case "json", (schema, _, _, None):
                 return find_breach(schema, text)
             case "regex", (source, flags):

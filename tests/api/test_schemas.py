@@ -152,3 +152,12 @@ def test_decode_takes_a_grammar_itself_and_reports_a_dead_end(tiny_file):
     _, state = jaxir.forward(llm.model, state, np.array([[5]]))
     tokens, state = run(llm.model, state, banned_tokens=[ord("b")])
     assert (tokens.tolist(), state.error.tolist()) == ([[97, -1, -1, -1, -1, -1]], [8])
+
+
+def test_a_breach_that_masks_cannot_prevent_is_an_error_for_that_reply_alone(tiny):
+    one, two = ({"const": number} for number in (1, 2))
+    pair = {"type": "array", "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    same, distinct = pair | {"items": one}, pair | {"prefixItems": [one, two]}
+    outs = tiny.generate_batch(["a"] * 3, schema=[same, distinct, re.compile(r"(a)(?!\1)a")], **DRAW)
+    assert [out.finish_reason for out in outs] == ["error", "stop", "error"]
+    assert list(tiny.stream("a", schema=same, **DRAW))[-1].finish_reason == "error"

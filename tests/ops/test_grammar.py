@@ -253,7 +253,8 @@ def check_walks(schema, seed, favourites='"]},'):
     validator = jsonschema.validators.validator_for(schema)(schema)
     ended = [row[: row.index(END)] for row in np.minimum(tokens.T, END).tolist() if END in row]
     for row in ended:
-        if not grammar._breach(text := b"".join(TEXTS[one] for one in row).decode()):
+        text = b"".join(TEXTS[one] for one in row).decode()
+        if not (grammar._checked and grammar._breach(text)):
             validator.validate(json.loads(text))
     return len(ended)
 

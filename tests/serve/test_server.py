@@ -226,7 +226,7 @@ def test_reasoning_is_set_apart_and_has_a_budget(chat, llm):
             for schema, message in [
                 ({"description": "a" * 140_000}, "at most 131,072 bytes"),
                 ({"$ref": "absent.json"}, "$ref"),
-                ({"enum": [f"{n:x}{n * 7919:030}" * 2 for n in range(400)]}, "this server allows 16,384"),
+                ({"required": [f"{n:x}{n * 7919:030}" * 2 for n in range(400)]}, "this server allows 16,384"),
             ]
         ),
     ],
