@@ -24,10 +24,7 @@ from jaxir.schema import Grammar
 
 System = Annotated[str | None, Option(help="A system message.")]
 Schema = Annotated[Path | None, Option(help="A JSON Schema that the answer must satisfy.")]
-_UNFINISHED: dict[str | None, str] = {
-    "length": "cut short by --max-tokens or by the end of the context",
-    "error": "left with no legal token",
-}
+_CUT_SHORT = "cut short by --max-tokens or by the end of the context"
 _COMMANDS = {"/clear": "Start a new conversation", "/help": "List these", "/exit": "Leave, as Ctrl-D does"}
 _KEYS = {"Alt-Enter": "Begin another line", "Ctrl-C": "Cut a reply short, or drop what you have typed"}
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -152,10 +149,8 @@ def _show(chunks: Iterator[Chunk], interruptible: bool = False, must_finish: boo
                     flush=True,
                 )
     print(flush=True)
-    if seen and seen[-1].finish_reason in _UNFINISHED:
+    if seen and seen[-1].finish_reason in ("length", "error"):
         if must_finish:
-            raise JaxirError(
-                f"the answer does not satisfy the schema: it was {_UNFINISHED[seen[-1].finish_reason]}"
-            )
-        print(f"[{_UNFINISHED[seen[-1].finish_reason]}]", file=sys.stderr)
+            raise JaxirError(seen[-1].error or f"the answer does not satisfy the schema: it was {_CUT_SHORT}")
+        print(f"[{seen[-1].error or _CUT_SHORT}]", file=sys.stderr)
     return "".join(chunk.text for chunk in seen)

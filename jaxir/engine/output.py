@@ -14,6 +14,8 @@ from jaxir.text.tool_calls import CallDelta
 
 Items = TypeVar("Items", str, tuple[int, ...])
 
+_CORNERED = "the schema and the allowed, banned or biased tokens together left no legal token"
+
 
 class Stops(Generic[Items]):
     """Passes on text, or ids, up to the earliest stop. What may yet begin one is held back."""
@@ -143,23 +145,25 @@ class Output:
             self._whole_answer += text
         if not reason:
             return Chunk(text, tokens, logprobs, None, reasoning, [], usage, deltas)
-        reason, calls = self._outcome(reason)
+        reason, calls, error = self._outcome(reason)
         usage = usage and replace(usage, reasoning_tokens=self._reasoning_tokens)
         stop = None if self._reply and self._stop_text.found in self._reply.stops else self._stop_text.found
-        return Chunk(text, tokens, logprobs, reason, reasoning, calls, usage, deltas, stop)
+        return Chunk(text, tokens, logprobs, reason, reasoning, calls, usage, deltas, stop, error)
 
-    def _outcome(self, reason: FinishReason) -> tuple[FinishReason, list[dict[str, Any]]]:
-        """Why it ended, and its calls. What the masks cannot enforce is checked here."""
+    def _outcome(self, reason: FinishReason) -> tuple[FinishReason, list[dict[str, Any]], str | None]:
+        """Why it ended, its calls, and an error's cause. What the masks cannot enforce is checked here."""
         if self._stop_text.found or self._stop_thought.found:
-            return "stop", []
+            return "stop", [], None
         calls = self._reply.reader.tool_calls if self._reply else []
-        if self._reply and self._reply.reader.has_fault(may_be_cut=reason != "stop"):
-            return "error", []
+        if self._reply and (fault := self._reply.reader.find_fault(may_be_cut=reason != "stop")):
+            return "error", [], fault
         if reason != "stop":
-            return reason, calls
+            return reason, calls, _CORNERED if reason == "error" else None
         if calls:
-            return "tool_calls", calls
-        return "error" if self._checked and self._checked._breach(self._whole_answer) else "stop", []
+            return "tool_calls", calls, None
+        if self._checked and (breach := self._checked._breach(self._whole_answer)):
+            return "error", [], f"the answer does not satisfy the schema: {breach}"
+        return "stop", [], None
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return "".join(map(self._text.push, tokens)) if self._text else ""

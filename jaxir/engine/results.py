@@ -69,6 +69,8 @@ class Chunk:
     """The calls as they come. They follow this chunk's reasoning and text."""
     stop_string: str | None = None
     """On the last chunk, if one ended the generation."""
+    error: str | None = None
+    """The cause, where `finish_reason` is "error"."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Completion:
     tool_calls: list[dict[str, Any]]
     stop_string: str | None = None
     """The one that ended the generation, if any did."""
+    error: str | None = None
+    """The cause, where `finish_reason` is "error"."""
 
     @staticmethod
     def of(chunks: Sequence[Chunk]) -> "Completion":
@@ -100,6 +104,7 @@ class Completion:
             "".join(chunk.reasoning for chunk in chunks),
             last.tool_calls,
             last.stop_string,
+            last.error,
         )
 
 

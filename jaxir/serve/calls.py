@@ -73,7 +73,7 @@ class Generation:
     def add(self, index: int, chunk: Chunk) -> list[Json]:
         """Take a chunk of one choice, and give the events that stream it."""
         if chunk.finish_reason == "error":
-            raise JaxirError("the schema and logit_bias together left no legal token")
+            raise JaxirError(chunk.error)
         is_first = not self._chunks[index]
         if self.owes_echo(index):
             chunk = self._echoed(index, chunk)

@@ -67,14 +67,15 @@ class ReplyReader:
         """Those that are whole."""
         return self._calls.calls if self._calls else []
 
-    def has_fault(self, may_be_cut: bool) -> bool:
-        """Whether a call is not whole, or breaks a keyword that the masks cannot enforce."""
+    def find_fault(self, may_be_cut: bool) -> str | None:
+        """Says so if a call is not whole, or breaks a keyword that the masks cannot enforce."""
         if self._is_cut and not may_be_cut:
-            return True
-        if not ((form := self.form).calls and form.grammar and form.grammar._checked):
-            return False
-        functions = (call["function"] for call in self.tool_calls)
-        return any(find_breach(form.calls.parameters[each["name"]], each["arguments"]) for each in functions)
+            return "the reply ended inside a tool call"
+        if (form := self.form).calls and form.grammar and form.grammar._checked:
+            for function in (call["function"] for call in self.tool_calls):
+                if breach := find_breach(form.calls.parameters[function["name"]], function["arguments"]):
+                    return f"the call to {function['name']!r} does not satisfy its schema: {breach}"
+        return None
 
     def _read(self) -> Reading[None]:
         while self.phase is not Phase.CALLING and (self._cursor.text or not self._cursor.ended):

@@ -160,4 +160,5 @@ def test_a_breach_that_masks_cannot_prevent_is_an_error_for_that_reply_alone(tin
     same, distinct = pair | {"items": one}, pair | {"prefixItems": [one, two]}
     outs = tiny.generate_batch(["a"] * 3, schema=[same, distinct, re.compile(r"(a)(?!\1)a")], **DRAW)
     assert [out.finish_reason for out in outs] == ["error", "stop", "error"]
-    assert list(tiny.stream("a", schema=same, **DRAW))[-1].finish_reason == "error"
+    assert list(tiny.stream("a", schema=same, **DRAW))[-1].error == outs[0].error
+    assert "uniqueItems at #" in outs[0].error

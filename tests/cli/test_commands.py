@@ -48,6 +48,9 @@ def test_run_with_a_schema(tiny_file, tmp_path):
     assert json.loads(invoke(*arguments).stdout) in ([1, 2], [1, 3])
     with pytest.raises(jaxir.JaxirError, match="does not satisfy the schema: it was cut short"):
         invoke(*arguments, "-n", 2)
+    (tmp_path / "schema.json").write_text('{"const": [1, 1], "uniqueItems": true}')
+    with pytest.raises(jaxir.JaxirError, match="does not satisfy the schema: uniqueItems at #"):
+        invoke(*arguments)
 
 
 def test_chat_keeps_clears_and_forgets_its_history(tiny, tiny_file):

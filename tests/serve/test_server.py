@@ -249,6 +249,18 @@ def test_the_client_raises_its_own_errors(server, chat):
         list(server.client.completions.create(model="any", prompt="a", stream=True, extra_body=cornered))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_breach_of_what_masks_cannot_enforce_is_named(server, stream):
+    schema = {"const": {"a": [1, 1]}, "properties": {"a": {"uniqueItems": True}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    for fields in (
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}},
+        {"tools": tools, "tool_choice": "required"},
+    ):
+        with pytest.raises(openai.APIError, match="uniqueItems at #/a"):
+            list(server.client.chat.completions.create(model="any", messages=HELLO, stream=stream, **fields))
+
+
 def test_a_full_queue_refuses_and_hanging_up_stops_work_at_any_stage(server):
     generated = server.metric("jaxir_tokens_total", kind="completion")
     prefilling = {"prompt": [[n] * (CTX - 1) for n in range(8)], "max_tokens": 1, "stream": True}

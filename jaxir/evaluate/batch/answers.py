@@ -205,4 +205,4 @@ def _columns(parts: list[Json], many: bool) -> Json:
 
 def _check(completion: Completion) -> None:
     if completion.finish_reason == "error":
-        raise JaxirError("the schema and the token sets together left no legal token")
+        raise JaxirError(completion.error)
