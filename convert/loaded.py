@@ -83,10 +83,7 @@ def replace_weights(model: Model, weights: Mapping[str, Any], *, type: str | Non
 
 def as_checkpoint(model: Model) -> Checkpoint:
     """The model's metadata, and its tensors in their storage types. Nothing is read yet."""
-    if not isinstance(model, Model):
-        raise JaxirError(f"the model must be a jaxir.Model, such as llm.model, not {type(model).__name__}")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model)):
-        raise JaxirError("weights are read and replaced by name outside jit, grad and vmap")
+    check_model(model)
     tensors: dict[str, Tensor] = {}
     for key, spec in model.plan.stacks.items():
         for member, name in enumerate(spec.tensors):
@@ -95,6 +92,13 @@ def as_checkpoint(model: Model) -> Checkpoint:
             elif name not in tensors:
                 tensors[name] = _array(model.arrays[key], member, spec.shape)
     return Checkpoint(Path("the model"), model.lexicon._metadata, tensors)
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise JaxirError(f"the model must be a jaxir.Model, such as llm.model, not {type(model).__name__}")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model)):
+        raise JaxirError("a model's weights are read, replaced and saved outside jit, grad and vmap")
 
 
 def _array(stack: jax.Array, member: int, shape: tuple[int, ...]) -> Tensor:

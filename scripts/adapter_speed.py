@@ -1,4 +1,4 @@
-"""Decoding with an adapter of its own for each sequence, beside decoding with none.
+"""Decoding with an adapter of its own for each request, beside decoding with none.
 
 python scripts/adapter_speed.py HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0
 
@@ -7,14 +7,11 @@ The adapters are on all of the blocks' projections, unless --targets names some.
 
 import argparse
 import time
-from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxir
-from jaxir.trace.adapter import with_bank
 
 
 def main() -> None:
@@ -23,17 +20,21 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--targets", nargs="+")
-    parser.add_argument("--tokens", type=int, default=16)
+    parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=9)
     given = parser.parse_args()
-    base, key, rows = jaxir.load(given.model).model, jax.random.key(0), jnp.arange(given.batch)
-    adapter = jax.tree.map(lambda a: a + 1e-3, jaxir.init_adapter(base, key, given.rank, given.targets))
-    adapted = with_bank(base, [adapter] * given.batch)
+    base, rng = jaxir.load(given.model, ctx=1024), np.random.default_rng(0)
+    blank = jaxir.init_adapter(base.model, jax.random.key(0), given.rank, given.targets)
+    adapters = {
+        str(number): jax.tree.map(lambda a: 0.01 * rng.standard_normal(a.shape, np.float32), blank)
+        for number in range(given.batch)
+    }
+    adapted = jaxir.load(given.model, ctx=1024, adapters=adapters)
 
-    def seconds(model: jaxir.Model) -> tuple[float, float]:
-        state = replace(jaxir.init_state(model, given.batch, given.tokens), adapter=rows + 0)
+    def seconds(llm: jaxir.LLM) -> tuple[float, float]:
+        prompts, names = [[token] for token in range(given.batch)], llm.adapters or None
         start, busy = time.perf_counter(), time.process_time()
-        jax.block_until_ready(jaxir.decode(model, state, rows, key, given.tokens))
+        llm.generate_batch(prompts, max_tokens=given.tokens, ignore_eos=True, adapter=names)
         return time.perf_counter() - start, time.process_time() - busy
 
     times = np.array([(seconds(base), seconds(adapted)) for _ in range(1 + given.rounds)])[1:]

@@ -58,10 +58,12 @@ class Batcher:
     def admit_chat(self, messages: Messages, **keywords: Unpack[ChatKeywords]) -> Ticket:
         return self._generation(*chat_requests(self._prompts, messages, False, **keywords))
 
-    def admit_score(self, context: Prompt, continuations: Iterable[Prompt]) -> Ticket:
+    def admit_score(
+        self, context: Prompt, continuations: Iterable[Prompt], *, adapter: str | None = None
+    ) -> Ticket:
         if isinstance(continuations, str) or not isinstance(continuations, Iterable):
             raise JaxirError(f"continuations must be a list, not {type(continuations).__name__}")
-        pairs = Pairs(self._prompts, ((context, each) for each in continuations), "continuations")
+        pairs = Pairs(self._prompts, ((context, each) for each in continuations), "continuations", adapter)
         if not pairs.requests:
             raise JaxirError("continuations is empty")
         return self._ticket(pairs.requests, pairs.scores)

@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 
+from jaxir.api.adapters import Adapters
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.packing import pack_model, stack_bytes
 from jaxir.engine.memory import Footprint
@@ -24,6 +25,7 @@ class Blueprint:
     kv_format: str
     widen: frozenset[str] = frozenset()
     """The stacks whose quantised matrices become bf16."""
+    adapters: Adapters | None = None
 
     def in_bf16(self, tables: bool) -> "Blueprint":
         """Where products round their operands to bf16 anyway, only widening `tables` changes a value."""
@@ -40,7 +42,9 @@ class Blueprint:
                 pool_placements(pools, mesh),
             )
             page = {name: sum(jax.tree.leaves(pool)) for name, pool in shards.items()}
-        return Footprint(self.plan, sum(stacks), page, recurrent_bytes(self.plan), whole_page, max(stacks))
+        weights = sum(stacks) + (self.adapters.nbytes if self.adapters else 0)
+        return Footprint(self.plan, weights, page, recurrent_bytes(self.plan), whole_page, max(stacks))
 
     def build(self) -> Model:
-        return pack_model(self.checkpoint, self.plan, self.backend, self.kv_format, self.widen)
+        model = pack_model(self.checkpoint, self.plan, self.backend, self.kv_format, self.widen)
+        return self.adapters.bank(model) if self.adapters else model

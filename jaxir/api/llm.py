@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import numpy as np
@@ -11,15 +9,14 @@ from jaxtyping import Float
 
 from jaxir.api.batcher import Batcher
 from jaxir.api.chat import ChatKeywords, Messages, chat_requests
-from jaxir.api.fingerprints import fingerprints
 from jaxir.api.pictures import with_images
 from jaxir.api.prompts import Ids, Mixed, Prompt, Prompts, naming
 from jaxir.api.scoring import Pairs
 from jaxir.api.session import Session
+from jaxir.api.weights import Weights
 from jaxir.checks import as_flag, check_integer
-from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.adapters.files import AdapterSource
 from jaxir.engine.batch import MAX_SEQUENCES
-from jaxir.engine.engine import Engine
 from jaxir.engine.memory import Admission
 from jaxir.engine.options import Keywords, Options, grammar_of
 from jaxir.engine.request import GenerateRequest
@@ -41,27 +38,26 @@ class LLM:
     """A loaded model with its cache. Make one with `jaxir.load`. Threads may share it, and then batch."""
 
     def __init__(
-        self,
-        engine: Engine,
-        admission: Admission | None = None,
-        vision: "Vision | None" = None,
-        sources: Sequence[Path] = (),
-        stored: Checkpoint | None = None,
+        self, weights: Weights, admission: Admission | None = None, vision: "Vision | None" = None
     ) -> None:
         self.admission = admission
         """Whether the context that was configured fits in memory, and which does."""
-        self._engine = engine
-        self._prompts = Prompts(self._engine, vision)
-        self._fingerprints = cache(partial(fingerprints, engine.model, stored))
-        self._sources = sources
+        self._weights = weights
+        self._engine = weights.engine
+        self._prompts = Prompts(weights, vision)
 
     def __repr__(self) -> str:
         return f"<LLM of {self.model.plan.document!r}, ctx {self.ctx}>"
 
     @property
     def model(self) -> Model:
-        """The pytree that `jaxir.forward` and `jaxir.decode` take."""
-        return self._engine.model
+        """The pytree that `jaxir.forward` and `jaxir.decode` take, with any `adapter=` of `load` in it."""
+        return self._weights.model
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names that a request can give as `adapter`."""
+        return self._weights.adapters.names
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -90,18 +86,27 @@ class LLM:
         """What `generate` gives for each prompt, computed together. All are checked before any is run.
 
         `schema` may be a list with a schema, or None, for each prompt. A list of strings is still choices.
+        `adapter` may be a list with a name, or None, for each.
         """
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise JaxirError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
-        prompts, schemas = list(prompts), keywords.pop("schema", None)
+        prompts, schemas, adapters = (
+            list(prompts),
+            keywords.pop("schema", None),
+            keywords.pop("adapter", None),
+        )
         if not isinstance(schemas, list | tuple) or all(isinstance(each, str) for each in schemas):
             schemas = [grammar_of(schemas)] * len(prompts)
-        if len(schemas) != len(prompts):
-            raise JaxirError(f"there are {len(schemas)} schemas for {len(prompts)} prompts")
+        names = adapters if isinstance(adapters, list | tuple) else [adapters] * len(prompts)
+        for kind, given in (("schemas", schemas), ("adapters", names)):
+            if len(given) != len(prompts):
+                raise JaxirError(f"there are {len(given)} {kind} for {len(prompts)} prompts")
         options, requests = self._options(keywords), []
-        for index, (prompt, schema) in enumerate(zip(prompts, schemas, strict=True)):
+        for index, (prompt, schema, name) in enumerate(zip(prompts, schemas, names, strict=True)):
             with naming(f"prompts[{index}]"):
-                requests.append(self._request(prompt, replace(options, schema=grammar_of(schema))))
+                requests.append(
+                    self._request(prompt, replace(options, schema=grammar_of(schema), adapter=name))
+                )
         try:
             return self._complete(requests)
         except NonFiniteError as error:
@@ -169,11 +174,11 @@ class LLM:
         check_not_forked()
         return self._prompts.seeing().encode(image)
 
-    def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Score]:
+    def score(self, pairs: Iterable[tuple[Prompt, Prompt]], *, adapter: str | None = None) -> list[Score]:
         """The probability of each continuation after its context. What contexts share is computed once."""
         if isinstance(pairs, str) or not isinstance(pairs, Iterable):
             raise JaxirError(f"pairs must be a list of (context, continuation), not {type(pairs).__name__}")
-        encoded = Pairs(self._prompts, pairs, "pairs")
+        encoded = Pairs(self._prompts, pairs, "pairs", adapter)
         try:
             self._engine.run(encoded.requests)
         except NonFiniteError as error:
@@ -198,18 +203,32 @@ class LLM:
             vision.warm()
         self._engine.warm(options, max_batch, schemas, inserts=vision is not None)
 
-    def logits(self, ids: Ids) -> Float[np.ndarray, "length vocab"]:
+    def logits(self, ids: Ids, *, adapter: str | None = None) -> Float[np.ndarray, "length vocab"]:
         """The logits after each of the ids."""
-        with self.session() as session:
+        with self.session(adapter=adapter) as session:
             return session.forward(ids)
 
-    def session(self, *, evict: bool = True) -> Session:
+    def session(self, *, evict: bool = True, adapter: str | None = None) -> Session:
         """An empty sequence that keeps its state between calls.
 
         `evict=False` keeps the finished turns that a model with state tokens would drop.
         """
         check_not_forked()
-        return Session(self._prompts, self._fingerprints, self._sources, as_flag("evict", evict))
+        return Session(self._prompts, as_flag("evict", evict), adapter)
+
+    def update(
+        self,
+        model: Model | None = None,
+        *,
+        adapter: AdapterSource | None = None,
+        adapters: Mapping[str, AdapterSource] | None = None,
+    ) -> None:
+        """Take new weights, or add or replace adapters as `load` takes them. The rest stays as it is.
+
+        Nothing compiles while shapes and storage types stay the same. The prefix cache is emptied, and
+        sessions run their tokens again. No request may be unfinished.
+        """
+        self._weights.update(model, adapter, adapters)
 
     def _complete(self, requests: Sequence[GenerateRequest]) -> list[Completion]:
         self._engine.run(requests)

@@ -1,16 +1,21 @@
 """Opens models and tokenizers."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
+from jaxir.api.adapters import Adapters
 from jaxir.api.backends import BackendName, choose_backend, default_kv_format, prefers_bf16
 from jaxir.api.blueprint import Blueprint
 from jaxir.api.llm import LLM
 from jaxir.api.mesh import MeshSource, make_mesh
 from jaxir.api.prompts import naming
+from jaxir.api.weights import Weights
 from jaxir.checks import check_integer
 from jaxir.convert import orbax_reader
+from jaxir.convert.adapters.files import AdapterSource
+from jaxir.convert.adapters.terms import Base
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.documents import DocumentSource
 from jaxir.convert.gguf_reader import read_gguf
@@ -47,6 +52,8 @@ def load(
     weights: Literal["packed", "bf16"] | None = None,
     mmproj: ModelSource | None = None,
     backend: BackendName | None = None,
+    adapter: AdapterSource | None = None,
+    adapters: Mapping[str, AdapterSource] | None = None,
 ) -> LLM:
     """Load a GGUF file, a Hugging Face or Orbax folder, or a hub model: "org/name" or "org/name:Q4_K_M".
 
@@ -68,6 +75,8 @@ def load(
         mmproj: The image encoder: llama.cpp's projector file, or a folder or hub name that has it. A model
             that can see finds its own, in its folder or repository or beside its file.
         backend: "cpu" and "cuda" are jaxir's kernels, and "xla" is plain XLA. By default, the device's best.
+        adapter: A LoRA for every request that names none: a path or hub name, or what `init_adapter` gives.
+        adapters: Those that a request can name, as in `llm.chat(..., adapter="sql")`.
     """
     chosen = choose_backend(precision, None if mesh is None else make_mesh(mesh), backend)
     cache_format = kv_format or default_kv_format(chosen, precision)
@@ -82,7 +91,8 @@ def load(
     policy = Policy.parse(draft_policy)
 
     target = Blueprint(*open_model(source, ir), chosen, cache_format)
-    models, drafter = [target], None
+    loras = Adapters(target.plan).updated(Base(target.checkpoint, target.plan), adapter, adapters)
+    models, drafter = [replace(target, adapters=loras)], None
     if isinstance(draft, str | os.PathLike) and draft != "ngram":
         with naming("the draft model"):
             models.append(Blueprint(*open_model(draft, None), chosen, cache_format))
@@ -104,7 +114,8 @@ def load(
     sizes = admit(_footprints(models), ctx, cache_bytes, chosen.mesh)
     large, *small = (Loaded(each.build(), size) for each, size in zip(models, sizes.caches, strict=True))
     engine = Engine(large, sizes.capacity, small[0] if small else drafter, policy)
-    return LLM(engine, sizes.admission, vision, paths_among(source, ir, draft, mmproj), stored)
+    sources = paths_among(source, ir, draft, mmproj, adapter, *(adapters or {}).values())
+    return LLM(Weights(engine, loras, sources, stored), sizes.admission, vision)
 
 
 def _footprints(models: list[Blueprint]) -> list[Footprint]:

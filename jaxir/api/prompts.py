@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtyping import ArrayLike, Float, Int
 
+from jaxir.api.weights import Weights
 from jaxir.checks import float_rows, is_floats, token_ids
 from jaxir.convert.tasks import DESCRIBE
 from jaxir.engine.cache.sequence import Sequence as SessionSequence
-from jaxir.engine.engine import Engine
 from jaxir.engine.inserts import Embeddings, Insert
 from jaxir.engine.options import Options
 from jaxir.engine.output import Output
@@ -17,6 +17,7 @@ from jaxir.engine.request import GenerateRequest
 from jaxir.errors import JaxirError
 from jaxir.text import TextStream
 from jaxir.text.lengths import refuse_long
+from jaxir.trace.model import Model
 
 if TYPE_CHECKING:
     from jaxir.media.vision.seeing import Vision
@@ -28,10 +29,14 @@ Mixed = Prompt | Vectors | Sequence[Prompt | Vectors]
 
 
 class Prompts:
-    def __init__(self, engine: Engine, vision: "Vision | None" = None) -> None:
-        self.engine = engine
-        self.model = engine.model
+    def __init__(self, weights: Weights, vision: "Vision | None" = None) -> None:
+        self.weights = weights
+        self.engine = weights.engine
         self.vision = vision
+
+    @property
+    def model(self) -> Model:
+        return self.engine.model
 
     def seeing(self) -> "Vision":
         if not self.vision:
@@ -110,7 +115,10 @@ class Prompts:
         self.engine.check_fits(length, "the prompt", room=1)
         if options.schema and not self.model.lexicon.template.end_ids:
             raise JaxirError("a schema needs an end token to finish on, and the model has none")
-        return GenerateRequest(prompt, options, output, self.engine.ctx, streaming)
+        request = GenerateRequest(prompt, options, output, self.engine.ctx, streaming)
+        if not isinstance(prompt, SessionSequence):
+            request.sequence.adapter = self.weights.adapters.index(options.adapter)
+        return request
 
 
 @contextmanager

@@ -12,7 +12,10 @@ from jaxir.errors import JaxirError
 class Pairs:
     """`what` names the caller's list in errors."""
 
-    def __init__(self, prompts: Prompts, pairs: Iterable[tuple[Prompt, Prompt]], what: str) -> None:
+    def __init__(
+        self, prompts: Prompts, pairs: Iterable[tuple[Prompt, Prompt]], what: str, adapter: str | None = None
+    ) -> None:
+        place = prompts.weights.adapters.index(adapter)
         groups: dict[tuple[int, ...], dict[int, list[int]]] = {}
         for index, pair in enumerate(pairs):
             with naming(f"{what}[{index}]"):
@@ -30,6 +33,8 @@ class Pairs:
             ScoreRequest(ids, list(groups[ids].values())): list(groups[ids]) for ids in sorted(groups)
         }
         self.requests = list(self._indices)
+        for request in self.requests:
+            request.sequence.adapter = place
 
     def cause_of(self, error: Exception) -> int:
         """The index of the pair for which a request failed."""

@@ -1,9 +1,9 @@
 """A sequence that keeps its state between calls, and can go back."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 from typing import Self, Unpack
 
 import numpy as np
@@ -13,6 +13,7 @@ from jaxir.api.prompts import Ids, Prompt, Prompts
 from jaxir.checks import check_integer
 from jaxir.convert.model_files import model_files
 from jaxir.engine.cache import session_file
+from jaxir.engine.cache.sequence import Sequence
 from jaxir.engine.cache.snapshot import Snapshot
 from jaxir.engine.options import Keywords, Options
 from jaxir.engine.request import LogitsRequest
@@ -20,6 +21,7 @@ from jaxir.engine.results import Completion
 from jaxir.errors import JaxirError
 from jaxir.files import as_path, check_outputs
 from jaxir.host import check_not_forked
+from jaxir.trace.model import Model
 from jaxir.trace.state import page_bytes, recurrent_bytes
 
 
@@ -30,18 +32,22 @@ class Session:
     the cache runs short, an idle session gives up its pages, and runs its tokens again when next used.
     """
 
-    def __init__(
-        self,
-        prompts: Prompts,
-        fingerprints: Callable[[], list[str]],
-        sources: Sequence[Path],
-        evict: bool,
-    ) -> None:
-        self._engine, self._model = prompts.engine, prompts.model
+    def __init__(self, prompts: Prompts, evict: bool, adapter: str | None) -> None:
+        self._engine, self._weights = prompts.engine, prompts.weights
         self._prompts = prompts
-        self._fingerprints = fingerprints
-        self._sources = sources
-        self._sequence = self._engine.session(evict)
+        self._adapter = adapter
+        self._own = self._engine.session(evict)
+        self._own.adapter = self._weights.adapters.index(adapter)
+
+    @property
+    def _model(self) -> Model:
+        return self._engine.model
+
+    @property
+    def _sequence(self) -> Sequence:
+        """An update may have given the model a default adapter, and has then emptied the cache too."""
+        self._own.adapter = self._weights.adapters.index(self._adapter)
+        return self._own
 
     def __len__(self) -> int:
         return len(self._sequence.ids)
@@ -104,6 +110,8 @@ class Session:
     def generate(self, prompt: Prompt = (), **keywords: Unpack[Keywords]) -> Completion:
         """Append the prompt, if any, and what is generated after it."""
         options = Options.parse(keywords, self._model)
+        if options.adapter not in (None, self._adapter):
+            raise JaxirError("a session keeps its adapter: give it to llm.session(adapter=)")
         with self._extended(self._prompts.encode(prompt, after=self.tokens)):
             self._engine.run([request := self._prompts.request(self._sequence, options)])
             return request.completion
@@ -114,33 +122,36 @@ class Session:
         self._engine.truncate(self._sequence, length)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(
-            self._model, tuple(self._sequence.ids), self._engine.inspect(self._sequence, pages=True)
-        )
+        contents = self._engine.inspect(self._sequence, pages=True)
+        return Snapshot(self._model, tuple(self._sequence.ids), contents, self._sequence.adapter)
 
     def restore(self, saved: Snapshot) -> None:
-        if not isinstance(saved, Snapshot) or saved.model is not self._model:
+        """One that was taken under other weights or another adapter gives its tokens, which are run again."""
+        if not isinstance(saved, Snapshot) or saved.model.lexicon is not self._model.lexicon:
             raise JaxirError(
                 "restore needs a snapshot of a session of the same LLM; across loads, use save and load"
             )
-        self._engine.restore(self._sequence, saved)
+        holds = saved.model is self._model and saved.adapter == self._sequence.adapter
+        self._engine.restore(self._sequence, saved if holds else replace(saved, contents=None))
 
     def fork(self) -> "Session":
         """An independent copy."""
-        copy = Session(self._prompts, self._fingerprints, self._sources, self._sequence.evicts)
+        copy = Session(self._prompts, self._sequence.evicts, self._adapter)
         copy.restore(self.snapshot())
         return copy
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        check_outputs([path := as_path("path", path)], model_files(*self._sources))
-        session_file.save(path, self.snapshot(), self._fingerprints()[0])
+        check_outputs([path := as_path("path", path)], model_files(*self._weights.sources))
+        session_file.save(path, self.snapshot(), self._weights.fingerprints(self._adapter)[0])
 
     def load(self, path: str | os.PathLike[str]) -> Self:
-        """Become the session that was saved there, which must be of the same weights and graph."""
+        """Become the session that was saved there, which must be of the same weights, adapter and graph."""
         check_not_forked()
-        saved = session_file.load(as_path("path", path), self._model, self._engine.ctx, self._fingerprints())
+        saved = session_file.load(
+            as_path("path", path), self._model, self._engine.ctx, self._weights.fingerprints(self._adapter)
+        )
         self._engine.check_fits(len(saved), f"the session in {path}")
-        self.restore(saved)
+        self.restore(replace(saved, adapter=self._sequence.adapter))
         return self
 
     @contextmanager

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from jaxir.cli.hosts import Cluster, cluster
-from jaxir.cli.options import Loader, files_of, loader, sampling, with_options
+from jaxir.cli.options import Loader, files_of, loader_with_names, sampling, with_options
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.admission import Overflow
 from jaxir.evaluate.batch.job import run_job
@@ -18,7 +18,7 @@ from jaxir.files import read_text
 from jaxir.schema import Grammar
 
 
-@with_options(load=loader, defaults=sampling, processes_joined=cluster)
+@with_options(load=loader_with_names, defaults=sampling, processes_joined=cluster)
 def batch(
     load: Loader,
     defaults: dict[str, Any],

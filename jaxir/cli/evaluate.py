@@ -54,7 +54,9 @@ def _for_reference(load: Loader, source: str) -> Loader:
     """The same options, but for those whose cost one would want to see."""
     assert isinstance(load, partial)
     shared = {
-        name: value for name, value in load.keywords.items() if name not in ("ir", "kv_format", "draft")
+        name: value
+        for name, value in load.keywords.items()
+        if name not in ("ir", "kv_format", "draft", "adapter")
     }
     return partial(load.func, locate(source), **shared)
 

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +15,7 @@ from jaxir.api.llm import LLM
 from jaxir.api.load import load
 from jaxir.convert.model_files import model_files
 from jaxir.convert.tasks import GENERATE
+from jaxir.errors import JaxirError
 
 Loader = functools.partial[LLM]
 Model = Annotated[str, Option("--model", "-m", help="A model's file or folder, org/name or org/name:TYPE.")]
@@ -24,7 +27,7 @@ Backend = Annotated[
 ]
 
 
-def loader(
+def loader_with_names(
     model: Model = GENERATE.default,
     ir: Document = None,
     ctx: Annotated[int | None, Option(help="The most tokens in a sequence.")] = None,
@@ -42,8 +45,13 @@ def loader(
     ] = None,
     mmproj: Annotated[str | None, Option(help="The image encoder, where the model has not its own.")] = None,
     backend: Backend = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(help="A LoRA's file, folder or hub name. serve and batch also take several, as NAME=PATH."),
+    ] = None,
 ) -> Loader:
     """Loading is put off, so that a command can check its other input first."""
+    adapters = _by_name(adapter or [])
     return functools.partial(
         load,
         model,
@@ -58,12 +66,34 @@ def loader(
         weights=weights,
         mmproj=mmproj,
         backend=backend,
+        adapter=adapters.pop(None, None),
+        adapters=adapters,
     )
+
+
+@functools.wraps(loader_with_names)
+def loader(**options: Any) -> Loader:
+    """For the commands whose requests cannot name an adapter."""
+    if (made := loader_with_names(**options)).keywords["adapters"]:
+        raise JaxirError("only serve and batch choose among adapters; give --adapter a path without a name")
+    return made
+
+
+def _by_name(given: list[str]) -> dict[Any, str]:
+    adapters: dict[str | None, str] = {}
+    for text in given:
+        named = None if os.path.exists(text) else re.fullmatch(r"([^=?]+)=(.+)", text)  # noqa: PTH110
+        name, source = named.groups() if named else (None, text)
+        if name in adapters:
+            raise JaxirError(f"--adapter is given twice {f'for {name!r}' if name else 'without a name'}")
+        adapters[name] = source
+    return adapters
 
 
 def files_of(load: Loader) -> Iterator[Path]:
     """Those that it will read."""
-    return model_files(*load.args, *map(load.keywords.get, ("ir", "draft", "mmproj")))
+    others = map(load.keywords.get, ("ir", "draft", "mmproj", "adapter"))
+    return model_files(*load.args, *others, *load.keywords.get("adapters", {}).values())
 
 
 def sampling(

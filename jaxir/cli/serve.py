@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from jaxir.cli.options import Loader, loader, with_options
+from jaxir.cli.options import Loader, loader_with_names, with_options
 from jaxir.convert.tasks import EMBED, SPEAK, TRANSCRIBE
 from jaxir.engine.batch import MAX_SEQUENCES
 from jaxir.extras import from_extra
@@ -12,7 +12,7 @@ from jaxir.media.recordings import MAX_SECONDS
 from jaxir.serve.settings import Access, Settings, name_of
 
 
-@with_options(load=loader)
+@with_options(load=loader_with_names)
 def serve(
     load: Loader,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",

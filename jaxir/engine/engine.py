@@ -25,7 +25,7 @@ from jaxir.engine.speculation.policy import AUTO, Policy
 from jaxir.engine.speculation.speculator import Speculator
 from jaxir.engine.store import Store
 from jaxir.engine.warmup import Warmup
-from jaxir.errors import ContextError, NonFiniteError
+from jaxir.errors import ContextError, JaxirError, NonFiniteError
 from jaxir.host import check_not_forked
 from jaxir.progress import track
 from jaxir.trace.model import Model
@@ -189,6 +189,22 @@ class Engine:
     def restore(self, session: Sequence, saved: Snapshot) -> None:
         with self._settled() as store:
             snapshot.revive(self._cache, session, saved, store)
+
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """Keeps others from stepping. Refused while any request is unfinished."""
+        with self._locked():
+            self._roster.tidy(waiting_too=True)
+            if count := len(self._roster):
+                raise JaxirError(f"requests are unfinished ({count:,}): let them end, or cancel them, first")
+            self._collect()
+            yield
+
+    def replace(self, model: Model) -> None:
+        """While idle, take other weights for the same plan. All that was cached is dropped."""
+        self._roster.reset()
+        self._runner.stores[0].replace(model)
+        self.model = self._runner.model = self._scheduler.model = self._scheduler.speculator.model = model
 
     def _collect(self, leave: int = 0) -> None:
         while len(self._in_flight) > leave:

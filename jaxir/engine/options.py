@@ -67,6 +67,7 @@ class Keywords(TypedDict, total=False):
     end_tokens: Collection[int] | None
     ignore_eos: bool
     schema: Any
+    adapter: str | None
     draft: RequestDraft
     draft_policy: str | None
     max_passes: Annotated[int | None, Number(None, 0)]
@@ -121,6 +122,7 @@ class Options:
     end_tokens: tuple[int, ...]
     ignore_eos: bool
     schema: Grammar | None
+    adapter: str | None
     draft: RequestDraft
     draft_policy: Policy | None
     max_passes: int | None
@@ -148,6 +150,7 @@ class Options:
             end_tokens=ids.get("end_tokens", ()),
             ignore_eos=as_flag("ignore_eos", given.get("ignore_eos")),
             schema=grammar_of(given.get("schema")),
+            adapter=given.get("adapter"),
             draft=request_draft(given.get("draft")),
             draft_policy=Policy.parse(given["draft_policy"]) if "draft_policy" in given else None,
             **numbers,

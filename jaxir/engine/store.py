@@ -43,6 +43,14 @@ class Store:
     def clear(self) -> None:
         """The slots are made again when next needed, by when the old ones are gone."""
         self.__dict__.pop("slots", None)
+        self._adapters = np.zeros(self.count, np.int32)
+
+    def replace(self, model: Model) -> None:
+        """The slots stay, unless they must gain a place for adapters."""
+        if bool(model.adapters) != bool(self.model.adapters):
+            self.clear()
+        self.model = model
+        self.__dict__.pop("initial_state", None)
 
     def apply(self, changes: Changes) -> None:
         for slot, checkpoint in changes.saves:
@@ -51,6 +59,10 @@ class Store:
             state = loaded.state if loaded else self.initial_state
             states = programs.write_state(self.slots.states, np.int32(slot), state, self._mesh)
             self.slots = self.slots._replace(states=states)
+        if changes.adapters and self.model.adapters:
+            self._adapters[list(changes.adapters)] = list(changes.adapters.values())
+            adapters = jax.device_put(self._adapters.copy(), self._mesh and placement(self._mesh))
+            self.slots = self.slots._replace(adapters=adapters)
         for pool, source, target in changes.copies:
             self.slots.pools[pool] = programs.copy_page(
                 self.slots.pools[pool], np.int32(source), np.int32(target)

@@ -11,13 +11,13 @@ from jaxir.text.vocabulary import PREFIX, SUPPRESSED_KEY, Kind
 
 
 def model_digest(llm: LLM) -> str:
-    """Of the graph, the weights, the tokenizer and the chat template, wherever their file is."""
-    return _digest(llm._fingerprints()[0], llm.model.lexicon._identity)
+    """Of the graph, the weights with any default adapter, the tokenizer and the chat template."""
+    return _digest(llm._weights.fingerprints()[0], llm.model.lexicon._identity)
 
 
 def former_digests(llm: LLM) -> list[str]:
     """What a job may know the model by, if it began when the model's folder converted to something else."""
-    (own, *others), lexicon = llm._fingerprints(), llm.model.lexicon
+    (own, *others), lexicon = llm._weights.fingerprints(), llm.model.lexicon
     replaced = map(_digest, others, (identity for _, identity in lexicon.replaced))
     return [_digest(own, _first_converted(lexicon)._identity), *replaced]
 

@@ -85,7 +85,7 @@ def test_the_chat_template_can_leave_a_reply_open(tiny):
 @pytest.mark.parametrize(
     ("keywords", "cause"),
     [
-        ({"peft": "adapter"}, "does not support peft='adapter'"),
+        ({"delta": "weights"}, "does not support delta='weights'"),
         ({"ctx": 64}, "loaded already; give ctx"),
         ({"max_length": 321}, "the context holds 320"),
         ({"dtype": "int8"}, "dtype must be"),

@@ -68,10 +68,10 @@ def test_training_lowers_the_held_out_loss(whole):
     assert {each.name for each in file.parent.iterdir()} == {"rows.jsonl", "whole.gguf"}
 
 
-def test_the_held_out_loss_is_the_models_own(finetune, whole, tiny, tmp_path):
+def test_the_held_out_loss_is_the_models_own(whole, tiny, tiny_file, tmp_path):
     held = write_rows(tmp_path / "held.jsonl", ["13 is odd", "x"])
     options = ("--held-out", held, "--steps", 1, "-o", tmp_path / "peft")
-    figures = run("finetune", held, "-m", tiny._sources[0], "--adapter", whole[1], *options)
+    figures = run("finetune", held, "-m", tiny_file, "--adapter", whole[1], *options)
     merged = jaxir.load(to_gguf(tiny.model, tmp_path / "merged.gguf", adapter=whole[1]))
     scores = merged.score([([ord("1")], [*b"3 is odd", models.END]), ([ord("x")], [models.END])])
     assert figures["held_out_loss_before"] == pytest.approx(

@@ -129,6 +129,7 @@ class Cache:
         sequence.slot, sequence.sent = slot, 0
         self._sequences.add(sequence)
         self._idle.pop(sequence, None)
+        self._changes.adapters[slot] = sequence.adapter
         self._changes.pages.update(((slot, entry), page) for entry, page in sequence.pages.items())
         self._load(sequence)
 
@@ -195,7 +196,7 @@ class Cache:
         sequence.sent = min(sequence.sent, length)
         if not length and sequence.scope is sequence:
             for side in range(len(self.plan.rope_switches) + 1):
-                self._tree.forget((sequence, side))
+                self._tree.forget((sequence, sequence.adapter, side))
 
     def release(self, sequence: Sequence) -> None:
         """Leave its pages to the prefix cache, which gives up the last of them first."""
@@ -206,9 +207,9 @@ class Cache:
         self._load(sequence)
 
     def _root(self, sequence: Sequence) -> Hashable | None:
-        return (
-            None if sequence.scope is None or self.layout.has_turns else (sequence.scope, sequence.rope_side)
-        )
+        if sequence.scope is None or self.layout.has_turns:
+            return None
+        return sequence.scope, sequence.adapter, sequence.rope_side
 
     def _remember(self, sequence: Sequence) -> None:
         if not sequence.computed or (root := self._root(sequence)) is None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from jaxir.engine.inserts import Insert
 
 SHARED = "shared"
+NO_ADAPTER = -1
 
 Entry = tuple[int, int]
 """A place in a sequence's page tables: the page group, and the index in its table."""
@@ -31,6 +32,8 @@ class Sequence:
         """Where embeddings stand in for the ids."""
         self.scope = scope
         """It shares pages with the sequences of this scope, which compute the same from the same ids."""
+        self.adapter = NO_ADAPTER
+        """Its place in the model's bank. Sequences share pages only under the same adapter."""
         self.evicts = evicts
         """Whether it drops finished turns, if the model does."""
         self.computed = 0
@@ -74,6 +77,8 @@ class Changes:
     saves: list[tuple[int, Checkpoint]] = field(default_factory=list)
     loads: dict[int, Checkpoint | None] = field(default_factory=dict)
     """By slot. None is the state before any token."""
+    adapters: dict[int, int] = field(default_factory=dict)
+    """By slot."""
     copies: list[Copy] = field(default_factory=list)
     ids: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
     """By slot: a position, and the ids from there on."""

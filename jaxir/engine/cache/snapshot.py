@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxir.engine.cache.manager import Cache
-from jaxir.engine.cache.sequence import Checkpoint, Sequence
+from jaxir.engine.cache.sequence import NO_ADAPTER, Checkpoint, Sequence
 from jaxir.engine.device.slots import SequenceState
 from jaxir.ops.cache import PAGE, Pool
 from jaxir.trace.model import Model
@@ -42,6 +42,7 @@ class Snapshot:
     model: Model = field(repr=False)
     ids: tuple[int, ...] = field(repr=False)
     contents: Contents | None = field(repr=False)
+    adapter: int = field(default=NO_ADAPTER, repr=False)
 
     def __len__(self) -> int:
         return len(self.ids)

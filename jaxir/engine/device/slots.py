@@ -37,6 +37,7 @@ class Slots(NamedTuple):
     states: SequenceState
     grammar: Int[Array, "slots grammar_state"]
     paused: Bool[Array, " slots"]
+    adapters: Int[Array, " slots"] | None
 
     @staticmethod
     def empty(model: Model, count: int, ctx: int, pages: dict[str, int]) -> "Slots":
@@ -47,6 +48,7 @@ class Slots(NamedTuple):
             states=_initial(model, count, ctx),
             grammar=grammar.initial_state(count),
             paused=jnp.zeros(count, bool),
+            adapters=jnp.zeros(count, jnp.int32) if model.adapters else None,
         )
 
     def state(
@@ -64,6 +66,7 @@ class Slots(NamedTuple):
             grammar=grammar.initial_state(len(length)),
             embedded=embedded,
             slots=slots,
+            adapter=None if self.adapters is None else self.adapters[slots],
         )
 
     def after(self, state: State) -> "Slots":

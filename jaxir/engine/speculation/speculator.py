@@ -38,7 +38,7 @@ class Speculator:
         self.cache = default if isinstance(default, Cache) else None
         self.costs: dict[tuple[int, int, bool], Costs] = {}
         """As measured, by batch size, tree size and whether the draft model takes part."""
-        self._model, self._default, self._policy, self._row_cost = model, default, policy, row_cost
+        self.model, self._default, self._policy, self._row_cost = model, default, policy, row_cost
         self._drafters: dict[Request, _Drafter | None] = {}
 
     def drafts_for(self, request: GenerateRequest) -> _Drafter | None:
@@ -153,7 +153,7 @@ class Speculator:
 
     def _may_force(self, source: Cache | RequestDraft, policy: Policy) -> bool:
         """Where a branch waits for the host, looking for forced text would cost every token several waits."""
-        return source is None and (self._model.backend.branches or policy.kind != "auto")
+        return source is None and (self.model.backend.branches or policy.kind != "auto")
 
     def _costs(self, requests: Collection[GenerateRequest], size: int, has_model: bool) -> Costs:
         batch = bucket(len(requests), BATCH_BUCKETS)
@@ -213,7 +213,7 @@ class Speculator:
         if callable(drafter.source) and not drafter.pace.resting and nodes:
             depth = min(drafter.pace.policy.depth, decode.stop - decode.start - 1)
             try:
-                offer = read_tree(drafter.source(list(request.sequence.ids)), self._model.plan.vocab)
+                offer = read_tree(drafter.source(list(request.sequence.ids)), self.model.plan.vocab)
                 tree = prune(*offer, depth, nodes)
             except Exception as error:  # it may raise anything, and only its request should fail
                 request.fail(error)

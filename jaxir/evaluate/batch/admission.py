@@ -40,9 +40,9 @@ class Admission:
                 else self._batcher.admit(shorten(prompts.encode(prompt)), **keywords)
             )
 
-    def score(self, context: Any, choices: list[Any]) -> None:
+    def score(self, context: Any, choices: list[Any], adapter: Any) -> None:
         try:
-            self.tickets.append(self._batcher.admit_score(context, choices))
+            self.tickets.append(self._batcher.admit_score(context, choices, adapter=adapter))
         except ContextError as error:
             self._check_may_cut(error)
             pairs = [encode_pair(self._llm._prompts, context, choice) for choice in choices]
@@ -54,7 +54,9 @@ class Admission:
                 ) from None
             for before, after in pairs:
                 self.tickets.append(
-                    self._batcher.admit_score(self._last(before, len(before) - excess), [after])
+                    self._batcher.admit_score(
+                        self._last(before, len(before) - excess), [after], adapter=adapter
+                    )
                 )
 
     def conversation(self, messages: Any, variables: Any) -> list[int]:

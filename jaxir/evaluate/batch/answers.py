@@ -107,10 +107,10 @@ class Answerer:
             if not choice or not isinstance(choice, str | list):
                 name = "each choice" if "choices" in given else "continuation"
                 raise JaxirError(f"{name} must be some text or token ids, not {choice!r}")
+        context = given.get("context")
         if "messages" in given:
-            admission.score(admission.conversation(given["messages"], given.get("template")), choices)
-        else:
-            admission.score(given["context"], choices)
+            context = admission.conversation(given["messages"], given.get("template"))
+        admission.score(context, choices, given.get("adapter"))
         return partial(self._scored, choices, "choices" in given)
 
     def _scored(self, choices: list[Any], many: bool, results: list[list[Score]]) -> Json:
@@ -131,8 +131,9 @@ class Answerer:
 
     def _admit_openai(self, admission: Admission, row: Row) -> Finish:
         call = openai_format.read_request(row.fields.get("url"), row.fields["body"])
+        chosen = {"adapter": call.model} if call.model in self._llm.adapters else {}
         for prompt in call.prompts:
-            for each in self._draws(row, call.keywords, call.n):
+            for each in self._draws(row, call.keywords | chosen, call.n):
                 admission.generate(prompt, call.chat, each)
 
         def finish(completions: list[Completion]) -> Json:

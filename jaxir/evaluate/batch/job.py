@@ -57,6 +57,7 @@ def run_job(
         settings = json.loads(json.dumps(defaults | arithmetic(llm) | {"overflow": overflow}))
         if vision := llm._prompts.vision:
             settings["image_encoder"] = vision.digest
+        settings |= {f"adapter {name}": llm._weights.adapters.digests[name] for name in llm.adapters}
         manifest = Manifest(found.digest, found.count, model_digest(llm), settings)
         hosts.agree({"input": found.digest, "model": manifest.model, **settings})
 

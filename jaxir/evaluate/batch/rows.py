@@ -50,7 +50,7 @@ class Row:
     def settings(self) -> list[str]:
         """The fields that say how it is run."""
         scores = self.fields.get("choices") is not None or self.fields.get("continuation") is not None
-        read = () if self.is_openai else ("template",) if scores else SETTINGS
+        read = () if self.is_openai else ("template", "adapter") if scores else SETTINGS
         return [name for name, value in self.fields.items() if name in read and value is not None]
 
     def canonical(self) -> bytes:

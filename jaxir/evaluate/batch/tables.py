@@ -13,7 +13,7 @@ from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.rows import DECODER, MAX_CHARACTERS, SETTINGS, SUBJECTS, Json
 
 _KNOWN = {"id", *SUBJECTS, *SETTINGS}
-_TEXT = {"id", "prompt", "context", "continuation"}
+_TEXT = {"id", "prompt", "context", "continuation", "adapter"}
 _TEXT_OR_JSON = {"stop": list, "tool_choice": dict}
 _FRACTIONS = {name for name, number in NUMBERS.items() if not number.whole}
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+")

@@ -32,6 +32,8 @@ def open_llm(source: LLM | ModelSource, ctx: int | None, dtype: Any, given: dict
         for name, value in given.items()
         if name not in _NO_EFFECT_ON_RESULTS and value is not None and (name, value) not in _NEUTRAL
     }
+    if "peft" in keywords:
+        keywords["adapter"] = keywords.pop("peft")
     revision = keywords.pop("revision", "main")
     if revision != "main" and isinstance(source, str) and hub_name(source):  # a local model has only one
         source = f"{source}@{revision}"
