@@ -6,7 +6,7 @@ import re
 import pytest
 
 from jaxir.errors import JaxirError
-from jaxir.schema import Grammar
+from jaxir.schema import Grammar, matcher
 from jaxir.text import sandbox
 from jaxir.text.reasoning import Phase
 from jaxir.text.reply_grammar import ReplyForm
@@ -95,6 +95,15 @@ def own_reply(chat, message, **variables):
     return ENDS.split(reply)[0], phase
 
 
+def takes_markers_as_control_tokens(grammar, reply):
+    position = matcher.Position()
+    for n, part in enumerate(re.split(r"(<(?!/?b>|!)[^<>\s]+>|\[[A-Z_]{4,}\])", reply)):
+        is_marker = bool(n % 2) and "=" not in part
+        if (position := matcher.read(grammar._table, position, part.encode(), control=is_marker)) is None:
+            return False
+    return True
+
+
 def test_most_templates_are_understood():
     published(QUICK[0])
     assert len(CALLERS) >= 60
@@ -112,6 +121,7 @@ def test_its_own_calls_pass_the_mask_and_are_read_back(name):
                 reply, phase = own_reply(chat, calling(calls), **variables)
             form = ReplyForm(reasoning, phase, None, format, json.dumps(TOOLS), required, parallel=True)
             assert form.grammar.accepts(reply), reply
+            assert takes_markers_as_control_tokens(form.grammar, reply)
             assert read(form, reply) == ("Thought." * ("Thought." in reply), "", calls)
         assert not form.grammar.accepts(reply.replace("-30", "30").replace("get", "got"))
 

@@ -55,6 +55,7 @@ NEW_FORMATS = [
     "```tool\n{{ {'tool': c.name, 'input': c.arguments} | tojson(indent=2) }}\n```",
     "[CALL]{{ c.name }}" + each_argument("[KEY]{{ k }}[VALUE]{{ v | tojson }}[/VALUE]") + "[/CALL]",
     "<act>{{ c.name }} {{ c.arguments | string }}</act>",
+    "<ns calls><ns {{ c.name }}>" + each_argument("<ns key={{ k }}>{{ v }}</ns value>\n") + "</ns calls>",
     XML,
     KEYWORDS,
 ]
@@ -89,9 +90,10 @@ def test_a_format_that_is_not_understood_is_refused(call):
         writing(call).tool_format()
 
 
-def test_a_template_that_lists_tools_and_shows_no_call_is_not_taken_for_hermes():
+@pytest.mark.parametrize("notion", [LIST, "{{ messages[-1].function_calls }}"])
+def test_a_template_that_knows_of_tools_and_shows_no_call_is_not_taken_for_hermes(notion):
     with pytest.raises(JaxirError, match="format that is not supported"):
-        template(LIST + "{% for m in messages %}{{ m.content }}{% endfor %}").tool_format()
+        template(notion + "{% for m in messages %}{{ m.content }}{% endfor %}").tool_format()
 
 
 def test_new_thinking_markers_are_worked_out():

@@ -37,7 +37,7 @@ def find_format(prober: Prober, turn: Turn, end_markers: Collection[str]) -> Too
     if turn.reasoning == HARMONY_CHANNELS:
         return tool_formats.harmony(several=bool(prober.dialect) and prober.takes_many_calls)
     if not prober.dialect:
-        if "tool_calls" in re.sub(r"(?s)\{#.*?#\}", "", prober.source):
+        if re.search("tool_calls|function_call", re.sub(r"(?s)\{#.*?#\}", "", prober.source)):
             return None
         return tool_formats.described(prober.source, prober.render([ASKED], tools=TOOLS) * prober.lists_tools)
     try:
@@ -139,7 +139,8 @@ class _Probe:
         before, middle, end = self._around(VALUE, VALUE)
         _, value_middle, value_end = self._around(_NUMBER, str(_NUMBER))
         joint = _cut(_cut(self._written({KEY: _NUMBER, OTHER_KEY: VALUE}), str(_NUMBER))[1], OTHER_KEY)[0]
-        closer = "".join(starts(common_start(joint, value_end))[-1:])
+        shared = common_start(joint, value_end)
+        closer = max(starts(shared), key=len, default=shared.rstrip())
         if is_quoted := middle in (value_middle + '"', value_middle + "'"):
             closer = ""  # a value ends by itself, and what follows belongs to the separator or the end
         after, joint = value_end[len(closer) :], joint[len(closer) :]

@@ -3,7 +3,7 @@
 import re
 from itertools import takewhile
 
-MARKER = re.compile(r"<[^<>\s\0-\2]{1,60}>|\[/?[A-Z][A-Z_ ]+\]")
+MARKER = re.compile(r"<[^<>\s\0-\2]{1,60}(?: [a-z_]+)?>|\[/?[A-Z][A-Z_ ]+\]")
 _LEXEME = re.compile(rf"{MARKER.pattern}|\w+|.", re.DOTALL)
 
 
