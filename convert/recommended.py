@@ -58,10 +58,11 @@ def with_recommended(metadata: Metadata, keywords: Mapping[str, Any]) -> dict[st
     """
     if keywords.get("temperature") == 0:
         return dict(keywords)
-    found: dict[str, Any] = {
+    stored: dict[_Setting, Any] = {each: metadata.get(_PREFIX + each.key) for each in _SETTINGS}
+    found = {
         each.keyword: int(value) if each.is_integer else float(str(value))  # 0.6, not f32's 0.60000002
-        for each in _SETTINGS
-        if each.takes(value := metadata.get(_PREFIX + each.key))
+        for each, value in stored.items()
+        if each.takes(value)
     }
     if found.get("repeat_window") == -1:
         found["repeat_window"] = _LARGEST

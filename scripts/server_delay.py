@@ -77,6 +77,16 @@ def loads() -> Iterator[tuple[str, list[Call]]]:
         [chat(30 * megabyte), chat([[]] * 10**7), chat([1] * 15 * 10**6)],
     )
     yield "Four bodies of 4 MB of ids", [post("/v1/completions", prompt=[1] * 2 * 10**6)] * 4
+    turns = [{"role": "user", "content": "a"}] * 60_000
+    yield (
+        "60,000 messages to each API",
+        [
+            post("/v1/chat/completions", messages=turns),
+            post("/v1/responses", input=turns),
+            post("/v1/messages", messages=turns),
+            post("/v1/messages/count_tokens", messages=turns),
+        ],
+    )
     yield "An 81-megapixel PNG", [image(9000, "RGBA", "PNG", compress_level=1)]
     yield "A 36-megapixel WebP", [image(6000, "RGB", "WEBP", method=0)]
     many, long = (

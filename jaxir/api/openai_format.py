@@ -1,16 +1,15 @@
-"""Translates between the bodies of OpenAI's completion endpoints and jaxir's keywords and results."""
+"""What a JSON request for a generation asks, and its reply in the shapes of OpenAI's completion routes."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
-from jaxir.api.chat import template_variables
-from jaxir.checks import check_integer, shown
 from jaxir.engine.results import Chunk, Completion, TokenLogprob
 from jaxir.errors import ContextError, JaxirError
-from jaxir.ops.sampling import MAX_ALTERNATIVES
+from jaxir.schema import Grammar, Syntax
 from jaxir.text import Tokenizer
 
 Json = dict[str, Any]
@@ -19,75 +18,31 @@ CHAT_URL, COMPLETIONS_URL = "/v1/chat/completions", "/v1/completions"
 MAX_CHOICES = 1_024
 UNSCORED = math.inf  # stands for the log-probability of a prompt's first token, which has none
 
-_SHARED = (
-    *(
-        "max_tokens",
-        "temperature",
-        "top_p",
-        "seed",
-        "stop",
-        "presence_penalty",
-        "frequency_penalty",
-        "logit_bias",
-    ),
-    *("top_k", "min_p", "repeat_penalty", "repeat_window", "ignore_eos"),  # not OpenAI's, but widely sent
-)
-_CHAT_ONLY = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_budget")
-_RENAMED = {"max_completion_tokens": "max_tokens", "repetition_penalty": "repeat_penalty"}
-_NO_EFFECT_ON_RESULTS = (
-    *("model", "user", "metadata", "store", "service_tier", "stream", "stream_options"),
-    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "prediction"),
-)
-_ONLY_VALUES = {"echo": False, "best_of": 1, "suffix": "", "modalities": ["text"]}
+_grammar = lru_cache(maxsize=64)(Grammar)
 
 
 @dataclass(frozen=True)
 class Call:
+    """The request that each API's is translated to."""
+
     chat: bool
     prompts: list[Any]
     """Texts or lists of ids; for a chat, its one list of messages."""
-    n: int
-    """How many completions each prompt is to have."""
     keywords: Json
-    """For `generate` or `chat`, which check them. Only those that the body gives are here."""
-    model: Any
+    """For `generate` or `chat`, once `compiled`. Only those that the body gives are here."""
+    n: int = 1
+    """How many completions each prompt is to have."""
+    model: Any = None
+    streams: bool = False
+    streams_usage: bool = False
+    echo: bool = False
+    repeated: Json = field(default_factory=dict)
+    """The fields of the request that its reply has too."""
 
-
-def read_request(url: Any, body: Any) -> Call:
-    """A field that would change the result is honoured or refused, never dropped."""
-    if url not in (CHAT_URL, COMPLETIONS_URL):
-        raise JaxirError(f"the url must be {CHAT_URL} or {COMPLETIONS_URL}, not {shown(url)}")
-    if not isinstance(body, Mapping):
-        raise JaxirError("the request's body must be a JSON object")
-    chat = url == CHAT_URL
-    given = {
-        name: value for name, value in body.items() if value is not None and name not in _NO_EFFECT_ON_RESULTS
-    }
-    if (subject := "messages" if chat else "prompt") not in given:
-        raise JaxirError(f"a request to {url} needs {subject!r}")
-    prompts = [read_messages(given.pop(subject))] if chat else _prompts(given.pop(subject))
-    check_integer("n", n := given.pop("n", 1), 1, MAX_CHOICES // len(prompts) or 1)
-
-    keywords = {name: given.pop(name) for name in _SHARED + _CHAT_ONLY * chat if name in given}
-    keywords |= {ours: given.pop(name) for name, ours in _RENAMED.items() if name in given}
-    if chat and "chat_template_kwargs" in given:
-        keywords["template"] = template_variables(given.pop("chat_template_kwargs"))
-    if chat and "reasoning_effort" in given:
-        if not isinstance(effort := given.pop("reasoning_effort"), str):
-            raise JaxirError(f'reasoning_effort must be text such as "low", not {shown(effort)}')
-        keywords["template"] = {"reasoning_effort": effort} | keywords.get("template", {})
-    if (schema := _schema(given.pop("response_format", {"type": "text"}))) is not None:
-        keywords["schema"] = schema
-    logprobs, top = given.pop("logprobs", False), given.pop("top_logprobs", 0) if chat else 0
-    check_integer("top_logprobs", top, 0, MAX_ALTERNATIVES)
-    if top and not logprobs:
-        raise JaxirError("top_logprobs needs logprobs to be true")
-    if logprobs is not False:
-        keywords["logprobs"] = top if logprobs is True else logprobs
-    for name, value in given.items():
-        if value != _ONLY_VALUES.get(name):
-            raise JaxirError(f"the field {name!r} is not supported")
-    return Call(chat, prompts, n, keywords, body.get("model"))
+    def compiled(self) -> Json:
+        """The keywords, with a grammar in place of a regular expression. This may take long."""
+        schema = self.keywords.get("schema")
+        return self.keywords | ({"schema": _grammar(schema)} if isinstance(schema, Syntax) else {})
 
 
 def response_body(
@@ -134,66 +89,27 @@ def error_object(error: JaxirError) -> Json:
     return {"message": str(error), "type": "invalid_request_error", "param": None, "code": code}
 
 
-def read_messages(messages: Any) -> Any:
-    if not isinstance(messages, list):
-        return messages
-    return [
-        {**each, "role": "system"} if isinstance(each, Mapping) and each.get("role") == "developer" else each
-        for each in messages
-    ]
-
-
-def _prompts(prompt: Any) -> list[Any]:
-    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
-        return [prompt]
-    if len(prompt) > MAX_CHOICES:
-        raise JaxirError(f"a request can have {MAX_CHOICES:,} prompts, not {len(prompt):,}")
-    return prompt
-
-
-def _schema(response_format: Any) -> Any:
-    match response_format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise JaxirError(
-        'response_format must have the type "text" or "json_object", or "json_schema" with json_schema.schema'
-    )
-
-
 def _message_choice(completion: Completion, tokenizer: Tokenizer) -> Json:
     message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
     if completion.reasoning:
         message["reasoning_content"] = completion.reasoning
     if completion.tool_calls:
         message |= {"content": completion.text or None, "tool_calls": completion.tool_calls}
-    if completion.logprobs is None:
-        return {"message": message, "logprobs": None}
-    return {"message": message, "logprobs": {"content": token_logprobs(completion.logprobs, tokenizer)}}
+    return {"message": message, "logprobs": chat_logprobs(completion.logprobs, tokenizer)}
 
 
-def delta_choice(chunk: Chunk, tokenizer: Tokenizer, is_first: bool) -> Json:
-    delta: Json = {"role": "assistant", "content": ""} if is_first else {}
-    calls = [{"index": index, **call} for index, call in enumerate(chunk.tool_calls)]
-    parts = {"content": chunk.text, "reasoning_content": chunk.reasoning, "tool_calls": calls}
-    scores = None if chunk.logprobs is None else {"content": token_logprobs(chunk.logprobs, tokenizer)}
-    return {"delta": delta | {name: part for name, part in parts.items() if part}, "logprobs": scores}
-
-
-def token_logprobs(scores: Sequence[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
-    """In the form that a chat's choice has them."""
-
+def chat_logprobs(scores: Sequence[TokenLogprob] | None, tokenizer: Tokenizer) -> Json | None:
     def entry(token: int, logprob: float) -> Json:
         data = _bytes(token, tokenizer)
         return {"token": _spelled(data), "logprob": logprob, "bytes": list(data)}
 
-    return [
+    if scores is None:
+        return None
+    content = [
         entry(each.token, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top.items()]}
         for each in scores
     ]
+    return {"content": content}
 
 
 def text_choice(completion: Completion | Chunk, tokenizer: Tokenizer, offset: int = 0) -> Json:

@@ -42,7 +42,7 @@ def serve(
     grammar_states: Annotated[int, Option(min=256, help="Room for the running requests' schemas.")] = 2**14,
     drain_seconds: Annotated[int, Option(min=0, help="How long SIGTERM waits for requests.")] = 300,
 ) -> None:
-    """Serve the model through OpenAI's API."""
+    """Serve the model through OpenAI's and Anthropic's APIs."""
     settings = Settings(
         name or name_of(load.args[0]),
         Access.parse(host, api_key, allow_origin or [], allow_host or []),

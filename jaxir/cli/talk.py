@@ -25,6 +25,7 @@ from jaxir.schema import Grammar
 System = Annotated[str | None, Option(help="A system message.")]
 Schema = Annotated[Path | None, Option(help="A JSON Schema that the answer must satisfy.")]
 _CUT_SHORT = "cut short by --max-tokens or by the end of the context"
+_UNSET: dict[str, Any] = dict.fromkeys(RECOMMENDED)
 _COMMANDS = {"/clear": "Start a new conversation", "/help": "List these", "/exit": "Leave, as Ctrl-D does"}
 _KEYS = {"Alt-Enter": "Begin another line", "Ctrl-C": "Cut a reply short, or drop what you have typed"}
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -72,7 +73,7 @@ def describe(
     _show(llm.chat(messages, stream=True, **settings), must_finish=bool(schema))
 
 
-@with_options(load=loader, settings=partial(sampling, **dict.fromkeys(RECOMMENDED)))
+@with_options(load=loader, settings=partial(sampling, **_UNSET))
 def chat(load: Loader, settings: dict[str, Any], system: System = None) -> None:
     """Talk with a model. /help lists the commands. Sampling is by default what the model recommends."""
     llm = load()

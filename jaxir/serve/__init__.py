@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server over the engine, from the `serve` extra. It decodes nothing itself."""
+"""A server for OpenAI's and Anthropic's APIs, from the `serve` extra. It decodes nothing itself."""

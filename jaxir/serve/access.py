@@ -33,14 +33,15 @@ class _RequireKey:
         self._app, self._key = app, key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        has_key = scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self._key)
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        offered = headers.get(b"x-api-key", b""), bearer if scheme.lower() == b"bearer" else b""
+        has_key = any(hmac.compare_digest(each.strip(), self._key) for each in offered)
         if has_key or scope["path"] == "/health":
             await self._app(scope, receive, send)
         else:
-            await refusal(HttpError(401, "invalid_api_key", "the API key is missing or wrong"))(
-                scope, receive, send
-            )
+            error = HttpError(401, "invalid_api_key", "the API key is missing or wrong")
+            await refusal(error, scope["path"])(scope, receive, send)
 
 
 class _RefusePages:
@@ -54,7 +55,7 @@ class _RefusePages:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self._objection(Headers(scope=scope))
-        await (refusal(error) if error else self._app)(scope, receive, send)
+        await (refusal(error, scope["path"]) if error else self._app)(scope, receive, send)
 
     def _objection(self, headers: Headers) -> HttpError | None:
         for host in headers.getlist("host") if self._checks_host else ():

@@ -1,17 +1,18 @@
-"""Reads a request's body, within its limits, and checks its fields."""
+"""Reads a request's body, within its limits, as its model."""
 
 import asyncio
 import io
 import json
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
-from jaxir.api.openai_format import Json
+from jaxir.api.bodies.base import Body, CallBody
+from jaxir.api.openai_format import Call, Json
 from jaxir.api.pictures import image_characters
 from jaxir.errors import JaxirError
 from jaxir.files import MAX_DEPTH, decode_text, too_deep
@@ -20,14 +21,18 @@ from jaxir.serve.places import Places
 from jaxir.serve.replies import hung_up
 from jaxir.serve.settings import HttpError
 
+T = TypeVar("T")
+
 _SMALL = 2**14  # bytes, which are parsed sooner than they are handed to a thread
 
 
-async def read_json(request: Request, places: Places, most: int, with_images: int = 0) -> Json:
-    """Only images may take it past `most`, up to `with_images`."""
+async def read_json(
+    request: Request, model: type[Body], places: Places, most: int, with_images: int = 0
+) -> Body | Call:
+    """A generation's comes as its `Call`. Only images may take it past `most`, up to `with_images`."""
     data = await _read(request, max(most, with_images))
 
-    def parse() -> Json:
+    def parse() -> Body | Call:
         text = decode_text(data, "the body")
         if _has_more_values(text, max(most // 2, 2**19)):
             raise HttpError(413, "request_too_large", "the body holds too many JSON values")
@@ -37,14 +42,17 @@ async def read_json(request: Request, places: Places, most: int, with_images: in
             raise JaxirError(f"the body is not JSON: {error}") from None
         if not isinstance(body, dict) or too_deep(body):
             raise JaxirError(f"the body must be a JSON object, nested at most {MAX_DEPTH} deep")
-        if len(data) > most and _characters(body) - image_characters(body.get("messages")) > most:
+        if not isinstance(checked := model.read(body), CallBody):
+            return checked
+        call = checked.call()
+        if len(data) > most and _characters(body) - image_characters(call.prompts[0]) > most:
             raise HttpError(413, "request_too_large", f"the body may have {most:,} bytes besides its images")
-        return body
+        return call
 
     return parse() if len(data) <= _SMALL else await _aside(request, places, parse)
 
 
-async def read_form(request: Request, places: Places, most: int) -> Json:
+async def read_form(request: Request, model: type[Body], places: Places, most: int) -> Body:
     """A file comes as its bytes. Of a field that is repeated, the values are joined by commas."""
     data = await _read(request, most)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
@@ -63,30 +71,7 @@ async def read_form(request: Request, places: Places, most: int) -> Json:
         except (HTTPException, ValueError, LookupError) as error:
             raise JaxirError(f"the body is not a valid form: {getattr(error, 'detail', error)}") from None
 
-    return await _aside(request, places, lambda: asyncio.run(parse()))
-
-
-def fields(body: Json, required: str, *optional: str) -> Json:
-    """Those that have a value. One that is not known is refused, since it might change the result."""
-    if body.get(required) is None:
-        raise JaxirError(f"this request needs {required!r}")
-    given = {name: value for name, value in body.items() if value not in (None, "") or name == required}
-    if unknown := given.keys() - {required, *optional, "model", "user"}:
-        raise JaxirError(f"the field {min(unknown)!r} is not supported")
-    return given
-
-
-def choice(body: Json, name: str, allowed: tuple[str, ...]) -> str:
-    """The first is the default."""
-    if (value := body.get(name, allowed[0])) not in allowed:
-        raise JaxirError(f"{name} must be {' or '.join(allowed)}, not {value!r}")
-    return value
-
-
-def flag(body: Json, name: str, default: bool = False) -> bool:
-    if not isinstance(value := body.get(name), bool | None):
-        raise JaxirError(f"{name} must be true or false")
-    return default if value is None else value
+    return await _aside(request, places, lambda: model.read(asyncio.run(parse())))
 
 
 async def _read(request: Request, most: int) -> bytes:
@@ -105,7 +90,7 @@ async def _read(request: Request, most: int) -> bytes:
     return bytes(data)
 
 
-async def _aside(request: Request, places: Places, parse: Callable[[], Json]) -> Json:
+async def _aside(request: Request, places: Places, parse: Callable[[], T]) -> T:
     with places.take(1, needs_model=False):
         return await places.aside(request, parse)
 

@@ -5,7 +5,7 @@ import base64
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -23,9 +23,9 @@ from jaxir.media.speak import speech
 from jaxir.media.whisper.formats import FORMATS
 from jaxir.media.whisper.results import Transcript
 from jaxir.pacing import pace
-from jaxir.serve.bodies import choice, fields, flag
 from jaxir.serve.places import Places
 from jaxir.serve.replies import event_stream, hung_up, long_reply, reply
+from jaxir.serve.route_bodies import EmbeddingBody, RecordingForm, SpeechBody
 from jaxir.serve.settings import Settings
 
 if TYPE_CHECKING:
@@ -36,11 +36,8 @@ T = TypeVar("T")
 Model = TypeVar("Model", Embedder, "Transcriber", "Speaker")
 
 MAX_INPUTS = 2_048
-MAX_CHARACTERS = 20_000
-TRANSCRIPT_FORMATS = ("json", "verbose_json", "text", "srt", "vtt")
 _AT_ONCE = 4  # long requests for one model that take turns; more would only hold memory
 _SHORT_TEXTS, _SHORT_SECONDS, _SHORT_CHARACTERS = 16, 30, 500  # a request within these waits for none
-_PASSED_ON = ("language", "prompt", "temperature")  # to the transcriber
 
 
 class _Turns(Generic[Model]):
@@ -71,12 +68,11 @@ class Embedding(_Turns[Embedder]):
     def card(self) -> Json:
         return {"max_model_len": self.model.max_tokens}
 
-    async def embed(self, request: Request, body: Json) -> Response:
-        given = fields(body, "input", "encoding_format", "dimensions", "truncate")
-        as_base64 = choice(given, "encoding_format", ("float", "base64")) == "base64"
-        width, rows = given.get("dimensions", self.model.dimensions), list[Json]()
+    async def embed(self, request: Request, body: EmbeddingBody) -> Response:
+        as_base64 = body.encoding_format == "base64"
+        width, rows = body.dimensions or self.model.dimensions, list[Json]()
         check_integer("dimensions", width, 1, self.model.dimensions)
-        read = partial(self._read, given["input"], flag(given, "truncate"))
+        read = partial(self._read, body.input, body.truncate)
         with self._places.take(1):
             sequences = await self._places.aside(request, read)
             async with self._long if len(sequences) > _SHORT_TEXTS else nullcontext():
@@ -116,21 +112,12 @@ class Embedding(_Turns[Embedder]):
 
 
 class Listening(_Turns["Transcriber"]):
-    async def transcribe(self, request: Request, form: Json, translate: bool = False) -> Response:
-        given = fields(form, "file", *_PASSED_ON, "response_format", "stream", "timestamp_granularities[]")
-        if not isinstance(given["file"], bytes):
-            raise JaxirError("file must be an upload; no path or address is opened")
-        format = choice(given, "response_format", TRANSCRIPT_FORMATS)
-        choice(given, "timestamp_granularities[]", ("segment",))
-        streams = choice(given, "stream", ("false", "true", "False", "True")).lower() == "true"
-        keywords = {name: given[name] for name in _PASSED_ON if name in given}
-        with suppress(KeyError, ValueError):  # what is no number is refused with the rest
-            keywords["temperature"] = float(keywords["temperature"])
-
+    async def transcribe(self, request: Request, form: RecordingForm, translate: bool = False) -> Response:
+        format, keywords = form.response_format, form.given("language", "prompt", "temperature")
         most = self._settings.max_audio_seconds
 
         def begin(seconds: float) -> Iterator[Transcript]:
-            samples = open_recording(given["file"], max_seconds=seconds)
+            samples = open_recording(form.file, max_seconds=seconds)
             return self.model.stream(samples, RATE, translate=translate, **keywords)
 
         def begin_long() -> Iterator[Transcript]:
@@ -146,25 +133,20 @@ class Listening(_Turns["Transcriber"]):
                 await stack.enter_async_context(self._long)
                 windows = await self._places.aside(request, begin_long)
             parts = self._steps(request, windows)
-            if streams:
+            if form.stream:
                 return event_stream(_deltas(parts), stack.pop_all())
             whole = Transcript.of([part async for part in parts])
         if format == "json":
             return reply({"text": whole.text})
         if format == "verbose_json":
-            return reply(_verbose(whole, translate, keywords.get("temperature", 0.0)))
+            return reply(_verbose(whole, translate, form.temperature))
         return Response(FORMATS[format](whole), media_type="text/vtt" if format == "vtt" else "text/plain")
 
 
 class Speaking(_Turns["Speaker"]):
-    async def speak(self, request: Request, body: Json) -> Response:
-        given = fields(body, "input", "voice", "response_format", "stream_format", "speed", "noise", "seed")
-        format = choice({"response_format": "mp3"} | given, "response_format", tuple(speech.FORMATS))
-        choice(given, "stream_format", ("audio",))
-        if isinstance(text := given["input"], str) and len(text) > MAX_CHARACTERS:
-            raise JaxirError(f"input may have at most {MAX_CHARACTERS:,} characters, not {len(text):,}")
-        keywords = {name: given[name] for name in ("speed", "noise", "seed") if name in given}
-        is_long = isinstance(text, str) and len(text) > _SHORT_CHARACTERS
+    async def speak(self, request: Request, body: SpeechBody) -> Response:
+        text, format, keywords = body.input, body.response_format, body.given("speed", "noise", "seed")
+        is_long = len(text) > _SHORT_CHARACTERS
         with self._places.take(1):
             async with self._long if is_long else nullcontext():
                 sentences = await self._step(request, lambda: self.model.stream(text, **keywords))

@@ -1,9 +1,9 @@
-"""Replies, event streams and failures, in OpenAI's shapes."""
+"""Replies, event streams and failures."""
 
 import json
 import logging
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
 from itertools import islice
 from typing import Any
@@ -17,6 +17,7 @@ from jaxir.errors import JaxirError
 from jaxir.pacing import pace
 from jaxir.serve.settings import HttpError
 
+MESSAGES_URL = "/v1/messages"
 _PIECES_A_PACE = 1024
 
 
@@ -34,21 +35,38 @@ def long_reply(body: Any) -> Response:
     return Response("".join(text), media_type="application/json")
 
 
-def refusal(error: HttpError) -> Response:
-    return reply(error.body, error.status, error.headers)
+def refusal(error: HttpError, path: str) -> Response:
+    """In the shape that the clients of that path read."""
+    is_anthropics = f"{path}/".startswith(f"{MESSAGES_URL}/")
+    return reply(error.anthropic_body if is_anthropics else error.body, error.status, error.headers)
 
 
-def event_stream(events: AsyncIterator[list[Json]], held: AsyncExitStack) -> Response:
-    """One write for each list. Once the status is sent, a failure can only be an event."""
+def event_stream(
+    events: AsyncIterator[list[Json]],
+    held: AsyncExitStack,
+    named: bool = False,
+    failure: Callable[[HttpError], list[Json]] = lambda error: [error.body],
+) -> Response:
+    """One write for each list. Once the status is sent, an error can only be the events of `failure`.
+
+    If `named`, each event is sent under its type. If not, [DONE] follows the last.
+    """
+
+    def written(batch: list[Json]) -> str:
+        return "".join(
+            (f"event: {event['type']}\n" if named else "") + f"data: {json.dumps(event, allow_nan=False)}\n\n"
+            for event in batch
+        )
 
     async def lines() -> AsyncIterator[str]:
         async with held:
             try:
                 async for batch in events:
-                    yield "".join(f"data: {json.dumps(event, allow_nan=False)}\n\n" for event in batch)
+                    yield written(batch)
             except Exception as error:
-                yield f"data: {json.dumps(as_http_error(error).body)}\n\n"
-            yield "data: [DONE]\n\n"
+                yield written(failure(as_http_error(error)))
+            if not named:
+                yield "data: [DONE]\n\n"
 
     return StreamingResponse(
         lines(),

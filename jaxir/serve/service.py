@@ -6,24 +6,26 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict
 from functools import partial
+from typing import cast
 
 from fastapi import Request, Response
 
-from jaxir.api import openai_format
+from jaxir.api.chat import chat_prompt
 from jaxir.api.llm import LLM
-from jaxir.api.openai_format import Json
+from jaxir.api.openai_format import Call, Json
 from jaxir.api.scoring import Pairs
 from jaxir.engine.request import Request as EngineRequest
 from jaxir.errors import JaxirError
 from jaxir.pacing import pace
 from jaxir.schema.grammar import COMPILER
-from jaxir.serve.bodies import flag
-from jaxir.serve.calls import Generation
+from jaxir.serve.calls import Generation, check_sizes
 from jaxir.serve.compiler import Compiler
+from jaxir.serve.dialects.writer import Writer
 from jaxir.serve.images import ImageDecoder
 from jaxir.serve.metrics import Metrics
 from jaxir.serve.places import Places
 from jaxir.serve.replies import event_stream, long_reply, reply
+from jaxir.serve.route_bodies import DetokenizeBody, ScoreBody, TokenizeBody
 from jaxir.serve.settings import Settings
 from jaxir.serve.worker import Job, Worker
 
@@ -42,37 +44,36 @@ class Service:
     def warm(self) -> None:
         self.llm.warm(self.settings.max_batch)
 
-    async def generate(self, request: Request, body: Json) -> Response:
-        arrived, generation = (
-            time.monotonic(),
-            Generation(self.llm, self.settings, request.scope["route"].path, body),
-        )
+    async def generate(self, request: Request, call: Call, writer: type[Writer]) -> Response:
+        arrived, generation = time.monotonic(), Generation(self.llm, self.settings, call, writer)
         async with AsyncExitStack() as stack:
             job = await stack.enter_async_context(self._running(request, generation.size, generation.prepare))
-            events = self._events(request, generation, job, arrived)
-            if generation.streams:
-                return event_stream(events, stack.pop_all())
+            events = self._events(request, generation, job, arrived if call.streams else None)
+            if call.streams:
+                return event_stream(events, stack.pop_all(), writer.names_events, generation.writer.failure)
             async for _ in events:
                 pass
-            if generation.has_logprobs:
+            if "logprobs" in call.keywords:
                 return await self._places.aside(request, lambda: long_reply(generation.body()))
         return reply(generation.body())
 
-    async def score(self, request: Request, body: Json) -> Response:
-        continuations, found = body.get("continuations"), list[Pairs]()
-        if (
-            not isinstance(continuations, list)
-            or not 0 < len(continuations) <= self.settings.max_n
-            or "context" not in body
-        ):
-            raise JaxirError(
-                f"/score needs a context, and a list of 1 to {self.settings.max_n} continuations"
-            )
+    async def count_tokens(self, request: Request, call: Call) -> Response:
+        def answer() -> Response:
+            check_sizes(call, self.settings.max_schema_bytes)
+            ids = chat_prompt(self.llm._prompts, call.prompts[0], **call.keywords)
+            return reply({"input_tokens": len(ids)})
+
+        with self._places.take(1, needs_model=False):
+            return await self._places.aside(request, answer)
+
+    async def score(self, request: Request, body: ScoreBody) -> Response:
+        if len(body.continuations) > self.settings.max_n:
+            raise JaxirError(f"there may be at most {self.settings.max_n} continuations")
+        found = list[Pairs]()
 
         def prepare() -> list[EngineRequest]:
-            found.append(
-                Pairs(self.llm._prompts, [(body["context"], each) for each in continuations], "continuations")
-            )
+            pairs = [(body.context, each) for each in body.continuations]
+            found.append(Pairs(self.llm._prompts, pairs, "continuations"))
             return list(found[0].requests)
 
         async with self._running(request, 1, prepare) as job:
@@ -80,15 +81,15 @@ class Service:
                 pass
         return reply({"scores": list(map(asdict, found[0].scores()))})
 
-    async def tokenize(self, request: Request, body: Json) -> Response:
+    async def tokenize(self, request: Request, body: TokenizeBody) -> Response:
         def encode() -> list[int]:
             lexicon = self.llm.model.lexicon
-            if "messages" in body:
-                opens = flag(body, "add_generation_prompt", default=True)
-                messages = openai_format.read_messages(body["messages"])
-                return lexicon.template.encode(messages, add_generation_prompt=opens)
-            add_bos = flag(body, "add_special_tokens", default=True) and lexicon.tokenizer.adds_bos
-            return lexicon.tokenizer.encode(body.get("prompt"), add_bos=add_bos, special=True)  # type: ignore[arg-type]
+            if messages := cast("list[Json] | None", body.messages):
+                return lexicon.template.encode(messages, add_generation_prompt=body.add_generation_prompt)
+            if body.prompt is None:
+                raise JaxirError("this request needs 'prompt' or 'messages'")
+            add_bos = body.add_special_tokens and lexicon.tokenizer.adds_bos
+            return lexicon.tokenizer.encode(body.prompt, add_bos=add_bos, special=True)
 
         def answer() -> Response:
             tokens = encode()
@@ -97,9 +98,9 @@ class Service:
         with self._places.take(1, needs_model=False):
             return await self._places.aside(request, answer)
 
-    async def detokenize(self, request: Request, body: Json) -> Response:
+    async def detokenize(self, request: Request, body: DetokenizeBody) -> Response:
         def answer() -> Response:
-            ids = self.llm._prompts.ids(body.get("tokens"), "tokens")
+            ids = self.llm._prompts.ids(body.tokens, "tokens")
             pace(len(ids))
             return reply({"prompt": self.llm.tokenizer.decode(ids)})
 
@@ -136,8 +137,9 @@ class Service:
     async def _events(
         self, request: Request, generation: Generation, job: Job, arrived: float | None
     ) -> AsyncIterator[list[Json]]:
+        yield generation.first_events()
         async for update in job.updates():
-            if arrived and generation.streams:
+            if arrived:
                 self.metrics.first_token.observe(time.monotonic() - arrived)
                 arrived = None
             for _, chunk in update:

@@ -12,6 +12,16 @@ from jaxir.errors import JaxirError
 ANY = "*"
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.ASCII)
 _USUAL_PORTS = {"http": ":80", "https": ":443"}
+_TOO_LONG = "prompt is too long"  # the words on which Anthropic's clients shorten a conversation
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ def name_of(source: str) -> str:
 
 
 class HttpError(Exception):
-    """A reply in OpenAI's error shape."""
+    """A refusal or a failure. `body` has OpenAI's shape."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
@@ -86,6 +96,14 @@ class HttpError(Exception):
             else "invalid_request_error"
         )
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+    @property
+    def anthropic_body(self) -> Json:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        message = str(self)
+        if self.code == "context_length_exceeded" and _TOO_LONG not in message:
+            message = f"{_TOO_LONG}: {message}"
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
     @property
     def headers(self) -> dict[str, str]:

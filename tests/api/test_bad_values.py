@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from jaxir import JaxirError
+from jaxir.api.bodies.completions import read_request
 from jaxir.api.chat import ChatKeywords, chat_requests
-from jaxir.api.openai_format import CHAT_URL, read_request
+from jaxir.api.openai_format import CHAT_URL
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -44,7 +45,7 @@ def test_what_a_switch_takes(tiny):
     [
         ({"temperature": 10**400}, "temperature must be a number"),
         ({"logit_bias": {"1": -(10**400)}}, "logit_bias must be a number"),
-        ({"tools": [{"function": {"name": 1}}]}, "name is text"),
+        ({"tools": [{"function": {"name": 1}}]}, "name must be text"),
         ({"tools": [{"function": {"name": "f", "description": 1}}]}, "description"),
         ({"chat_template_kwargs": {"messages": "x"}}, "cannot replace the messages"),
         ({"chat_template_kwargs": {"tools": [{}]}}, "give tools beside"),

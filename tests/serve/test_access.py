@@ -73,6 +73,11 @@ def test_with_a_key_a_proxy_needs_no_option():
     assert (ask(headers, key="k")[0], ask(headers | {"authorization": "Bearer k"}, key="k")[0]) == (401, 200)
 
 
+def test_the_key_may_come_in_anthropics_header():
+    statuses = [ask({"x-api-key": key}, key="k")[0] for key in ("k", "", "kk", "Bearer k")]
+    assert statuses == [200, 401, 401, 401]
+
+
 @pytest.mark.parametrize("address", ["127.0.0.1", "0.0.0.0"])
 def test_allowed_hosts(address):
     names = ["llm.example", "LLM.example:8443", "localhost", "sub.llm.example"]

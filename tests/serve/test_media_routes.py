@@ -141,10 +141,10 @@ def test_speech_is_the_voices(speak, folder):
         ("transcribe", {"data": bytes(400_000)}, 413, "400,000 bytes"),
         ("transcribe", {"language": "xx"}, 400, "one of en, zh, de"),
         ("transcribe", {"temperature": "warm"}, 400, "temperature must be a number"),
-        ("transcribe", {"response_format": "docx"}, 400, "response_format must be json or"),
-        ("transcribe", {"timestamp_granularities": ["word", "segment"]}, 400, "must be segment"),
+        ("transcribe", {"response_format": "docx"}, 400, "response_format must be 'json', "),
+        ("transcribe", {"timestamp_granularities": ["word", "segment"]}, 400, "can only be .*segment"),
         pytest.param("speak", {"text": "..."}, 400, "nothing to say", marks=needs_espeak),
-        pytest.param("speak", {"text": "a" * 20_001}, 400, "at most 20,000", marks=needs_espeak),
+        pytest.param("speak", {"text": "a" * 20_001}, 400, "at most 20000", marks=needs_espeak),
         pytest.param("speak", {"speed": 9}, 400, "speed must be", marks=needs_espeak),
         pytest.param("speak", {"instructions": "Whisper."}, 400, "not supported", marks=needs_espeak),
     ],
@@ -225,6 +225,17 @@ def test_images_in_a_chat(tmp_path):
         streamed = "".join(each.choices[0].delta.content or "" for each in chat(at(url), stream=True))
         assert streamed.strip() == expected.strip()
         assert chat(at(url)).usage.prompt_tokens_details.cached_tokens > 0
+        greedy, question = {"model": "any", "temperature": 0}, "What is this?"
+        parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": question}]
+        asked = [{"role": "user", "content": parts}]
+        reply = own.client.responses.create(input=asked, max_output_tokens=12, **greedy)
+        assert reply.output_text.strip() == expected.strip()
+        source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+        parts[:] = {"type": "image", "source": source}, {"type": "text", "text": question}
+        (block,) = own.call("/v1/messages", {"messages": asked, "max_tokens": 12, **greedy})[1]["content"]
+        assert block["text"].strip() == expected.strip()
+        counted = own.call("/v1/messages/count_tokens", {"messages": asked})[1]
+        assert counted == {"input_tokens": reply.usage.input_tokens}
         for part, message in [
             (at(f"{own.url}/health"), "no other is fetched"),
             (at((tmp_path / "a.png").as_uri()), "no other is fetched"),

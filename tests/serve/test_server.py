@@ -59,7 +59,7 @@ def test_health_the_key_and_the_model(server):
     for route in routes:
         for key in (None, "sesam", "é"):
             status, body, _ = server.call(route, key=key)
-            assert (status, body["error"]["code"]) == (401, "invalid_api_key")
+            assert (status, body["error"]["message"]) == (401, "the API key is missing or wrong")
     (model,) = server.client.models.list().data
     assert (model.id, model.max_model_len) == ("tiny.gguf", CTX)
     assert server.client.models.retrieve("tiny.gguf") == model
@@ -74,6 +74,8 @@ def test_only_the_origins_and_hosts_that_were_allowed(server):
     for name, value in {"Origin": "https://evil.example", "Host": "evil.example"}.items():
         status, reply, _ = server.call("/v1/completions", body, **{name: value})
         assert (status, reply["error"]["code"]) == (403, f"{name.lower()}_not_allowed")
+        status, reply, _ = server.call("/v1/messages", {"messages": HELLO}, **{name: value})
+        assert (status, reply["error"]["type"]) == (403, "permission_error")
 
 
 @pytest.mark.slow
@@ -182,7 +184,8 @@ def test_a_tool_round_trip_and_two_streamed_calls(chat):
         chunks = chat(
             tools=TOOLS, tool_choice="required", stream=True, seed=seed, temperature=50, max_tokens=400
         )
-        return [each.index for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ()]
+        calls = (each for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ())
+        return [each.index for each in calls if each.id]
 
     assert [0, 1] in map(indices, range(40))
 
@@ -206,7 +209,7 @@ def test_reasoning_is_set_apart_and_has_a_budget(chat, llm):
     [
         ({"prompt": [1] * (CTX + 1)}, 400, "4,097 tokens, but the context holds 4,096"),
         ({"prompt": "a" * 200_000}, 400, "the first 16,384 of its 200,000 characters"),
-        (ENDLESS | {"max_tokens": CTX}, 400, "make 4,097, but the context holds 4,096"),
+        ({"prompt": "a", "min_tokens": "2"}, 400, "min_tokens must be an integer"),
         ({"prompt": "a", "n": 33}, 400, "at most 32"),
         ({"prompt": "a", "temperature": -1}, 400, "temperature must be"),
         ({"prompt": "a", "draft": "/etc/model.gguf"}, 400, "'draft' is not supported"),

@@ -130,10 +130,12 @@ class Answerer:
         return _columns(parts, many) | ({"best": logprobs.index(max(logprobs))} if many else {})
 
     def _admit_openai(self, admission: Admission, row: Row) -> Finish:
-        call = openai_format.read_request(row.fields.get("url"), row.fields["body"])
+        from jaxir.api.bodies.completions import read_request
+
+        call = read_request(row.fields.get("url"), row.fields["body"])
         chosen = {"adapter": call.model} if call.model in self._llm.adapters else {}
         for prompt in call.prompts:
-            for each in self._draws(row, call.keywords | chosen, call.n):
+            for each in self._draws(row, call.compiled() | chosen, call.n):
                 admission.generate(prompt, call.chat, each)
 
         def finish(completions: list[Completion]) -> Json:
