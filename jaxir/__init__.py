@@ -28,6 +28,7 @@ from jaxir.trace.adapter import init_adapter
 from jaxir.trace.apply import apply
 from jaxir.trace.forward import commit, forward, init_state
 from jaxir.trace.model import Model
+from jaxir.trace.reset import reset
 from jaxir.trace.state import State
 
 __version__ = "0.1.0"
@@ -73,5 +74,6 @@ __all__ = [
     "load_transcriber",
     "read_weights",
     "replace_weights",
+    "reset",
     "save_adapter",
 ]

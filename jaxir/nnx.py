@@ -29,10 +29,10 @@ class LanguageModel(nnx.Module):
 
     def decode(
         self, last_tokens: Int[ArrayLike, "..."], key: ArrayLike, steps: int = 64, **sampling: Any
-    ) -> Int[Array, "batch steps"]:
-        """As `jaxir.decode`."""
-        tokens, state = decode(
+    ) -> Any:
+        """As `jaxir.decode`: the tokens or, with `logprobs`, those and their log-probabilities."""
+        *drawn, state = decode(
             self.model.get_value(), self.state.get_raw_value(), last_tokens, key, steps, **sampling
         )
         self.state.set_raw_value(state)
-        return tokens
+        return tuple(drawn) if len(drawn) > 1 else drawn[0]

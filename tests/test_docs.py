@@ -42,6 +42,8 @@ def test_the_examples_run_on_a_tiny_model(tmp_path, page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["docs/adapters.md", "docs/scale.md", "docs/speculation.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/adapters.md", "docs/inside.md", "docs/scale.md", "docs/speculation.md"]
+)
 def test_the_examples_that_compile_more_run_too(tmp_path, page):
     test_the_examples_run_on_a_tiny_model(tmp_path, page)

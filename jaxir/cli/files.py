@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -23,6 +25,8 @@ from jaxir.engine.memory import DEFAULT_RECURRENT_CTX
 from jaxir.errors import JaxirError
 from jaxir.host import describe_bytes
 from jaxir.ops.cache import PAGE
+from jaxir.trace.plan import Plan
+from jaxir.trace.sites import sites
 from jaxir.trace.state import bytes_of, page_bytes, recurrent_bytes
 
 Json = dict[str, Any]
@@ -58,7 +62,7 @@ def inspect(
     only_ir: Annotated[bool, Option("--ir", help="Print only the document, as JSON.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a model's metadata, tensors, document and memory, or check a document alone."""
+    """Show a model's metadata, tensors, document, values and memory, or check a document alone."""
     if source.lower().endswith(".json"):
         report = _describe_document(read_document(Path(source)))
     elif (folder := Path(source).expanduser()).is_dir() and is_of_unknown_family(folder):
@@ -105,7 +109,33 @@ def _describe_model(checkpoint: Checkpoint) -> Json:
         "recurrent_per_sequence": recurrent_bytes(plan),
         "ctx": ctx,
     }
-    return report | _describe_document(plan.document) | {"memory": memory}
+    return report | _describe_document(plan.document) | {"values": _describe_values(plan), "memory": memory}
+
+
+def _describe_values(plan: Plan) -> list[Json]:
+    """What can be captured and edited."""
+    return [
+        {
+            "name": name,
+            "op": plan.sections[site.section][site.step].node.op,
+            "width" if site.value else "heads": site.kind.width,
+        }
+        for name, site in sites(plan).items()
+    ]
+
+
+def _value_rows(values: list[Json]) -> Iterator[tuple[str, ...]]:
+    """A row for each value of the blocks, with the runs of layers that have it."""
+    layers: dict[tuple[str, ...], list[int]] = {}
+    for value in values:
+        size = f"width {value['width']}" if "width" in value else f"{value['heads']} heads"
+        block = re.fullmatch(r"block\.(\d+)\.(.*)", value["name"], re.DOTALL)
+        row = f"block.N.{block[2]}" if block else value["name"], value["op"], size
+        layers.setdefault(row, []).extend([int(block[1])] if block else [])
+    for row, numbers in layers.items():
+        runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0])]
+        spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+        yield *row, spans and f"N = {spans}"
 
 
 def _plain(value: Any) -> Any:
@@ -135,6 +165,8 @@ def _print(report: Json) -> None:
         for section in ("embed", "block", "head"):
             rows += [(section, _describe_node(node)) for node in document[section]["nodes"]]
         _table(f"Document ({json.dumps(document['family_hint'])}, valid)", rows)
+    if values := report.get("values"):
+        _table("Values, to capture or edit", _value_rows(values))
     if memory := report.get("memory"):
         rows = [
             (key.replace("_", " "), describe_bytes(size))

@@ -38,6 +38,7 @@ def init_state(model: Model, batch: int = 1, ctx: int | None = None) -> State:
     for group in plan.page_groups:
         tables.append(jnp.arange(batch * width, dtype=jnp.int32) + pages[group.pool])
         pages[group.pool] += batch * width
+    has_init = any(node.attributes.get("init") for node in plan.document.block)
     return State(
         length=jnp.zeros(batch, jnp.int32),
         error=jnp.zeros(batch, jnp.int32),
@@ -46,6 +47,7 @@ def init_state(model: Model, batch: int = 1, ctx: int | None = None) -> State:
         table=jnp.concatenate(tables).reshape(-1, width),
         pools=empty_pools(plan, pages, format),
         recurrent=initial_recurrent(model, batch),
+        initial=initial_recurrent(model, 1) if has_init else None,
         grammar=grammar.initial_state(batch),
         witness=jnp.zeros(batch, jnp.float32) if plan.pools and format != "f32" else None,
     )

@@ -40,7 +40,7 @@ def is_differentiated(model: Model) -> bool:
 
 
 def through_cache(
-    run: Run[Result], model: Model, state: State, *operands: Any, definition: Run[Result] | None = None
+    run: Run[Result], model: Model | None, state: State, *operands: Any, definition: Run[Result] | None = None
 ) -> tuple[Result, State]:
     """`run(model, state, *operands)`, with the gradient that it, or `definition`, has on an f32 cache."""
     if not _tracers((model, state, operands)):

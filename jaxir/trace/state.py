@@ -56,6 +56,8 @@ class State:
     tree: Tree | None = None
     """What has been scored, but is not part of the sequence until a path of it is committed."""
     tape: Tape = field(default_factory=dict)
+    initial: Recurrent | None = None
+    """One empty sequence's recurrent state, for `reset`, unless that is zeros."""
     adapter: Int[Array, " batch"] | None = None
     """Each sequence's among `Model.adapters`, or -1 for none. Without it, all take the first."""
     embedded: Embedded | None = None

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxir.ir import PerLayer
-from jaxir.ops.backend import with_gradient_of
+from jaxir.ops.log_probabilities import log_probabilities
 from jaxir.ops.mesh import DATA, along, constrain
-from jaxir.ops.sampling import log_softmax
 from jaxir.trace.forward import init_state
 from jaxir.trace.frame import Frame
 from jaxir.trace.model import Model
@@ -111,7 +110,7 @@ def _score(
     model: Model, steps: Sequence[Step], hidden: Hidden, targets: Int[Array, "batch span"]
 ) -> Float[Array, "batch span"]:
     """A few positions of every sequence at a time, so that on a mesh the rows stay where they are."""
-    (batch, span), exact = targets.shape, model.backend.batch_invariant
+    batch, span = targets.shape
     chunks = min(-(-batch * span // _HEAD_ROWS), span)
     size = -(-span // chunks)
 
@@ -125,18 +124,7 @@ def _score(
         hidden, ids = chunk
         frame = Frame(model, jnp.where(ids >= 0, hidden.choice, -1), hidden.extent)
         logits = run_steps(frame, steps, hidden.values)["logits"][:, : model.plan.vocab]
-        log_probabilities = with_gradient_of(_definition, _as_scored if exact else None, keep=True)
-        return jnp.where(ids >= 0, log_probabilities(logits, jnp.clip(ids, 0, model.plan.vocab - 1)), 0)
+        return log_probabilities(logits, ids, model.backend)
 
     scores = jax.lax.map(score, (jax.tree.map(split, hidden), split(targets.ravel(), -1)))
     return scores.reshape(chunks, batch, size).swapaxes(0, 1).reshape(batch, -1)[:, :span]
-
-
-def _definition(logits: Float[Array, "rows vocab"], ids: Int[Array, " rows"]) -> Float[Array, " rows"]:
-    chosen = ids[:, None] == jnp.arange(logits.shape[1])[None]
-    return jnp.where(chosen, logits, 0).sum(1) - jax.nn.logsumexp(logits, 1)
-
-
-def _as_scored(logits: Float[Array, "rows vocab"], ids: Int[Array, " rows"]) -> Float[Array, " rows"]:
-    """With the bits that scoring gives. That takes several passes, so each row has its own."""
-    return jax.lax.map(lambda row: log_softmax(row[0][None])[0, row[1]], (logits, ids))

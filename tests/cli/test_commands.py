@@ -104,7 +104,9 @@ def test_convert_then_inspect(tiny_file, tmp_path):
     assert report["digest"] == reader.fields["paperkiln.ir_sha256"].contents()
     assert json.loads(invoke("inspect", tiny_file, "--ir").stdout) == report["document"]
     assert report["memory"]["cache_per_token"] == 512
+    assert {"name": "block.1.attention_weights", "op": "attention", "heads": 4} in report["values"]
     text = invoke("inspect", tiny_file).stdout
+    assert "block.N.x@1 add width 64 N = 0-1" in " ".join(text.split())
     assert all(
         part in text
         for part in ("llama.block_count", "blk.1.ffn_down.weight", "q, k = rope(q, k, pos)", "weights")

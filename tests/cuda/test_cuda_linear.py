@@ -1,5 +1,7 @@
 """Products on the CUDA kernels, against gguf-py's values in f64."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,3 +102,15 @@ def test_a_product_maps_keeps_nan_to_its_row_and_has_its_definitions_gradient():
     assert np.isnan(y[5]).all()
     gradient = jax.grad(lambda rows: multiply(rows).sum())(x[0])
     assert_product(gradient, np.ones((3, 37)), values[0, 0].T)
+
+
+@pytest.mark.parametrize("choices", quick_and_slow([1, 3], 1))
+def test_a_gradient_multiplies_by_the_transposed_matrix(choices):
+    packed, values = stack(["Q4_K", "Q8_0"], 21, 256, tiled=False, choices=choices)
+    y, choice = inputs(5, 21), jnp.arange(5) % (choices + 1) - 1
+
+    def multiply(x):
+        return linear(x, (packed,), 0, choice, replace(CUDA, training=True))[0]
+
+    (got,) = jax.jit(lambda x: jax.vjp(multiply, x)[1](y))(inputs(5, 256))
+    assert_product(got, y * np.float32(choice >= 0)[:, None], values[0][np.asarray(choice)].mT)

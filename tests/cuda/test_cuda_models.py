@@ -7,6 +7,7 @@ import jax
 import jsonschema
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from scipy.special import log_softmax
 
 import jaxir
@@ -15,6 +16,7 @@ from jaxir.convert.sources import open_model
 from jaxir.evaluate import synthetic
 from jaxir.ops.native.backend import CPU
 from tests.support import meshes, models
+from tests.support.adapters import random_adapter
 from tests.support.hybrid import hybrid_document
 
 PROMPT = list(b"abcdabcdabcdab")
@@ -150,3 +152,15 @@ def test_a_row_of_nan_fails_its_own_request(tmp_path):
     with pytest.raises(jaxir.JaxirError, match="finite"):
         llm.generate([*PROMPT[:-2], models.POISON, 3], max_tokens=3)
     assert llm.generate(PROMPT, max_tokens=3).tokens == clean
+
+
+@pytest.mark.slow
+def test_an_adapters_gradient(llm, tiny_file):
+    def loss(adapter, model):
+        return jaxir.apply(model, [PROMPT[:-1]], adapter=adapter, targets=[PROMPT[1:]]).sum()
+
+    def gradient(model):
+        return ravel_pytree(jax.jit(jax.grad(loss))(random_adapter(model), model))[0]
+
+    expected = gradient(jaxir.load(tiny_file, backend="xla", precision="exact").model)
+    assert np.linalg.norm(gradient(llm.model) - expected) < 0.2 * np.linalg.norm(expected)

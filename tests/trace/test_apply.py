@@ -59,7 +59,9 @@ def check(tmp_path, document, backend, count=21):
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    quick_and_slow(itertools.product(["hybrid", *published.NAMES], ["cpu", "xla"]), 1),
+    quick_and_slow(
+        itertools.product([*published.NAMES[3:], *published.NAMES[:3], "hybrid"], ["cpu", "xla"]), 1
+    ),
 )
 def test_documents_with_an_adapter_on_every_matrix(tmp_path, name, backend):
     check(tmp_path, hybrid_document() if name == "hybrid" else published.published(name), backend)
@@ -196,6 +198,22 @@ def test_an_exported_function_runs_without_jaxir(tiny_file, adapter, tmp_path):
     np.save(tmp_path / "tokens.npy", TOKENS)
     subprocess.run([sys.executable, "-c", RUN_EXPORTED], cwd=tmp_path, check=True)
     assert_close(np.load(tmp_path / "logits.npy"), logits(leaves, TOKENS))
+
+
+@pytest.mark.slow
+def test_forward_and_decode_export_too(tiny_file):
+    model = jaxir.load(tiny_file, backend="xla").model
+    leaves, tree = jax.tree.flatten(model)
+
+    @jax.jit
+    def generate(leaves, tokens):
+        model = jax.tree.unflatten(tree, leaves)
+        _, state = jaxir.forward(model, jaxir.init_state(model, 3, 16), tokens[:, :-1])
+        return jaxir.decode(model, state, tokens[:, -1], jax.random.key(0), 4, temperature=0.8)[0]
+
+    exported = jax.export.deserialize(jax.export.export(generate)(leaves, TOKENS).serialize())
+    assert "jaxir_" not in exported.mlir_module()
+    np.testing.assert_array_equal(exported.call(leaves, TOKENS), generate(leaves, TOKENS))
 
 
 def test_under_jit_a_bad_id_makes_only_its_sequence_nan(tiny, adapter):
