@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxir.ir import PerLayer
-from jaxir.ops.log_probabilities import log_probabilities
 from jaxir.ops.mesh import DATA, along, constrain
 from jaxir.trace.forward import init_state
 from jaxir.trace.frame import Frame
@@ -20,10 +19,9 @@ from jaxir.trace.model import Model
 from jaxir.trace.plan import Loop, Step
 from jaxir.trace.state import Rows, State, next_rows
 from jaxir.trace.step import Hidden, Values, run_steps, starting_value
+from jaxir.trace.targets import score
 
 Seen = dict[str, Float[Array, "rows ..."]]
-
-_HEAD_ROWS = 256  # whose logits a loss holds at a time
 
 
 def run_trunk(
@@ -103,28 +101,4 @@ def run_head(
     seen = _named(steps, [x[None] for x in frame.captured])
     if targets is None:
         return values["logits"][:, : model.plan.vocab].reshape(*shape, -1), seen
-    return _score(model, steps[whole:], hidden._replace(values=values), targets), seen
-
-
-def _score(
-    model: Model, steps: Sequence[Step], hidden: Hidden, targets: Int[Array, "batch span"]
-) -> Float[Array, "batch span"]:
-    """A few positions of every sequence at a time, so that on a mesh the rows stay where they are."""
-    batch, span = targets.shape
-    chunks = min(-(-batch * span // _HEAD_ROWS), span)
-    size = -(-span // chunks)
-
-    def split(x: Array, fill: int = 0) -> Array:
-        padding = [(0, 0), (0, chunks * size - span), *[(0, 0)] * (x.ndim - 1)]
-        padded = jnp.pad(x.reshape(batch, span, *x.shape[1:]), padding, constant_values=fill)
-        return padded.reshape(batch, chunks, -1).swapaxes(0, 1).reshape(chunks, batch * size, *x.shape[1:])
-
-    @partial(jax.checkpoint, prevent_cse=False)
-    def score(chunk: tuple[Hidden, Int[Array, " rows"]]) -> Float[Array, " rows"]:
-        hidden, ids = chunk
-        frame = Frame(model, jnp.where(ids >= 0, hidden.choice, -1), hidden.extent)
-        logits = run_steps(frame, steps, hidden.values)["logits"][:, : model.plan.vocab]
-        return log_probabilities(logits, ids, model.backend)
-
-    scores = jax.lax.map(score, (jax.tree.map(split, hidden), split(targets.ravel(), -1)))
-    return scores.reshape(chunks, batch, size).swapaxes(0, 1).reshape(batch, -1)[:, :span]
+    return score(model, steps[whole:], hidden._replace(values=values), targets), seen

@@ -74,9 +74,10 @@ def test_random_documents(tmp_path, seed):
 
 
 @pytest.mark.slow
-def test_a_sequence_of_many_blocks(tmp_path):
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_a_sequence_of_many_blocks(tmp_path, backend):
     document = documents.deep(documents.DEEP_KINDS[0], 2)
-    check(tmp_path, document | {"model": document["model"] | {"ctx": 700}}, "cpu", 650)
+    check(tmp_path, document | {"model": document["model"] | {"ctx": 700}}, backend, 650)
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +124,7 @@ def test_a_new_adapter_changes_nothing_and_leaves_out_the_embedding_and_the_head
 
 
 def test_a_gradient_holds_neither_every_layer_nor_all_logits(tmp_path):
-    def temporaries(layers):
+    def program(layers):
         path = models.write_llama(
             tmp_path / f"{layers}.gguf", metadata={"llama.context_length": 2048}, layers=layers
         )
@@ -135,7 +136,7 @@ def test_a_gradient_holds_neither_every_layer_nor_all_logits(tmp_path):
         assert "2048x2048x" not in text
         return text
 
-    assert "tensor<7x2048x64xf32>" in (text := temporaries(7))
+    assert "tensor<7x2048x64xf32>" in (text := program(7))
     assert "tensor<7x2048x128xf32>" not in text
 
 
@@ -146,6 +147,9 @@ def test_forward_mode_and_vmap_agree_with_the_gradient(tiny_file, adapter):
         random_adapter(jaxir.load(tiny_file).model, 1),
     )
     slopes = gradient(adapter, model)[0]
+    frozen = {name: term for name, term in adapter.items() if name != "output.weight"}
+    in_blocks = jax.grad(lambda part: loss(adapter | part, model)[0])(frozen)
+    jax.tree.map(lambda *pair: assert_close(*pair, 1e-4), in_blocks, {name: slopes[name] for name in frozen})
     _, tangent = jax.jvp(lambda a: loss(a, model)[0], (adapter,), (other,))
     assert_close(tangent, sum(map(np.vdot, *map(jax.tree.leaves, (slopes, other)))), 1e-4)
     each = jax.vmap(lambda t, n: gradient(adapter, model, t[None], n[None])[0])(TOKENS, LENGTHS)
