@@ -91,6 +91,8 @@ def make_app(served: Served, on_loopback: bool) -> FastAPI:
 
     shared = {"object": "model", "created": int(time.time()), "owned_by": "jaxir"}
     cards = [{"id": each.name, **shared, **each.card()} for each in served.services.values()]
+    adapters = served.services[GENERATE].llm.adapters if GENERATE in served.services else ()
+    cards += [cards[0] | {"id": name, "parent": cards[0]["id"]} for name in adapters]
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -16,7 +16,7 @@ from jaxir.errors import JaxirError
 from jaxir.pacing import pace
 from jaxir.serve.compiler import check_rows
 from jaxir.serve.dialects.writer import Writer
-from jaxir.serve.settings import Settings
+from jaxir.serve.settings import HttpError, Settings
 
 _DEFAULTS: dict[bool, Json] = {  # OpenAI's, by whether it is a chat
     True: {"temperature": 1.0, "max_tokens": None, "parallel_tool_calls": True},
@@ -29,7 +29,8 @@ class Generation:
 
     def __init__(self, llm: LLM, settings: Settings, call: Call, writer: type[Writer]) -> None:
         self._llm, self._settings, self._call = llm, settings, call
-        self.writer = writer(replace(call, model=settings.name), llm.tokenizer)
+        self._adapter = adapter_named(call.model, llm, settings)
+        self.writer = writer(replace(call, model=self._adapter or settings.name), llm.tokenizer)
         self.size = len(call.prompts) * call.n
         if self.size > settings.max_n:
             raise JaxirError(
@@ -43,6 +44,7 @@ class Generation:
         call, lexicon = self._call, self._llm.model.lexicon
         check_sizes(call, self._settings.max_schema_bytes)
         keywords = _DEFAULTS[call.chat] | with_recommended(lexicon._metadata, call.compiled())
+        keywords["adapter"] = self._adapter
         for number, prompt in enumerate(call.prompts):
             self._requests += self._choices(prompt, keywords)
             request = self._requests[-1]
@@ -50,6 +52,7 @@ class Generation:
                 check_rows(lexicon.vocabulary.rows([grammar, None]), self._settings.grammar_rows)
             if call.echo and request.options.logprobs is not None and len(ids := _ids(request)) > 1:
                 self._scorings[number] = ScoreRequest(ids[:1], [ids[1:]], request.options.logprobs)
+                self._scorings[number].sequence.adapter = request.sequence.adapter
         return [*self._scorings.values(), *self._requests]
 
     def owes_echo(self, index: int) -> bool:
@@ -92,6 +95,16 @@ class Generation:
             else self._llm.tokenizer.decode([t for t in ids if t < len(self._llm.tokenizer)])
         )
         return replace(chunk, text=text + chunk.text, logprobs=scores)
+
+
+def adapter_named(model: Any, llm: LLM, settings: Settings) -> str | None:
+    """Where there is a choice, a misspelt name must not pass for the base model's."""
+    if not llm.adapters or model in (None, settings.name):
+        return None
+    if model not in llm.adapters:
+        names = ", ".join(map(repr, (settings.name, *llm.adapters)))
+        raise HttpError(404, "model_not_found", f"model must be one of {names}")
+    return model
 
 
 def check_sizes(call: Call, most: int) -> None:

@@ -50,7 +50,7 @@ def load_all(load: partial[LLM], others: Mapping[Task, str], settings: Settings)
     try:
         served.services[GENERATE] = Service(load(), settings, places, served.metrics)
     except OtherTaskError as error:
-        may_be_another = load.keywords["draft"] or load.keywords["mmproj"]  # that was refused
+        may_be_another = any(map(load.keywords.get, ("draft", "mmproj", "adapter", "adapters")))
         if error.task not in _MEDIA or error.task in others or may_be_another:
             raise
         add(error.task, load.args[0], settings.name)

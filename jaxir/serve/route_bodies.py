@@ -14,6 +14,7 @@ MAX_CHARACTERS = 20_000
 class ScoreBody(Part):
     context: Prompt
     continuations: Annotated[Many[Prompt], Field(min_length=1)]
+    model: str | None = None
 
 
 class TokenizeBody(Part):

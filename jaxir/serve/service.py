@@ -18,7 +18,7 @@ from jaxir.engine.request import Request as EngineRequest
 from jaxir.errors import JaxirError
 from jaxir.pacing import pace
 from jaxir.schema.grammar import COMPILER
-from jaxir.serve.calls import Generation, check_sizes
+from jaxir.serve.calls import Generation, adapter_named, check_sizes
 from jaxir.serve.compiler import Compiler
 from jaxir.serve.dialects.writer import Writer
 from jaxir.serve.images import ImageDecoder
@@ -33,6 +33,8 @@ from jaxir.serve.worker import Job, Worker
 class Service:
     def __init__(self, llm: LLM, settings: Settings, places: Places, metrics: Metrics) -> None:
         _ = llm.tokenizer  # a model without one is refused here, not by every request
+        if settings.name in llm.adapters:
+            raise JaxirError(f"the adapter {settings.name!r} has the model's own name; give it another")
         llm._engine.limit(settings.max_batch, settings.grammar_rows)
         self.llm, self.name, self.settings = llm, settings.name, settings
         self.worker, self._places, self.metrics = Worker(llm._engine), places, metrics
@@ -69,11 +71,11 @@ class Service:
     async def score(self, request: Request, body: ScoreBody) -> Response:
         if len(body.continuations) > self.settings.max_n:
             raise JaxirError(f"there may be at most {self.settings.max_n} continuations")
-        found = list[Pairs]()
+        found, adapter = list[Pairs](), adapter_named(body.model, self.llm, self.settings)
 
         def prepare() -> list[EngineRequest]:
             pairs = [(body.context, each) for each in body.continuations]
-            found.append(Pairs(self.llm._prompts, pairs, "continuations"))
+            found.append(Pairs(self.llm._prompts, pairs, "continuations", adapter))
             return list(found[0].requests)
 
         async with self._running(request, 1, prepare) as job:

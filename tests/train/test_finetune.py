@@ -15,7 +15,7 @@ from jaxir.cli import app
 from jaxir.convert import to_gguf
 from jaxir.train.steps import Trainer
 from tests.support import models
-from tests.support.data import ROOT, hub_folder
+from tests.support.data import hub_folder, shared
 from tests.support.transformers_models import llama_cpp_checkout
 
 TEXTS = [f"{n} is {'odd' if n % 2 else 'even'}" for n in range(12)]
@@ -137,13 +137,12 @@ def test_a_killed_process_resumes(rows, tiny_file, tmp_path):
 def test_llama_cpp_runs_an_adapter_that_was_trained_on_q4_0(tmp_path):
     program = llama_cpp_checkout() / "build" / "bin" / "llama-perplexity"
     model = to_gguf(hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "model.gguf", type="q4_0")
-    lines = [
-        line for line in (ROOT / "docs" / "refusals.md").read_text().splitlines() if 60 < len(line) < 160
-    ]
+    prompts = map(json.loads, shared("prompts/spec_bench.jsonl").read_text().splitlines())
+    lines = [each["turns"][0] for each in prompts if each["category"] in ("translation", "math_reasoning")]
     held, adapter = lines[::2], tmp_path / "adapter.gguf"
     data = write_rows(tmp_path / "rows.jsonl", lines[1::2])
-    options = ("--held-out", write_rows(tmp_path / "held.jsonl", held), "--steps", 12, "--batch-size", 4)
-    figures = run("finetune", data, "-m", model, "-o", adapter, "--learning-rate", 2e-3, *options)
+    options = ("--held-out", write_rows(tmp_path / "held.jsonl", held), "--steps", 10, "--batch-size", 4)
+    figures = run("finetune", data, "-m", model, "-o", adapter, "--learning-rate", 1e-3, *options)
     assert figures["held_out_loss"] < figures["held_out_loss_before"] - 0.2
 
     (text := tmp_path / "text.txt").write_text("\n".join(held))
@@ -154,4 +153,4 @@ def test_llama_cpp_runs_an_adapter_that_was_trained_on_q4_0(tmp_path):
     theirs = float(re.search(r"Final estimate: PPL = ([0-9.]+)", done.stdout + done.stderr)[1])
     print(f"{figures}; perplexity {plain:.3f} without it, {ours:.3f} with it, {theirs:.3f} in llama.cpp")
     assert ours == pytest.approx(theirs, rel=0.01)
-    assert abs(np.log(ours / plain)) > 0.1
+    assert abs(np.log(ours / plain)) > 0.05

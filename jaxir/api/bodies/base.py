@@ -105,7 +105,7 @@ class Part(Body):
 class CallBody(Body):
     """A request for a generation, in any API's words."""
 
-    model: Any = Field(None, description="Any name is answered by the model that is loaded.")
+    model: Any = Field(None, description="Any name, unless there are adapters to choose among.")
     stream: bool = False
 
     def call(self) -> Call:
