@@ -128,6 +128,11 @@ def test_bad_rows_name_their_cause_and_stop_nothing(job):
         "tools needs messages": {"prompt": "a", "tools": []},
         "400 tokens, but the context holds 320": {"prompt": "x" * 400},
         "--overflow left": {"context": "x" * 400, "continuation": "y"},
+        "uniqueItems at #": {
+            "prompt": "a",
+            "schema": {"const": [1, 1], "uniqueItems": True},
+            "max_tokens": 9,
+        },
     }
     *failed, last = job([*bad.values(), {"prompt": "fine"}])
     for line, (cause, answer) in enumerate(zip(bad, failed, strict=True), 1):
