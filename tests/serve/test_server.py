@@ -229,7 +229,7 @@ def test_reasoning_is_set_apart_and_has_a_budget(chat, llm):
             for schema, message in [
                 ({"description": "a" * 140_000}, "at most 131,072 bytes"),
                 ({"$ref": "absent.json"}, "$ref"),
-                ({"required": [f"{n:x}{n * 7919:030}" * 2 for n in range(400)]}, "this server allows 16,384"),
+                ({"const": {f"{n:x}{n * 7919:030}" * 2: 1 for n in range(400)}}, "this server allows 16,384"),
             ]
         ),
     ],
@@ -260,6 +260,7 @@ def test_a_breach_of_what_masks_cannot_enforce_is_named(server, stream):
         {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}},
         {"tools": tools, "tool_choice": "required"},
     ):
+        fields |= {"seed": 0, "extra_body": {"reasoning_budget": 0}}  # or the random model may think for ever
         with pytest.raises(openai.APIError, match="uniqueItems at #/a"):
             list(server.client.chat.completions.create(model="any", messages=HELLO, stream=stream, **fields))
 
