@@ -122,7 +122,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         tiny = models.write_llama(
-            Path(folder, "tiny.gguf"), metadata={"llama.context_length": np.uint32(2**15)}
+            Path(folder, "tiny.gguf"), layers=1, width=32, metadata={"llama.context_length": np.uint32(2**15)}
         )
         return compare([ROOT, *filter(None, [options.against])], tiny, options.rounds)
 

@@ -1,6 +1,7 @@
 """The tokenizer that a GGUF file describes."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 from jaxir.errors import JaxirError
@@ -113,13 +114,20 @@ class Tokenizer:
                 ids += self._codec.encode(" " + run if spaced else run)
         return ids
 
+    @cached_property
+    def _known_bytes(self) -> dict[int, bytes]:
+        """Of the tokens that have been read."""
+        return {}
+
     def _reader(self, special: bool, after: Iterable[int] = ()) -> Callable[[int], bytes]:
         """A function to call on each token of a sequence in turn. It drops the spaces that encoding adds."""
-        space_was_added = self._codec.space_at_start
+        space_was_added, known = self._codec.space_at_start, self._known_bytes
 
         def read(token: int) -> bytes:
             nonlocal space_was_added
-            data = self.token_bytes(token)
+            data = known.get(token) if type(token) is int else None
+            if data is None:
+                data = known[token] = self.token_bytes(token)
             if token in self._marker_ids:
                 space_was_added = self._codec.space_after_marker or (space_was_added and token == self.bos_id)
                 return data if special or token not in self._vocabulary.control_ids else b""

@@ -123,8 +123,9 @@ def _burst(
     return [own], decoded
 
 
-# Beside the kernels, what is left of a decode step is too small to repay waking XLA's own threads.
-_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# Beside the kernels, what is left of a decode step is too small to repay waking XLA's own threads, as the
+# library that it hands reductions to also would.
+_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner,dot-library-rewriter"}
 _native_burst = jax.jit(_burst, donate_argnames="slots", compiler_options=_ONE_THREAD)
 _plain_burst = jax.jit(_burst, donate_argnames="slots")
 
