@@ -46,5 +46,5 @@ def _fold(
 ) -> Result:
     (batch, layers), after, out = states.shape[:2], Out.over(states), Out(rows[0].shape)
     fold = [*((after, after) if store else (states, None)), layer, sequence, batch, layers, len(sequence)]
-    launch("folds", kernel, (*grid, batch + 1), _THREADS, fold=fold, **members, out=out)
+    launch("folds", kernel, (*grid, min(batch, len(sequence)) + 1), _THREADS, fold=fold, **members, out=out)
     return after.value, out.value

@@ -42,6 +42,12 @@ def test_convolution(past, channels, apart):
     jax.tree.map(assert_close, convolve(*given, CUDA, apart), convolve(*given, XLA))
 
 
+def test_a_state_with_more_sequences_than_there_are_rows():
+    sequence = jnp.concatenate([test_folds.SEQUENCE * 20, jnp.arange(33), jnp.array([32])])
+    given = normal(50, 2, 3, 5), 1, sequence, normal(41, 5), normal(20)
+    jax.tree.map(assert_close, convolve(*given, CUDA), convolve(*given, XLA))
+
+
 def test_walks_through_grammars_meet_the_same_masks():
     keys = {"properties": {key: {"$ref": "#"} for key in ("a", "ab", "b")}, "additionalProperties": False}
     schemas = [keys | {"type": "object"}, test_grammar.CHAIN, {"pattern": "^\\S+ [a-z]+$", "maxLength": 12}]

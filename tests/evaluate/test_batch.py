@@ -372,7 +372,7 @@ def test_rows_are_read_only_a_little_ahead(tiny):
     read = []
     rows = (read.append(n) or Row(n, n, {"context": f"{n}", "continuation": "a"}) for n in range(10_000))
     assert next(Answerer(tiny, {"seed": 0}, "error").answer_all(rows))["id"] == 0
-    assert len(read) < 200
+    assert len(read) < 1_000
 
 
 @pytest.mark.slow

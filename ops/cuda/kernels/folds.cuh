@@ -12,14 +12,26 @@ struct Fold {
   const int *layer, *sequence;
   int batch, layers, rows;
 
-  bool pads() const { return blockIdx.z == batch; }
-  i64 start(i64 size) const { return (i64(blockIdx.z) * layers + clamp(*layer, layers)) * size; }
+  bool pads() const { return blockIdx.z == min(batch, rows); }
+  i64 start(i64 size) const { return (i64(max(own(), 0)) * layers + clamp(*layer, layers)) * size; }
+
+  // With fewer rows than sequences, as in an engine's slots, the grid has an index for each row instead, which takes
+  // the sequence that begins there. -1 for none, and `batch` for padding.
+  int own() const {
+    if (pads()) return batch;
+    if (rows >= batch) return blockIdx.z;
+    const int mine = sequence[blockIdx.z];
+    bool earlier = false;
+    for (int row = lane(); row < int(blockIdx.z); row += kWarp) earlier |= sequence[row] == mine;
+    return ballot(earlier) || !within(mine, batch) ? -1 : mine;
+  }
 
   // `read` runs before the sequence's first row and `write` after its last, so an idle one costs no traffic.
   template <class Read, class Update, class Write>
   void over_rows(Read read, Update update, Write write) const {
+    const int mine = own();
     bool begun = false;
-    const auto is_mine = [&](int row) { return (within(sequence[row], batch) ? sequence[row] : batch) == blockIdx.z; };
+    const auto is_mine = [&](int row) { return (within(sequence[row], batch) ? sequence[row] : batch) == mine; };
     for_each_wanted(rows, is_mine, [&](i64 row) {
       if (!begun && !pads()) read();
       begun = true;
