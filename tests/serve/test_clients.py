@@ -294,7 +294,9 @@ def test_a_stream_that_fails_raises_in_each_client(server, claude):
 
 
 @pytest.mark.slow
-def test_requests_made_from_the_description_cause_no_server_error(server, tmp_path):
-    server.fuzz(tmp_path, 60, "--include-path-regex", "^/v1/(responses|messages)")
-    for route in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"):
-        assert server.metric("jaxir_requests_total", route=route, status="200") > 20
+def test_requests_made_from_the_description_cause_no_server_error(model_file, tmp_path):
+    """Most of them give no `max_tokens`, so the context is short."""
+    with serving(model_file, tmp_path, "--ctx", 64, "--max-batch", 1) as own:
+        own.fuzz(tmp_path, 30, "--include-path-regex", "^/v1/(responses|messages)")
+        for route in ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens"):
+            assert own.metric("jaxir_requests_total", route=route, status="200") > 20

@@ -394,7 +394,7 @@ def test_the_harness_gets_the_scores_of_the_model_in_process(server, llm, tmp_pa
 
 @pytest.mark.slow
 def test_requests_made_from_the_description_cause_no_server_error(server, tmp_path):
-    server.fuzz(tmp_path, 60)
+    server.fuzz(tmp_path, 60, "--exclude-path-regex", "^/v1/(responses|messages)")  # see test_clients.py
     assert server.metric("jaxir_requests_total", status="200") > 100
 
 
