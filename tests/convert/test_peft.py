@@ -268,3 +268,16 @@ def test_what_would_not_be_applied_is_refused(experts, tmp_path, change, message
     folder, model, _ = experts
     with pytest.raises(jaxir.JaxirError, match=f"the adapter .*bad: .*{message}"):
         jaxir.load_adapter(edited(folder, tmp_path / "bad", **change), model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["patterns", "qwen3.5", "deepseek"])
+def test_merged_and_served_it_is_pefts_too(tmp_path, case):
+    """A tied head is parted from the embedding, and a recurrent state is cached for each adapter."""
+    expected = reference_logits(prepared(case, tmp_path)[1])
+    merged = to_gguf(tmp_path / "base", tmp_path / "merged.gguf", type="f32", adapter=tmp_path / "peft")
+    assert_close(exact(merged).logits(IDS), expected, 1e-4)
+    llm = exact(tmp_path / "base", adapters={"one": tmp_path / "peft"})
+    llm.generate(IDS, max_tokens=1)
+    (first,) = llm.generate(IDS, max_tokens=1, logprobs=0, adapter="one").logprobs
+    assert first.logprob == pytest.approx(jax.nn.log_softmax(expected[-1]).max(), abs=1e-4)
