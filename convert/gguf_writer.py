@@ -69,7 +69,8 @@ def to_gguf(
         type = "q8_0"
     if type is not None and str(type).lower() not in TYPES:
         raise JaxirError(f"the type {type!r} cannot be written; these can: {', '.join(TYPES)}")
-    inputs = model_files(source.path if isinstance(source, Checkpoint) else source, ir, adapter)
+    origin = source.lexicon if isinstance(source, Model) else source
+    inputs = model_files(getattr(origin, "path", origin), ir, adapter)
     check_outputs([path := as_path("output", output)], inputs)
     checkpoint, plan = open_stored(source, ir, adapter)
     packed_bytes(loadable(checkpoint.tensors), plan)

@@ -91,7 +91,7 @@ def as_checkpoint(model: Model) -> Checkpoint:
                 tensors[name] = _matrix(model.matrices[key], member, spec.shape)
             elif name not in tensors:
                 tensors[name] = _array(model.arrays[key], member, spec.shape)
-    return Checkpoint(Path("the model"), model.lexicon._metadata, tensors)
+    return Checkpoint(model.lexicon.path or Path("the model"), model.lexicon._metadata, tensors)
 
 
 def check_model(model: Any) -> None:

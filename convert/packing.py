@@ -45,7 +45,8 @@ def pack_model(
         else:
             values = np.stack([tensor.values().ravel() for tensor in tensors])
             arrays[name] = jax.device_put(values, placement(mesh) if mesh else None)
-    return Model(matrices, arrays, plan, backend, kv_format, Lexicon(checkpoint.metadata, plan.vocab))
+    lexicon = Lexicon(checkpoint.metadata, plan.vocab, checkpoint.path.absolute())
+    return Model(matrices, arrays, plan, backend, kv_format, lexicon)
 
 
 def packed_bytes(tensors: Mapping[str, Tensor], plan: Plan) -> int:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,7 +26,9 @@ REPLACED_KEY = "jaxir.replaced_conversions"
 class Lexicon:
     """Part of a model's static data, so two are equal when their files describe the same tokens."""
 
-    def __init__(self, metadata: Mapping[str, Any], size: int) -> None:
+    def __init__(self, metadata: Mapping[str, Any], size: int, path: Path | None = None) -> None:
+        self.path = path
+        """The file or folder that it was read from."""
         self._metadata = metadata
         self._size = size
 

@@ -65,6 +65,8 @@ def test_replaced_weights_are_those_of_a_file_written_with_them(tiny, tmp_path):
 
 
 def test_a_model_saved_to_orbax_converts_back(tiny, tiny_file, tmp_path):
+    with pytest.raises(jaxir.JaxirError, match="it is the input"):
+        to_gguf(jaxir.replace_weights(tiny.model, {NORM: np.ones(64)}), tiny_file)
     folder = to_orbax(tiny.model, tmp_path / "orbax")
     assert stored(to_gguf(folder, tmp_path / "back.gguf")) == stored(tiny_file)
 

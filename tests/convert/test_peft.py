@@ -280,4 +280,4 @@ def test_merged_and_served_it_is_pefts_too(tmp_path, case):
     llm = exact(tmp_path / "base", adapters={"one": tmp_path / "peft"})
     llm.generate(IDS, max_tokens=1)
     (first,) = llm.generate(IDS, max_tokens=1, logprobs=0, adapter="one").logprobs
-    assert first.logprob == pytest.approx(jax.nn.log_softmax(expected[-1]).max(), abs=1e-4)
+    assert first.logprob == pytest.approx(float(jax.nn.log_softmax(expected[-1]).max()), abs=1e-4)
