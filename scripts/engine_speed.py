@@ -95,11 +95,14 @@ def compare(checkouts: list[Path], tiny: Path, rounds: int) -> None:
         return float(worker.stdout.readline())
 
     names, *_ = [json.loads(each.stdout.readline()) for each in workers]
-    _, *runs = ([[rate(each, name) for each in workers] for name in names] for _ in range(1 + rounds))
     print("Tokens a second:", " and ".join(map(str, checkouts)))
-    for name, rates in zip(names, zip(*runs, strict=True), strict=True):
-        medians = (f"{statistics.median(each):>12,.1f}" for each in zip(*rates, strict=True))
-        print(f"{name:32}", *medians)
+    for name in names:
+        _, *runs = ([rate(each, name) for each in workers] for _ in range(1 + rounds))
+        print(
+            f"{name:32}",
+            *(f"{statistics.median(each):>12,.1f}" for each in zip(*runs, strict=True)),
+            flush=True,
+        )
     for each in workers:
         each.communicate()
 
