@@ -87,7 +87,8 @@ def _local(
 
 def _training_jvp(backend: Backend, operands: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     """A gradient then multiplies by the matrices as they are packed, and keeps no decoded copy."""
-    (_, stacks, member, choice), products = operands, _local(*operands, backend)
+    x, stacks, member, choice = operands
+    products = _local(x, stacks, member, choice, backend)
     if is_constant(tangents[0]) or not is_constant(tangents[1]):
         return products, jax.jvp(partial(_definition, backend=backend), operands, instantiated(tangents))[1]
     plain = replace(backend.in_f32() if backend.activations == "int8" else backend, training=False)

@@ -132,10 +132,10 @@ def _value_rows(values: list[Json]) -> Iterator[tuple[str, ...]]:
         block = re.fullmatch(r"block\.(\d+)\.(.*)", value["name"], re.DOTALL)
         row = f"block.N.{block[2]}" if block else value["name"], value["op"], size
         layers.setdefault(row, []).extend([int(block[1])] if block else [])
-    for row, numbers in layers.items():
+    for cells, numbers in layers.items():
         runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0])]
         spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-        yield *row, spans and f"N = {spans}"
+        yield *cells, spans and f"N = {spans}"
 
 
 def _plain(value: Any) -> Any:

@@ -88,7 +88,7 @@ def decode(
         grammar,
         _ends(model, end_tokens),
     )
-    static = {"steps": steps, "logprobs": as_flag("logprobs", logprobs)}
+    static: dict[str, Any] = {"steps": steps, "logprobs": as_flag("logprobs", logprobs)}
     run, definition = (partial(each, **static) for each in (_donating_scan, _scan))
     drawn, state = through_cache(run, model, state, *operands, definition=definition)
     return *drawn, state

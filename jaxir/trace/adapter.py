@@ -40,6 +40,11 @@ def adaptable(plan: Plan) -> dict[str, StackSpec]:
     return {key: spec for key, spec, _, _ in _matrices(plan)}
 
 
+def _sizes(spec: StackSpec) -> tuple[int, int, int, int]:
+    assert spec.matrix
+    return len(spec.tensors), *spec.matrix
+
+
 def _matrices(plan: Plan) -> Iterator[tuple[str, StackSpec, Step, str]]:
     for first in (*(step for step, _ in plan.steps()), *plan.head):
         for step in (first, *first.siblings):
@@ -68,7 +73,7 @@ def init_adapter(
         check_number("alpha", alpha, 1e-6, 1e6)
     specs, adapter = adaptable(model.plan), {}
     for number, name in enumerate(sorted(_targets(model.plan, targets))):
-        members, (choices, rows, columns) = len(specs[name].tensors), specs[name].matrix or ()
+        members, choices, rows, columns = _sizes(specs[name])
         shape, bound = (members, choices, rank), columns**-0.5
         a = jax.random.uniform(jax.random.fold_in(key, number), (*shape, columns), jnp.float32, -bound, bound)
         adapter[name] = LowRank(a, jnp.zeros((*shape, rows), jnp.float32), float(alpha or rank) / rank)
@@ -114,7 +119,7 @@ def check_adapter(plan: Plan, adapter: Adapter) -> None:
     for name, term in adapter.items():
         if name not in specs:
             raise JaxirError(f"the adapter is for another model: this one has no matrix {name!r}")
-        members, (choices, rows, columns) = len(specs[name].tensors), specs[name].matrix or ()
+        members, choices, rows, columns = _sizes(specs[name])
         rank = max(term.a.shape[-2] if term.a.ndim > 1 else 1, 1)
         given = [list(term.a.shape), list(term.b.shape)]
         if given != (needed := [[members, choices, rank, size] for size in (columns, rows)]):

@@ -71,8 +71,8 @@ def with_taps(plan: Plan, captures: Iterable[str], edits: Mapping[str, int]) -> 
     known, captures = sites(plan), frozenset(captures)
     sections = [[[step] for step in steps] for steps in plan.sections]
     for name in (name for name in known if name in edits or name in captures):
-        site, tap = known[name], {"edit": edits.get(name), "capture": name if name in captures else None}
-        tap |= {"tapped": tuple(each is not None for each in tap.values())}
+        site, kinds = known[name], (name in edits, name in captures)
+        tap = {"tapped": kinds, "edit": edits.get(name), "capture": name if name in captures else None}
         steps = sections[site.section][site.step]
         node = steps[0].node
         if site.value is None:

@@ -38,10 +38,9 @@ def run_trunk(
 
     def run(state: State, at: Int[Array, ""]) -> tuple[State, tuple[Hidden, Seen]]:
         """Nodes that share a slot take turns at every token, and so do need a state."""
-        group, row = jnp.divmod(at, tokens.shape[1])
-        one = jax.tree.map(lambda a: a[group, None], rows._replace(extent=None))
-        one = one._replace(tokens=one.tokens[:, row, None], positions=one.positions[:, row, None])
-        state, results = _run_loops(model, state, one._replace(extent=rows.extent))
+        group, row = (each[None] for each in jnp.divmod(at, tokens.shape[1]))
+        one = Rows(tokens[group, row, None], rows.positions[group, row, None], group, rows.extent, group)
+        state, results = _run_loops(model, state, one)
         return state, jax.tree.map(lambda leaf: leaf[0], results)
 
     return model.backend.scan(run, state, jnp.arange(tokens.size))[1]

@@ -1,4 +1,4 @@
-// The native ops on plain pointers. ffi.cc hands them XLA's buffers; each has a definition in JAX, in
+// The native ops on plain pointers. handlers.h hands them XLA's buffers; each has a definition in JAX, in
 // the Python module of the same name, which says what the arguments mean.
 #pragma once
 
