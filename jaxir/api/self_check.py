@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float32
+from jaxtyping import Float32, Int32
 
 from jaxir.errors import JaxirError
 from jaxir.files import replacing
@@ -71,8 +71,8 @@ def cases() -> Iterator[Case]:
     yield _attention("bf16", groups=2, span=1)
 
     turn = partial(rope, magnitude=1.5, interleaved=False)
-    yield "RoPE", turn, (_normal(3, 2, 16), _normal(3, 1, 16), np.int32([0, 5, 900]), _normal(1, 6))
-    sequence = np.int32([1, -1, 0, 1])
+    yield "RoPE", turn, (_normal(3, 2, 16), _normal(3, 1, 16), _ints(0, 5, 900), _normal(1, 6))
+    sequence = _ints(1, -1, 0, 1)
     yield "convolutions", convolve, (_normal(2, 2, 3, 70), 1, sequence, _normal(4, 70), _normal(70 * 4))
     yield (
         "the delta rule",
@@ -87,7 +87,7 @@ def cases() -> Iterator[Case]:
         _walk,
         (tables, grammar.initial_state(2), np.int32([[byte] * 2 for byte in b'{"a":[],"'])),
     )
-    yield "sampling", _search, (-np.abs(_normal(2, 3000)), np.int32([1, 300]))
+    yield "sampling", _search, (-np.abs(_normal(2, 3000)), _ints(1, 300))
 
 
 def _products() -> Iterator[Case]:
@@ -95,7 +95,7 @@ def _products() -> Iterator[Case]:
 
     def case(name: str, rows: Any, stacks: list[Stack], choice: Any) -> Case:
         residual = _normal(len(choice), stacks[0].shape[1])
-        return name, _multiply, (rows, tuple(stacks), np.int32(choice), residual)
+        return name, _multiply, (rows, tuple(stacks), _ints(*choice), residual)
 
     def mixed(choices: int) -> list[Stack]:
         return [_stack(rng, choices, FORMATS["Q4_K"], FORMATS["Q6_K"])]
@@ -135,10 +135,8 @@ def _stack(rng: np.random.Generator, choices: int, *formats: Format) -> Stack:
 def _attention(format: str, groups: int, span: int) -> Case:
     """At the end of sequences that are long enough to be split."""
     pages, rows = 9, groups * span
-    own = np.tile(np.arange(pages * PAGE - span, pages * PAGE, dtype=np.int32) - 3, (groups, 1))
-    cells = Cells(
-        0 * own + np.arange(groups, dtype=np.int32)[:, None], own, 0 * own + 9, 0 * own + 2, 0 * own - 1
-    )
+    own = jnp.tile(jnp.arange(pages * PAGE - span, pages * PAGE) - 3, (groups, 1))
+    cells = Cells.causal(jnp.arange(groups), own)._replace(first=0 * own + 9, prefix=0 * own + 2)
     table = np.arange(groups * pages, dtype=np.int32)[::-1].reshape(groups, pages)
 
     def attend(q: Any, new: Any, past: Any, table: Any, cells: Cells, backend: Backend) -> Any:
@@ -162,3 +160,7 @@ def _search(scores: Any, needed: Any, backend: Backend) -> Any:
 
 def _normal(*shape: int) -> Float32[np.ndarray, "*shape"]:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def _ints(*values: int) -> Int32[np.ndarray, " count"]:
+    return np.array(values, np.int32)

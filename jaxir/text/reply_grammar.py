@@ -71,7 +71,9 @@ def _compiled(form: ReplyForm) -> Grammar:
     try:
         return Grammar(_with_thought(form), whitespace=form.schema._whitespace if form.schema else True)
     except SchemaError:
-        for tool in json.loads(form.tools) if form.format else ():  # to name the one at fault
+        if not form.format:
+            raise
+        for tool in json.loads(form.tools):  # to name the one at fault
             try:
                 Grammar(Calls(form.format, [tool], False).after_head())
             except SchemaError as error:

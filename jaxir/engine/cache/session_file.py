@@ -103,8 +103,7 @@ def _read_contents(arrays: Arrays, model: Model, ctx: int) -> Contents:
     if [(a.shape, a.dtype) for a in leaves] != [(a.shape, a.dtype) for a in expected]:
         raise ValueError("the cache has other shapes")
     recurrent, depths, pages = jax.tree.unflatten(structure, leaves)
-    depths = depths if depths is None else np.pad(depths, ((0, 0), (0, ctx - length)))
-    state = SequenceState(recurrent, depths)
+    state = SequenceState(recurrent, jax.tree.map(lambda d: np.pad(d, ((0, 0), (0, ctx - length))), depths))
     return Contents(int(arrays["oldest_text"][0]), state, dict(zip(places, pages, strict=True)))
 
 

@@ -193,7 +193,7 @@ class _Probe:
         """Read back calls that are unlike those from which the format came."""
         kinds = {"b": "string", "c": "integer", "d": "boolean", "e": "array", "f": "object", "a": "string"}
         first = {"b": _AWKWARD, "c": -3, "d": False, "e": [1.5, "x y"], "f": {"g": {"h": "i"}}, "a": "12"}
-        given = [first, {"c": 0}] if format.between is not None else [first]
+        given: list[dict[str, Any]] = [first, {"c": 0}] if format.between is not None else [first]
         schema = {"properties": {key: {"type": kind} for key, kind in kinds.items()}}
         tools = [{"function": {"name": name, "parameters": schema}} for name in NAMES]
         reader = CallReader(Calls(format, tools, parallel=True), str)
