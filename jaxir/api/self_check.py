@@ -82,11 +82,8 @@ def cases() -> Iterator[Case]:
     tables = Vocabulary([bytes([byte]) for byte in range(128)], [], [0], 128).stack(
         [Grammar.from_schema({"properties": {"a": True, "b": True}, "additionalProperties": False}), None]
     )
-    yield (
-        "grammars",
-        _walk,
-        (tables, grammar.initial_state(2), np.int32([[byte] * 2 for byte in b'{"a":[],"'])),
-    )
+    tokens = np.stack([_ints(*b'{"a":[],"')] * 2, 1)
+    yield "grammars", _walk, (tables, grammar.initial_state(2), tokens)
     yield "sampling", _search, (-np.abs(_normal(2, 3000)), _ints(1, 300))
 
 
