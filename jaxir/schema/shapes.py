@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from jaxir.errors import SchemaError
+from jaxir.pacing import cached_property
 from jaxir.schema.automata import ANY_TEXT, Dfa, distances, intersection, lengths, union
 from jaxir.schema.limits import MAX_ALTERNATIVES, SizeError, blame, check_size, leave_to_check, once, spend
 from jaxir.schema.numbers import Number, spell_number

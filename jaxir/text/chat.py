@@ -3,10 +3,11 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from jaxir.errors import JaxirError
+from jaxir.pacing import cached_property
 from jaxir.text import sandbox, tool_formats
 from jaxir.text.conversation import render_chat
 from jaxir.text.jinja_format import JinjaFormat

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
 from typing import Any
 
+from jaxir.pacing import cached_property
 from jaxir.text.history import fit_roles, fit_thoughts
 from jaxir.text.probing.calls import find_format
 from jaxir.text.probing.prober import ASKED, Json, Prober

@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from jaxir.errors import JaxirError, SchemaError
+from jaxir.pacing import cached_property
 from jaxir.schema import Grammar, Syntax, choice, commit, json_value, optional, regex, repeat, sequence, until
 from jaxir.schema.matcher import Position, read
 from jaxir.text.layout import GAP, Layout, Run, either, syntax_of

@@ -1,11 +1,10 @@
 """The tokenizer that a GGUF file describes."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import Any
 
 from jaxir.errors import JaxirError
-from jaxir.pacing import pace
+from jaxir.pacing import cached_property, pace
 from jaxir.text.byte_pairs import BytePairs
 from jaxir.text.character_pairs import CharacterPairs
 from jaxir.text.codec import Codec

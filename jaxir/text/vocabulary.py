@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 from enum import IntEnum
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxir.errors import JaxirError
+from jaxir.pacing import cached_property
 
 PREFIX = "tokenizer.ggml."
 END_IDS_KEY = "jaxir.end_token_ids"

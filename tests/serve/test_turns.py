@@ -4,6 +4,7 @@ import asyncio
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,10 +15,11 @@ from PIL import Image
 from jaxir import JaxirError, SchemaError
 from jaxir.media.vision.tiling import Tiling
 from jaxir.media.whisper.results import Transcript
-from jaxir.pacing import pace
+from jaxir.pacing import cached_property, pace
 from jaxir.schema import Grammar, building, json_value, regex, repeat, sequence, until
 from jaxir.serve import compiler, images, media
 from jaxir.serve.places import Places
+from jaxir.serve.route_bodies import RecordingForm
 from jaxir.serve.settings import HttpError
 from jaxir.serve.turns import Turns
 from tests.support.listeners import babble, encoded
@@ -104,7 +106,7 @@ def test_a_short_recording_passes_long_ones_that_wait():
     async def transcribe(seconds):
         request = Request({"type": "http", "state": {"size": 0}}, asyncio.Event().wait)
         return await service.transcribe(
-            request, {"file": encoded(babble(seconds), 16000, "wav", "pcm_s16le")}
+            request, RecordingForm(file=encoded(babble(seconds), 16000, "wav", "pcm_s16le"))
         )
 
     async def main():
@@ -120,3 +122,15 @@ def test_a_short_recording_passes_long_ones_that_wait():
     places.ready, service._long = True, asyncio.Semaphore(0)  # as if all its room were taken
     asyncio.run(main())
     assert heard == [2, 40]
+
+
+def test_a_property_that_waits_for_its_turn_keeps_no_other_object_waiting():
+    both = Barrier(2, timeout=60)
+
+    class Costly:
+        @cached_property
+        def place(self):
+            return both.wait()
+
+    with ThreadPoolExecutor(2) as threads:
+        assert sorted(threads.map(lambda each: each.place, [Costly(), Costly()])) == [0, 1]

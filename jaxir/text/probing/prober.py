@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import product
 from typing import Any, Literal
 
+from jaxir.pacing import cached_property
 from jaxir.text.json_text import dumps
 from jaxir.text.sandbox import TemplateError
 
