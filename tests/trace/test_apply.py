@@ -188,6 +188,7 @@ np.save("logits", exported.call(list(np.load("weights.npz").values()), np.load("
 """
 
 
+@pytest.mark.slow
 def test_an_exported_function_runs_without_jaxir(tiny_file, adapter, tmp_path):
     model = jaxir.load(tiny_file, backend="xla", precision="exact").model
     leaves, tree = jax.tree.flatten((model, adapter))
