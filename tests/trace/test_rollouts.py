@@ -22,14 +22,17 @@ def rollout(model, end_tokens=(), **keywords):
     return jaxir.decode(model, state, PROMPTS[:, -1], jax.random.key(0), 8, **keywords)
 
 
-def test_log_probabilities_are_those_of_score_bit_for_bit(tiny):
-    tokens, logprobs, _ = rollout(tiny.model)
+@pytest.mark.parametrize("name", models.quick_and_slow([None, "named"], 1))
+def test_log_probabilities_are_those_of_score_bit_for_bit(tiny, tiny_file, name):
+    adapter = name and random_adapter(tiny.model)
+    llm = jaxir.load(tiny_file, adapters={name: adapter}) if name else tiny
+    tokens, logprobs, _ = rollout(llm.model, adapter=adapter)
     pairs = [
         ([*PROMPTS[row].tolist(), *tokens[row, :n].tolist()], [int(tokens[row, n])])
         for row in (0, 1)
         for n in range(8)
     ]
-    assert logprobs.ravel().tolist() == [score.logprob for score in tiny.score(pairs)]
+    assert logprobs.ravel().tolist() == [score.logprob for score in llm.score(pairs, adapter=name)]
 
 
 @pytest.mark.slow
