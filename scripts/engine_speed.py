@@ -8,6 +8,7 @@ Run it from the checkout, on an otherwise idle machine. Its tiny model comes fro
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -77,13 +78,12 @@ def cases(options: argparse.Namespace) -> dict[str, Work]:
 def work_for_the_parent(options: argparse.Namespace) -> None:
     found = cases(options)
     print(json.dumps(list(found)), flush=True)
-    clock = time.process_time if options.cpu_time else time.perf_counter
     for name in sys.stdin:
-        start = clock()
-        print(found[name.strip()]() / (clock() - start), flush=True)
+        start = time.perf_counter()
+        print(found[name.strip()]() / (time.perf_counter() - start), flush=True)
 
 
-def compare(checkouts: list[Path], tiny: Path, rounds: int) -> None:
+def compare(checkouts: list[Path], tiny: Path, options: argparse.Namespace) -> None:
     command = [sys.executable, __file__, *sys.argv[1:], "--tiny", str(tiny)]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers: Any = [
@@ -95,13 +95,19 @@ def compare(checkouts: list[Path], tiny: Path, rounds: int) -> None:
         return float(worker.stdout.readline())
 
     names, *_ = [json.loads(each.stdout.readline()) for each in workers]
-    print("Tokens a second:", " and ".join(map(str, checkouts)))
+    print("Tokens a second:", " and ".join(map(str, checkouts)) + "; their ratio")
+    names = [name for name in names if re.search(options.only, name)]
+    _, *rounds = (
+        {name: [rate(each, name) for each in workers] for name in names} for _ in range(1 + options.rounds)
+    )
     for name in names:
-        _, *runs = ([rate(each, name) for each in workers] for _ in range(1 + rounds))
+        runs = [each[name] for each in rounds]
+        rates = (f"{statistics.median(each):>12,.1f}" for each in zip(*runs, strict=True))
+        ratios = [run[0] / run[-1] for run in runs]
         print(
             f"{name:32}",
-            *(f"{statistics.median(each):>12,.1f}" for each in zip(*runs, strict=True)),
-            flush=True,
+            *rates,
+            f"  {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
         )
     for each in workers:
         each.communicate()
@@ -115,7 +121,7 @@ def main() -> None:
     parser.add_argument("--recurrent", help="a model with recurrent state")
     parser.add_argument("--against", type=Path, help="a checkout with its kernels built")
     parser.add_argument("--rounds", type=int, default=5, help="after one that compiles")
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
+    parser.add_argument("--only", default="", help="a regular expression for the names of the cases")
     parser.add_argument("--tiny", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.tiny:
@@ -127,7 +133,7 @@ def main() -> None:
         tiny = models.write_llama(
             Path(folder, "tiny.gguf"), layers=1, width=32, metadata={"llama.context_length": np.uint32(2**15)}
         )
-        return compare([ROOT, *filter(None, [options.against])], tiny, options.rounds)
+        return compare([ROOT, *filter(None, [options.against])], tiny, options)
 
 
 if __name__ == "__main__":

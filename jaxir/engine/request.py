@@ -198,7 +198,8 @@ class GenerateRequest(Request):
         """How many tokens the device may draw after so many ids, before the host has to see them."""
         early = self.prompt_length + self.options.min_tokens
         stop = early if length < early < self.longest else self.longest
-        return min(stop - length, MAX_PASSES if self.output.forced else self.output.room)
+        room = min(stop - length, self.output.room)
+        return min(room, MAX_PASSES) if self.output.forced else room
 
     def bias(self, length: int) -> Bias:
         return (

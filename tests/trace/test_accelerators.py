@@ -3,6 +3,7 @@
 import shutil
 import sys
 from dataclasses import replace
+from functools import partial
 
 import gguf
 import jax
@@ -97,10 +98,11 @@ def packed_stacks(llm):
 
 @pytest.mark.usefixtures("accelerator")
 def test_plain_xla_on_an_accelerator_widens_weights_that_fit_with_room_to_spare(tiny_file, monkeypatch):
-    packed, widened = jaxir.load(tiny_file, weights="packed"), jaxir.load(tiny_file)
+    load = partial(jaxir.load, tiny_file, cache_bytes=2**16)
+    packed, widened = load(weights="packed"), load()
     assert packed_stacks(widened) == {"token_embd.weight"} < packed_stacks(packed)
     monkeypatch.setattr(memory, "free_memory", lambda _: (widened.admission.needed_bytes * 5 // 4, "it"))
-    assert packed_stacks(jaxir.load(tiny_file)) == packed_stacks(packed)
+    assert packed_stacks(load()) == packed_stacks(packed)
 
 
 def test_a_cpu_keeps_weights_packed(tiny, tiny_file):
