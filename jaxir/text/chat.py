@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from jaxir.errors import JaxirError
+from jaxir.errors import ContextError, JaxirError
 from jaxir.pacing import cached_property
 from jaxir.text import sandbox, tool_formats
 from jaxir.text.conversation import render_chat
@@ -113,6 +113,8 @@ class ChatTemplate:
         `images` has the text that stands for each image in the messages. A prompt far past `ctx` is refused.
         With `continues`, the prompt ends with the text of the last message.
         """
+        if isinstance(messages, list | tuple) and len(messages) > ctx:
+            raise ContextError(f"there are {len(messages):,} messages, but the context holds {ctx:,} tokens")
         plain = plain_messages(messages, with_images=bool(images))
         if continues:
             if plain[-1]["role"] != "assistant" or plain[-1].get("tool_calls"):

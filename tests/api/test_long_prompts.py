@@ -21,7 +21,7 @@ def llm(tiny_file):
     [
         lambda llm: llm.generate(LONG),
         lambda llm: llm.chat([{"role": "user", "content": LONG}]),
-        lambda llm: llm.chat([{"role": "user", "content": LONG[:1000]}] * 1000),
+        lambda llm: llm.chat([{"role": "user", "content": LONG[:10_000]}] * 100),
         lambda llm: llm.score([(LONG, "a")]),
         lambda llm: llm.score([("a", LONG)]),
     ],
@@ -37,6 +37,11 @@ def test_little_of_it_is_tokenised(llm, call, monkeypatch):
 def test_too_many_ids_are_refused_unread(llm):
     with pytest.raises(ContextError, match="the prompt has 100,001 tokens"):
         llm.generate([1] * 100_000 + ["never reached"])
+
+
+def test_too_many_messages_are_refused_unread(llm):
+    with pytest.raises(ContextError, match="there are 100,001 messages"):
+        llm.chat([{"role": "user", "content": "a"}] * 100_000 + ["never reached"])
 
 
 def test_a_text_that_just_fits_is_never_refused_for_its_cuts():
