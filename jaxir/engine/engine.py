@@ -123,13 +123,13 @@ class Engine:
             batch = self._scheduler.schedule()
             if batch.drafts and batch.drafts.untimed:
                 self._measure(batch)
-            if not self._launcher:
+            if self._launcher:
+                self._in_flight.append((batch, self._launcher.submit(self._runner.execute, batch)))
+                self._collect(leave=int(batch.predictable))
+            else:
                 self._scheduler.update(batch, self._runner.execute(batch))
-                return
-            self._in_flight.append((batch, self._launcher.submit(self._runner.execute, batch)))
-            self._collect(leave=int(batch.predictable))
             if not len(self._roster):
-                self._collect()
+                self._settle()
 
     def run(self, requests: Collection[Request]) -> None:
         """Add the requests and step until they have ended. If one fails, the rest are aborted."""
@@ -212,6 +212,11 @@ class Engine:
             self._scheduler.update(batch, outputs.result())
             self._in_flight.popleft()
 
+    def _settle(self) -> None:
+        """Leave nothing in flight, and no change to the target's slots for a later request to apply."""
+        self._collect()
+        self._runner.apply([self._cache.take_changes()])
+
     def _measure(self, batch: Batch) -> None:
         assert batch.drafts
         self._collect()
@@ -242,8 +247,7 @@ class Engine:
 
     @contextmanager
     def _settled(self) -> Iterator[Store]:
-        """The target's store, with nothing in flight and no change left to apply."""
+        """The target's store, once the engine has settled."""
         with self._on_device():
-            self._collect()
-            self._runner.apply([self._cache.take_changes()])
+            self._settle()
             yield self._runner.stores[0]

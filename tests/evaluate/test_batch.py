@@ -387,7 +387,7 @@ def test_memory_does_not_grow_with_the_rows(job):
         tracemalloc.stop()
         return size
 
-    _, few, many = map(peak, (70, 150, 450))
+    _, few, many = map(peak, (70, 1100, 1700))
     assert many - few < 2**20
 
 
