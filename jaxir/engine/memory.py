@@ -24,7 +24,8 @@ DEFAULT_RECURRENT_CTX = 2**17  # such a model has no pool to bound it, but each 
 CPU_CACHE_BYTES = 2**31  # the default there, unless the context needs more
 _HEADROOM = {True: 2**30, False: 2**32}  # for compiling and activations, by whether it is a CPU
 _STATES_PER_SEQUENCE = 3  # its slot, its checkpoint, and one in the prefix cache
-_CACHED_CHECKPOINTS = 32
+_CACHED_CHECKPOINTS = _CACHED_CONTEXTS = 32
+_CACHED_TOKENS = 2**16
 ENOUGH_STATES = _STATES_PER_SEQUENCE * _CACHED_CHECKPOINTS
 
 
@@ -177,17 +178,21 @@ def admit(
     caches = []
     for each in models:
         pages = pools.pages(each, pools.ctx, pools.extra)
-        capped = (
-            pools.on_cpu and cache_bytes is None
-        )  # or in time the prefix cache would fill a long context's room
-        cached = {
-            pool: CPU_CACHE_BYTES // each.page[pool] if capped else count for pool, count in pages.items()
-        }
+        cached = _cached_pages(each, pools.ctx) if pools.on_cpu and cache_bytes is None else pages
         caches.append(
             CacheSize(min(pools.ctx, each.plan.ctx), pages, cached, min(sequences, _CACHED_CHECKPOINTS))
         )
     admission = Admission("fit" if fits else "capped", configured, pools.ctx, needed, free, states)
     return Sizes(admission, pools.capacity._replace(sequences=sequences), caches)
+
+
+def _cached_pages(model: Footprint, ctx: int) -> dict[str, int]:
+    """What the prefix cache keeps by default on a CPU, where each page that it adds takes memory."""
+    tokens, groups = min(_CACHED_CONTEXTS * ctx, _CACHED_TOKENS), [g.pool for g in model.plan.page_groups]
+    return {
+        pool: min(CPU_CACHE_BYTES // size, tokens // PAGE * groups.count(pool))
+        for pool, size in model.page.items()
+    }
 
 
 def has_room(

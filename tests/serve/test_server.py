@@ -41,6 +41,7 @@ def llm(model_file):
 @pytest.fixture(scope="module")
 def server(model_file):
     options = "--ctx", CTX, "--max-batch", 2, "--max-queue", 62, "--max-n", 32, "--max-body-bytes", 300_000
+    options += "--cache-bytes", 2**23  # which the prefix cache fills before memory is measured
     options += "--allow-origin", "https://app.example", "--allow-host", "llm.example"
     with serving(model_file, model_file.parent, *options) as running:
         yield running
