@@ -110,7 +110,7 @@ def _language_model(folder: Path) -> tuple[str, Source, Config]:
         raise JaxirError(f"{folder} holds quantised safetensors, which are not supported; use a GGUF file")
     config = config.within("text_config").with_defaults(source.defaults)
     config.require("is_causal", True)
-    return architecture, source, config
+    return source.architecture(config) if source.architecture else architecture, source, config
 
 
 def generation_keys(folder: Path) -> dict[str, Any]:

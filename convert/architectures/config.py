@@ -116,6 +116,8 @@ class Source:
     """Further defaults, which follow from the folder's tensors."""
     prepare: Callable[[Config, dict[str, Tensor]], dict[str, Tensor]] = lambda _, tensors: tensors
     """Comes first, and sees all tensors under the folder's names. It may give them GGUF's itself."""
+    architecture: Callable[[Config], str] | None = None
+    """Which it is, where the settings decide between several."""
     quantization: str | None = None
     """The `quant_method` whose bytes, which come as I8, `prepare` turns into tensors."""
 

@@ -1,6 +1,7 @@
 """Reads an architecture's metadata, and says what is wrong with it."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +15,24 @@ from jaxir.ir.limits import MAX_LAYERS
 class Keys:
     """The keys under an architecture's prefix. One that has no default is required."""
 
-    def __init__(self, checkpoint: Checkpoint, architecture: str, strict: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, architecture: str, strict: bool, only: Sequence[int] = ()
+    ) -> None:
         self.architecture = architecture
         self._checkpoint = checkpoint
         self._strict = strict
+        self._only = list(only)
+
+    def among(self, layers: Sequence[bool]) -> "Keys":
+        """For nodes that run in only the flagged layers: `has` and `integer` look at no others."""
+        return Keys(
+            self._checkpoint, self.architecture, self._strict, [i for i, on in enumerate(layers) if on]
+        )
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Keys":
+        metadata = {f"{self.architecture}.{key}": value for key, value in defaults.items()}
+        checkpoint = replace(self._checkpoint, metadata={**metadata, **self._checkpoint.metadata})
+        return Keys(checkpoint, self.architecture, self._strict, self._only)
 
     @property
     def extra(self) -> "Keys":
@@ -37,7 +52,9 @@ class Keys:
     def unsupported(self, feature: str) -> JaxirError:
         return JaxirError(f"{self._checkpoint.path}: {self.architecture} with {feature} is not supported")
 
-    def has(self, tensor: str, layer: int = 0) -> bool:
+    def has(self, tensor: str, layer: int | None = None) -> bool:
+        """By default in the first layer."""
+        layer = min(self._only, default=0) if layer is None else layer
         return tensor.replace("{i}", str(layer)) in self._checkpoint.tensors
 
     def declares(self, key: str) -> bool:
@@ -46,6 +63,8 @@ class Keys:
     def integer(self, key: str, default: int | None = None) -> int:
         """A number, or an array that repeats one for every layer."""
         value = self._get(key, default)
+        if isinstance(value, np.ndarray) and self._only and value.shape == (self.stored_layers,):
+            value = value[self._only]
         if isinstance(value, np.ndarray) and len(set(value.tolist())) == 1:
             value = value[0]
         if isinstance(value, bool) or not isinstance(value, int | np.integer):
