@@ -1,6 +1,8 @@
 """Independent references for the architectures: transformers' models, and llama.cpp's converter."""
 
+import atexit
 import copy
+import functools
 import json
 import os
 import subprocess
@@ -61,14 +63,23 @@ def llama_cpp_checkout():
 
 def llama_cpp_convert(folder, out, outtype="f32", options=()):
     """Write `out` with llama.cpp's unmodified converter, and return its path."""
-    script = llama_cpp_checkout() / "convert_hf_to_gguf.py"
-    reference("transformers")
-    with tempfile.TemporaryDirectory() as staged:
+    converter = _converter(llama_cpp_checkout() / "convert_hf_to_gguf.py")
+    with tempfile.TemporaryDirectory() as staged, tempfile.NamedTemporaryFile("r") as log:
         _stage(Path(folder), Path(staged))
-        command = [sys.executable, script, staged, "--outfile", out, "--outtype", outtype, *options]
-        result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
+        arguments = [staged, "--outfile", str(Path(out).absolute()), "--outtype", outtype, *options]
+        print(json.dumps([arguments, log.name]), file=converter.stdin, flush=True)
+        assert converter.stdout.readline() == "0\n", log.read()[-3000:]
     return Path(out)
+
+
+@functools.cache
+def _converter(script):
+    """One process serves all of a run's conversions."""
+    reference("transformers")
+    command = [sys.executable, Path(__file__).with_name("run_converter.py"), script]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(process.communicate)
+    return process
 
 
 def _stage(folder, staged):
