@@ -4,24 +4,16 @@ import math
 
 from jaxir.convert.architectures import decoder, feed_forward, nodes, rope
 from jaxir.convert.architectures.keys import Keys
-from jaxir.convert.architectures.nodes import BLOCK, Json, node, only_in, projection, rms_norm
-
-SOFTMAX, SIGMOID = 1, 2
+from jaxir.convert.architectures.nodes import BLOCK, Json, node, projection, rms_norm
 
 
 def build(keys: Keys) -> Json:
     if not keys.has(BLOCK + "attn_k_b.weight") or not keys.declares("attention.key_length_mla"):
         raise keys.unsupported("the layout from before attn_k_b and attn_v_b")
-    if (gating := keys.integer("expert_gating_func", 0) or _usual_gating(keys)) not in (SOFTMAX, SIGMOID):
-        raise keys.unsupported(f"expert_gating_func {gating}")
     rank, turned = keys.size("attention.kv_lora_rank"), keys.size("rope.dimension_count")
     slot = nodes.kv_slot(keys, shape={"heads": keys.heads, "kv_heads": 1, "head_dim": rank + turned})
-
-    dense = [i < keys.integer("leading_dense_block_count", 0) for i in range(keys.layers)]
-    branches = only_in(dense, feed_forward.gated(keys)) if any(dense) else []
-    if not all(dense):
-        branches += only_in([not each for each in dense], _mixture(keys, gating, first=sum(dense)))
-    return decoder.document(keys, slot, _attention(keys, rank, turned), branches)
+    mixture = feed_forward.dense_then_experts(keys, _usual_gating(keys))
+    return decoder.document(keys, slot, _attention(keys, rank, turned), mixture)
 
 
 def spare(keys: Keys) -> list[str]:
@@ -32,7 +24,7 @@ def spare(keys: Keys) -> list[str]:
 def _usual_gating(keys: Keys) -> int:
     """The first files of GLM-4.7-Flash do not name theirs. llama.cpp knows them by these sizes."""
     is_glm = keys.layers in (47, 48) and keys.integer("vocab_size", keys.vocab) == 154880
-    return SIGMOID if is_glm else SOFTMAX
+    return feed_forward.SIGMOID if is_glm else feed_forward.SOFTMAX
 
 
 def _attention(keys: Keys, rank: int, turned: int) -> list[Json]:
@@ -83,16 +75,3 @@ def _temperature(keys: Keys) -> float:
     return 1 + keys.number("rope.scaling.yarn_log_multiplier", 0) * math.log(
         keys.number("rope.scaling.factor")
     )
-
-
-def _mixture(keys: Keys, gating: int, first: int) -> list[Json]:
-    routing: Json = {"scoring": "sigmoid"} if gating == SIGMOID else {}
-    if keys.has(BLOCK + "exp_probs_b.bias", first):
-        routing["selection_bias"] = BLOCK + "exp_probs_b.bias"
-    routing |= feed_forward.groups(keys)
-    mixture = [feed_forward.experts(keys, keys.flag("expert_weights_norm", False), **routing)]
-    if (scale := keys.number("expert_weights_scale", 1) or 1) != 1:
-        mixture.append(node("affine", "f", "f", scale=scale, shift=0))
-    if keys.has(BLOCK + "ffn_gate_shexp.weight", first):
-        mixture += feed_forward.shared_expert(keys)
-    return mixture

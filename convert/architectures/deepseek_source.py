@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxir.convert.architectures.config import Config, Source, expert_keys, transformer_keys
-from jaxir.convert.architectures.deepseek2 import SIGMOID, SOFTMAX
+from jaxir.convert.architectures.feed_forward import SIGMOID, SOFTMAX
 from jaxir.convert.architectures.rope_config import rope_keys
 from jaxir.convert.architectures.weights import rearranged
 from jaxir.convert.checkpoint import Tensor
@@ -21,7 +21,7 @@ def _keys(config: Config) -> dict[str, Any]:
     rank, turned = config.count("kv_lora_rank"), config.count("qk_rope_head_dim")
     keys = {
         **transformer_keys(config),
-        **expert_keys(config, "n_routed_experts"),
+        **mixture_keys(config),
         **rope_keys(config),
         "vocab_size": config.count("vocab_size"),
         "attention.head_count_kv": np.uint32(1),
@@ -33,11 +33,6 @@ def _keys(config: Config) -> dict[str, Any]:
         "attention.q_lora_rank": config.count("q_lora_rank", 0, least=0),  # llama.cpp wants it even if 0
         "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
         "rope.dimension_count": turned,
-        "leading_dense_block_count": config.count("first_k_dense_replace", 0, least=0),
-        "expert_feed_forward_length": config.count("moe_intermediate_size"),
-        "expert_shared_count": config.count("n_shared_experts", 0, least=0),
-        "expert_weights_scale": config.number("routed_scaling_factor", 1),
-        "expert_weights_norm": config.flag("norm_topk_prob", False),
     }
     if config.rope.has("mscale_all_dim"):
         keys["rope.scaling.yarn_log_multiplier"] = np.float32(
@@ -55,19 +50,39 @@ def _v2_keys(config: Config) -> dict[str, Any]:
 
 
 def _v3_keys(config: Config) -> dict[str, Any]:
+    return _keys(config) | sigmoid_keys(config)
+
+
+def mixture_keys(config: Config) -> dict[str, Any]:
+    return {
+        **expert_keys(config, "n_routed_experts", "num_local_experts"),
+        "leading_dense_block_count": config.count("first_k_dense_replace", 0, least=0),
+        "expert_feed_forward_length": config.count("moe_intermediate_size"),
+        "expert_shared_count": config.count("n_shared_experts", 0, least=0),
+        "expert_weights_scale": config.number("routed_scaling_factor", 1),
+        "expert_weights_norm": config.flag("norm_topk_prob", False),
+    }
+
+
+def sigmoid_keys(config: Config) -> dict[str, Any]:
+    """The routing of V3."""
     config.require("topk_method", "noaux_tc")
     config.require("scoring_func", "sigmoid")
-    return _keys(config) | {
+    return {
         "expert_gating_func": np.uint32(SIGMOID),
         "expert_group_count": config.count("n_group", 1),
         "expert_group_used_count": config.count("topk_group", 1),
     }
 
 
+def without_draft_layers(config: Config, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """They follow the model's own layers, and go on with their numbers."""
+    layers = config.count("num_hidden_layers")
+    return {name: t for name, t in tensors.items() if not (at := _LAYER.match(name)) or int(at[1]) < layers}
+
+
 def _convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
     """One matrix makes each head's key and value from the latent. GGUF has two, the key's transposed."""
-    if (layer := _LAYER.match(name)) and int(layer[1]) >= config.count("num_hidden_layers"):
-        return {}  # a layer that drafts a further token
     if not name.endswith(".attn_kv_b.weight"):
         return {name: tensor}
     heads, key, value, rank = (
@@ -89,6 +104,6 @@ _V3_DEFAULTS = {
     "routed_scaling_factor": 2.5,
 }
 SOURCES = (
-    Source("deepseek_v2", _v2_keys, _convert),
-    Source("deepseek_v3", _v3_keys, _convert, defaults=_V3_DEFAULTS),
+    Source("deepseek_v2", _v2_keys, _convert, prepare=without_draft_layers),
+    Source("deepseek_v3", _v3_keys, _convert, prepare=without_draft_layers, defaults=_V3_DEFAULTS),
 )

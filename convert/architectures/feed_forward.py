@@ -3,9 +3,10 @@
 from typing import Any
 
 from jaxir.convert.architectures.keys import Keys
-from jaxir.convert.architectures.nodes import BLOCK, Json, node, projection
+from jaxir.convert.architectures.nodes import BLOCK, Json, node, only_in, projection
 
 SILU = node("silu", "g", "g")
+SOFTMAX, SIGMOID = 1, 2  # the values of expert_gating_func
 
 
 def gated(keys: Keys, activation: Json = SILU, suffix: str = "", out: str = "f") -> list[Json]:
@@ -16,6 +17,28 @@ def gated(keys: Keys, activation: Json = SILU, suffix: str = "", out: str = "f")
         node("mul", "g u", "gu"),
         projection(keys, "gu", f"ffn_down{suffix}", out),
     ]
+
+
+def joined(keys: Keys) -> list[Json]:
+    """`gated`, where ffn_up holds the gate's rows before its own."""
+    return [
+        projection(keys, "h2", "ffn_up", "gu2"),
+        node("split", "gu2", "g u", sizes=[keys.integer("feed_forward_length")] * 2),
+        SILU,
+        node("mul", "g u", "gu"),
+        projection(keys, "gu", "ffn_down", "f"),
+    ]
+
+
+def dense_then_experts(keys: Keys, usual_gating: int) -> list[Json]:
+    """DeepSeek's mixture, after a few dense layers. `usual_gating` holds where the file names none."""
+    if (gating := keys.integer("expert_gating_func", 0) or usual_gating) not in (SOFTMAX, SIGMOID):
+        raise keys.unsupported(f"expert_gating_func {gating}")
+    dense = [i < keys.integer("leading_dense_block_count", 0) for i in range(keys.layers)]
+    branches = only_in(dense, gated(keys)) if any(dense) else []
+    if not all(dense):
+        branches += only_in([not each for each in dense], _mixture(keys, gating, first=sum(dense)))
+    return branches
 
 
 def shared_expert(keys: Keys, *weighting: Json) -> list[Json]:
@@ -67,3 +90,16 @@ def free_experts(keys: Keys, gate: str, reads: str = "h2 h2", out: str = "f") ->
 
 def _has_fused_experts(keys: Keys) -> bool:
     return any(keys.extra.has(BLOCK + "ffn_gate_up_exps.weight", i) for i in range(keys.layers))
+
+
+def _mixture(keys: Keys, gating: int, first: int) -> list[Json]:
+    routing: Json = {"scoring": "sigmoid"} if gating == SIGMOID else {}
+    if keys.has(BLOCK + "exp_probs_b.bias", first):
+        routing["selection_bias"] = BLOCK + "exp_probs_b.bias"
+    routing |= groups(keys)
+    mixture = [experts(keys, keys.flag("expert_weights_norm", False), **routing)]
+    if (scale := keys.number("expert_weights_scale", 1) or 1) != 1:
+        mixture.append(node("affine", "f", "f", scale=scale, shift=0))
+    if keys.has(BLOCK + "ffn_gate_shexp.weight", first):
+        mixture += shared_expert(keys)
+    return mixture

@@ -8,7 +8,7 @@ import numpy as np
 from jaxir.convert.architectures import decoder, feed_forward, nodes, rope
 from jaxir.convert.architectures.config import Config, decoder_keys
 from jaxir.convert.architectures.keys import Keys
-from jaxir.convert.architectures.nodes import BLOCK, Json, node, projection, rms_norm
+from jaxir.convert.architectures.nodes import Json, node, projection
 from jaxir.convert.architectures.rope_config import rope_keys
 from jaxir.convert.architectures.weights import mapped
 from jaxir.convert.checkpoint import Tensor
@@ -46,18 +46,10 @@ def attention(keys: Keys, local: list[bool], window: int, layers_of_27b: int, **
 
 
 def document(keys: Keys, positions: list[Json], attend: Json, logit_cap: float) -> Json:
-    mixing = [
-        *nodes.qkv(keys),
-        *positions,
-        attend,
-        projection(keys, "a", "attn_output", "o"),
-        rms_norm(keys, "o", BLOCK + "post_attention_norm", "o"),
-    ]
-    gated = [
-        *feed_forward.gated(keys, GELU),
-        rms_norm(keys, "f", BLOCK + "post_ffw_norm", "f"),
-    ]
-    block = decoder.residual_block(keys, mixing, gated)
+    mixing = [*nodes.qkv(keys), *positions, attend, projection(keys, "a", "attn_output", "o")]
+    block = decoder.residual_block(
+        keys, *decoder.with_post_norms(keys, mixing, feed_forward.gated(keys, GELU))
+    )
     slot = nodes.kv_slot(keys, attend["window"])
     return nodes.document(keys, embedding(keys), [slot], block, head(keys, logit_cap))
 

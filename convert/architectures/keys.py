@@ -79,6 +79,13 @@ class Keys:
             raise self._wrong(key, "an integer, or one for each layer")
         return values[: self.layers].tolist()
 
+    def array(self, key: str) -> list[int]:
+        """Any number of integers, and none if the key is absent."""
+        values = self._get(key, np.zeros(0, int))
+        if not isinstance(values, np.ndarray) or values.ndim != 1 or values.dtype.kind not in "iu":
+            raise self._wrong(key, "an array of integers")
+        return values.tolist()
+
     def size(self, key: str, default: int | None = None, limit: int = 2**32) -> int:
         if not 0 < (size := self.integer(key, default)) <= limit:
             raise self._wrong(key, f"from 1 to {limit}")

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxir.convert.architectures import decoder, nodes, rope
+from jaxir.convert.architectures import decoder, feed_forward, nodes, rope
 from jaxir.convert.architectures.config import Config, Source, decoder_keys, window_keys
 from jaxir.convert.architectures.keys import Keys
-from jaxir.convert.architectures.nodes import BLOCK, Json, node, projection
+from jaxir.convert.architectures.nodes import BLOCK, Json, projection
 from jaxir.convert.architectures.rope_config import base_keys
 
 _FACTORS = {which: f"rope_factors_{which}.weight" for which in ("short", "long")}
@@ -34,14 +34,7 @@ def build(keys: Keys) -> Json:
         nodes.attention(keys, window),
         biased("a", "attn_output", "o"),
     ]
-    feed_forward = [
-        projection(keys, "h2", "ffn_up", "gu2"),
-        node("split", "gu2", "g u", sizes=[keys.integer("feed_forward_length")] * 2),
-        node("silu", "g", "g"),
-        node("mul", "g u", "gu"),
-        projection(keys, "gu", "ffn_down", "f"),
-    ]
-    return decoder.document(keys, nodes.kv_slot(keys, window), attention, feed_forward)
+    return decoder.document(keys, nodes.kv_slot(keys, window), attention, feed_forward.joined(keys))
 
 
 def _long_rope(keys: Keys) -> Json:

@@ -59,6 +59,18 @@ DEEPSEEK = {
     "routed_scaling_factor": 1.5,
 }
 DEEPSEEK_V3 = DEEPSEEK | {"q_lora_rank": 24, "n_group": 4, "topk_group": 2}
+GLM = {"head_dim": 16} | rope(partial_rotary_factor=0.5)
+GLM_MOE = GLM | {
+    "num_hidden_layers": 3,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "routed_scaling_factor": 1.5,
+    "n_group": 4,
+    "topk_group": 2,
+    "attention_bias": True,
+    "use_qk_norm": True,
+}
 
 MODELS = {
     "llama": ("llama", {"num_attention_heads": 8, "head_dim": 8} | rope()),
@@ -84,6 +96,8 @@ MODELS = {
         DEEPSEEK | {"q_lora_rank": None} | rope("yarn", mscale=0.707, mscale_all_dim=0.707, **YARN),
     ),
     "deepseek-v3": ("deepseek_v3", DEEPSEEK_V3),
+    "glm4": ("glm4", GLM),
+    "glm4moe": ("glm4_moe", GLM_MOE),
     "mistral": ("mistral", {"sliding_window": None}),
     "qwen3-tuned-yarn": (
         "qwen3",
@@ -95,6 +109,17 @@ MODELS = {
     "mamba-biased-untied": ("mamba", MAMBA | {"use_bias": True, "tie_word_embeddings": False}),
     "deepseek-v3-no-dense": ("deepseek_v3", DEEPSEEK_V3 | {"first_k_dense_replace": 0}),
     "deepseek-v3-all-dense": ("deepseek_v3", DEEPSEEK_V3 | {"first_k_dense_replace": 3}),
+    "glm4-yarn-tied": (
+        "glm4",
+        GLM | rope("yarn", **YARN) | {"attention_bias": False, "tie_word_embeddings": True},
+    ),
+    "glm4moe-air": (
+        "glm4_moe",
+        GLM_MOE
+        | rope(partial_rotary_factor=0.25)
+        | {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}
+        | {"first_k_dense_replace": 0, "n_shared_experts": 2, "num_mtp_layers": 0},
+    ),
 }
 LOST_BY_LLAMA_CPP = {  # its converter drops a setting of each of these
     "mistral-window": ("mistral", {"sliding_window": 5}),
@@ -169,7 +194,9 @@ def tokenizers(tmp_path_factory):
     """The converter insists on a tokenizer that it knows: GPT-2's, or SentencePiece's, by family."""
     llama_cpp_checkout()
     folder = tmp_path_factory.mktemp("tokenizers")
-    reference("transformers").AutoTokenizer.from_pretrained(hub_folder("gpt2")).save_pretrained(folder)
+    tokenizer = reference("transformers").AutoTokenizer.from_pretrained(hub_folder("gpt2"))
+    tokenizer.add_tokens(["[gMASK]", "<|user|>", "<|observation|>"], special_tokens=True)  # GLM's
+    tokenizer.save_pretrained(folder)
     with (folder / "tokenizer.model").open("wb") as file:
         reference("sentencepiece").SentencePieceTrainer.train(
             sentence_iterator=iter(["a tiny model"]), model_writer=file, model_type="char", minloglevel=2
