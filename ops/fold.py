@@ -12,7 +12,8 @@ from jaxir.ops.packed import Index
 
 States = Float[Array, "batch layers ..."]
 Result = tuple[States, Float[Array, "rows ..."]]
-Arrays = tuple[Float[Array, "..."], ...]
+Arrays = tuple[Any, ...]
+"""Of floats, or None for an operand that is left out."""
 
 
 def fold(

@@ -7,7 +7,7 @@ The state is one tensor s[..., i, j]. With any names and any factors that do not
     y[..., j] = sum(i, QUERY * s[..., i, j])
 
 VALUE alone may vary with j, and it may not with i. The new state and y may be lets, for the readout to
-go on from y.
+go on from y, and the readout may add other terms to that sum. Mamba-2's scan is the case without `held`.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,6 @@ from jaxir.ir import (
     Subscript,
     Sum,
 )
-from jaxir.ops.delta_rule import Terms
 
 Operands = list[tuple[str, Expression]]
 """Those of a sum or a product, each after its operator."""
@@ -35,18 +34,21 @@ Operands = list[tuple[str, Expression]]
 
 class DeltaRule(NamedTuple):
     before: tuple[Assignment, ...]
-    """What needs no state: lets, then one for each of `Terms`."""
+    """What needs no state: lets, and the terms."""
+    terms: dict[str, tuple[str, int]]
+    """For each of `Terms` that there is, the tensor that holds it and its width."""
     recalled: Declaration
     after: tuple[Assignment, ...]
     """From y to the readout, unless that is y."""
 
 
 def as_delta_rule(recurrence: Recurrence) -> DeltaRule | None:
-    update, readout = recurrence.update[0], recurrence.readout
+    update = recurrence.update[0]
     state = update.target
     if len(recurrence.update) > 1 or len(state.indices) < 2:
         return None
     *heads, i, j = state.indices
+    readout, *addition = _split_off_sum(recurrence.readout, i)
     stateful, lets = {state.name}, []
     for let in recurrence.let:
         if stateful & _names(let.body):
@@ -70,22 +72,37 @@ def as_delta_rule(recurrence: Recurrence) -> DeltaRule | None:
     terms = dict(found := list(_terms(new.body, state, held.target if held else None)))
     if not recalled or len(terms) < len(found) or not {"decay", "key"} <= terms.keys():
         return None
-    terms |= {"probe": probe, "query": query, "erase": terms.get("erase", [("*", Number(0))])}
+    terms |= {"query": query, "probe": probe} if "erase" in terms else {"query": query}
 
-    after = tuple(line for line in (*lets, readout) if line not in (held, new, recalled))
+    after = tuple(line for line in (*lets, readout, *addition) if line not in (held, new, recalled))
     hidden = {line.target.name for line in (held, new, update) if line}
-    if any(hidden & _names(line.body) for line in after) or (recalled is readout and after):
+    if any(hidden & _names(line.body) for line in after):
         return None
-    before = [let for let in recurrence.let if let not in lets]
-    for name in Terms._fields:
+    if recalled is readout and after != tuple(addition):
+        return None
+    before, places = [let for let in recurrence.let if let not in lets], {}
+    for name, factors in terms.items():
         own, other = (j, i) if name == "value" else (i, j)
-        if _names(product := Chain(Number(1), tuple(terms[name]))) & {other, *stateful}:
+        if (names := _names(product := Chain(Number(1), tuple(factors)))) & {other, *stateful}:
             return None
-        shape = (*state.shape[:-2], recurrence.sizes[own])
-        before.append(
-            Assignment(replace(state, name=f" {name}", indices=(*heads, own), shape=shape), product)
-        )
-    return DeltaRule(tuple(before), recalled.target, after)
+        varying = [n + 1 for n, head in enumerate(heads) if head in names or name == "value"]
+        columns = [own] if own in names or name != "decay" else []
+        indices = (*heads[: max(varying, default=0)], *columns)
+        shape = tuple(recurrence.sizes[index] for index in indices)
+        before.append(Assignment(replace(state, name=f" {name}", indices=indices, shape=shape), product))
+        places[name] = f" {name}", shape[-1] if columns else 1
+    return DeltaRule(tuple(before), places, recalled.target, after)
+
+
+def _split_off_sum(line: Assignment, index: str) -> list[Assignment]:
+    """If the line adds a sum over the index to other terms, one for that sum and one for the addition."""
+    terms = _operands(line.body, "+-")
+    found = next((term for _, term in terms if isinstance(term, Sum) and term.index == index), None)
+    if found is None or len(terms) == 1:
+        return [line]
+    summed = replace(line.target, name=" sum")
+    (_, first), *rest = [(sign, _whole(summed) if term is found else term) for sign, term in terms]
+    return [Assignment(summed, found), Assignment(line.target, Chain(first, tuple(rest)))]
 
 
 def _terms(body: Expression, state: Declaration, held: Declaration | None) -> Iterator[tuple[str, Operands]]:

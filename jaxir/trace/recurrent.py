@@ -91,8 +91,9 @@ def _by_delta_rule(
         return _assign(rule.before, weights | _inputs(recurrence, rows), recurrence)
 
     def terms(*rows: Row) -> Terms:
-        tensors = list(prepare(*rows).values())[-len(Terms._fields) :]
-        return Terms(*(x.reshape(-1, x.shape[-1]) for x in tensors))
+        tensors = prepare(*rows)
+        found = {term: tensors[name].reshape(-1, width) for term, (name, width) in rule.terms.items()}
+        return Terms(**dict.fromkeys(Terms._fields) | found)
 
     def finish(recalled: Array, *rows: Row) -> Array:
         tensors = prepare(*rows) | {rule.recalled.name: recalled.reshape(rule.recalled.shape)}

@@ -29,9 +29,13 @@ def delta_rule(
     (keys, values), heads = states.shape[-2:], rows[0].shape[1]
     # With at most four lanes to a column, a warp's neighbouring columns fill a sector of memory.
     lanes = 4 if keys <= 128 else min(1 << (-(-keys // 32) - 1).bit_length(), WARP)
-    members = dict(zip(Terms._fields, rows, strict=True)) | {"heads": heads, "values": values}
+    terms = Terms(*rows)
+    members = {name: None if x is None else [x, *x.shape[1:]] for name, x in terms._asdict().items()}
+    kernel = template("DeltaRule", keys, lanes, terms.erase is not None)
     grid = -(-values * lanes // _THREADS), heads
-    return _fold(template("DeltaRule", keys, lanes), grid, states, layer, sequence, rows, store, members)
+    return _fold(
+        kernel, grid, states, layer, sequence, rows, store, members | {"heads": heads, "values": values}
+    )
 
 
 def _fold(

@@ -199,7 +199,7 @@ def _fold(
 ) -> Result:
     results = [_floats(*rows[0].shape), _floats(*states.shape)]
     call = native.call(handler, results, {0: 1}) if store else native.call(handler, results[:1])
-    out, *updated = call(states, layer, sequence, *rows, *weights)
+    out, *updated = call(states, layer, sequence, *jax.tree.leaves(rows), *weights)
     return updated[0] if store else states, out
 
 

@@ -200,12 +200,17 @@ ffi::Error convolution(Floats states, Ints layer, Ints sequence, Floats x, Float
   return ffi::Error::Success();
 }
 
-// `terms` are those of Terms in delta_rule.py.
+// `terms` are those of Terms in delta_rule.py, with or without `probe` and `erase`.
 ffi::Error delta_rule(Floats states, Ints layer, Ints sequence, ffi::RemainingArgs terms, Out<Floats> out,
                       ffi::RemainingRets after) {
-  const auto term = [&](int index) { return terms.get<Floats>(index)->typed_data(); };
-  run(DeltaRule{fold(states, layer, sequence, out, after), term(0), term(1), term(2), term(3), term(4),
-                term(5), out->dimensions()[1], terms.get<Floats>(1)->dimensions()[2], out->dimensions()[2]});
+  const auto term = [&](int index) {
+    const Floats array = *terms.get<Floats>(index);
+    return Term{array.typed_data(), array.dimensions()[1], array.dimensions()[2]};
+  };
+  const bool erases = terms.size() == 6;
+  const Term value = term(0), key = term(terms.size() - 2), query = term(terms.size() - 1);
+  run(DeltaRule{fold(states, layer, sequence, out, after), value, term(1), erases ? term(2) : Term{},
+                erases ? term(3) : Term{}, key, query, value.heads, key.width, value.width});
   return ffi::Error::Success();
 }
 

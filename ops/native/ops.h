@@ -137,9 +137,15 @@ struct Convolution : Fold {
   int64_t past, channels;
 };
 
+// [rows, heads, width]. With fewer heads than the state, each serves a run of neighbours.
+struct Term {
+  const float* data;
+  int64_t heads, width;
+};
+
 // The state is [heads, key_dim, value_dim].
 struct DeltaRule : Fold {
-  const float *value, *decay, *probe, *erase, *key, *query;  // [rows, heads, value_dim or key_dim]
+  Term value, decay, probe, erase, key, query;  // `decay` may have the width 1; `probe` and `erase` no data
   int64_t heads, key_dim, value_dim;
 };
 

@@ -34,6 +34,12 @@ def test_delta_rule(sizes, apart):
     jax.tree.map(assert_close, delta_rule(*operands, CUDA, apart), delta_rule(*operands, XLA))
 
 
+@pytest.mark.parametrize("erases", [False, True])
+def test_delta_rule_with_shared_terms(erases):
+    few, full = test_folds.shared_operands(erases)
+    jax.tree.map(assert_close, delta_rule(*few, CUDA), delta_rule(*full, XLA))
+
+
 @pytest.mark.parametrize("apart", [False, True])
 @pytest.mark.parametrize(("past", "channels"), [(1, 1), (4, 300)])
 def test_convolution(past, channels, apart):

@@ -23,6 +23,32 @@ def operands(heads, keys, values):
     return normal(3, 2, heads, keys, values), 1, SEQUENCE, Terms(*terms)
 
 
+def shared_operands(erases):
+    """With terms that serve several of six heads, and the same terms in full."""
+    *rest, terms = operands(6, 23, 83)
+    few = terms._replace(decay=terms.decay[:, :3, :1], key=terms.key[:, :2], query=terms.query[:, :1])
+    full = few._replace(
+        decay=few.decay.repeat(2, 1).repeat(23, 2), key=few.key.repeat(3, 1), query=few.query.repeat(6, 1)
+    )
+    if not erases:
+        few, full = few._replace(probe=None, erase=None), full._replace(erase=0 * full.erase)
+    return (*rest, few), (*rest, full)
+
+
+@pytest.mark.parametrize("erases", [False, True])
+def test_heads_and_keys_may_share_terms(kernels, erases):
+    few, full = shared_operands(erases)
+    jax.tree.map(np.testing.assert_array_equal, delta_rule(*few, CPU), delta_rule(*full, CPU))
+    jax.tree.map(assert_close, delta_rule(*few, XLA), delta_rule(*full, XLA))
+
+
+def test_terms_that_do_not_fit_are_refused():
+    *rest, terms = operands(6, 4, 3)
+    for change in ({"key": terms.key[:, :4]}, {"key": terms.key[..., :1]}, {"probe": None}):
+        with pytest.raises(ValueError, match="do not fit"):
+            delta_rule(*rest, terms._replace(**change), CPU)
+
+
 @pytest.mark.parametrize("apart", [False, True])
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 23, 83)])
 def test_delta_rule(kernels, sizes, apart):

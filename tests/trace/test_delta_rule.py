@@ -20,6 +20,8 @@ DECAY, WRITE = "sigmoid(w[h,i]) * s[h,i,j]", "k[h,i] * v[h,j]"
 RECALL = "y[h,j] = sum(i, q[h,i] * s[h,i,j])"
 MATCHING = {
     "no erasing": ([], f"{WRITE} + s[h,i,j]", RECALL),
+    "as in Mamba-2": ([], "sigmoid(w[h,0]) * s[h,i,j] + k[0,i] * v[h,j]", f"y[h,j] = v[h,j] - {RECALL[9:]}"),
+    "one decay for all": ([], f"0.5 * s[h,i,j] + {WRITE}", f"{RECALL} + w[h,0] * v[h,j]"),
     "in another order": ([HELD], f"v[h,j] / (2 + i) * k[h,i-1] - u[h,j] * tanh(k[h,i]) + {DECAY}", RECALL),
     "through lets": (
         [HELD, f"n[h,i,j] = {DECAY} - k[h,i] * u[h,j] + {WRITE}", "r[h,j] = sum(i, q[h,i] * n[h,i,j])"],
@@ -39,6 +41,8 @@ OTHERS = {
     "the old state recalled": ([HELD], f"{DECAY} + {WRITE}", "y[h,j] = u[h,j]"),
     "a query by column": ([], f"{DECAY} + {WRITE}", "y[h,j] = sum(i, v[h,j] * s[h,i,j])"),
     "the other axis recalled": ([], f"{DECAY} + {WRITE}", "y[h,i] = sum(j, v[h,j] * s[h,i,j])"),
+    "two recalls": ([], f"{DECAY} + {WRITE}", f"{RECALL} + sum(i, k[h,i] * s[h,i,j])"),
+    "what is held added": ([HELD], f"{DECAY} + {WRITE}", f"{RECALL} + u[h,j]"),
     "what is held read again": (*MATCHING["through lets"][:2], "y[h,j] = r[h,j] + u[h,j]"),
 }
 

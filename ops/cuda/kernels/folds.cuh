@@ -75,14 +75,24 @@ struct Convolution {
   }
 };
 
+// [rows, heads, width]. With fewer heads than the state, each serves a run of neighbours; a width of 1 serves all keys.
+struct Term {
+  const float* data;
+  int heads, width;
+
+  float at(i64 row, int index, int state_heads) const {
+    return (data + (row * heads + blockIdx.y / (state_heads / heads)) * width)[width > 1 ? index : 0];
+  }
+};
+
 // The state is [heads, kKeys, values]. Its columns do not mix, so each goes to `kLanes` lanes of one warp, which
 // need no barrier. The grid is (columns, heads, sequences).
-template <int kKeys, int kLanes>
+template <int kKeys, int kLanes, bool kErases>
 struct DeltaRule {
   static constexpr int kColumns = kWarp / kLanes, kHeld = ceil_div(kKeys, kLanes);
 
   Fold fold;
-  const float *value, *decay, *probe, *erase, *key, *query;  // [rows, heads, values or kKeys]
+  Term value, decay, probe, erase, key, query;
   int heads, values;
   float* out;
 
@@ -101,14 +111,18 @@ struct DeltaRule {
     float state[kHeld] = {};
     const auto read = [&] { for_keys([&](int i, int k) { state[i] = fold.before[start + k * values]; }); };
     const auto update = [&](i64 row) {
-      const i64 head = row * heads + blockIdx.y, at = head * kKeys;
-      const float written = value[head * values + column];
+      const i64 head = row * heads + blockIdx.y;
+      const float written = value.at(row, column, heads);
       float held = 0, recalled = 0;
-      for_keys([&](int i, int k) { held += probe[at + k] * state[i]; });
-      held = sum_lanes<kColumns>(held);
+      if (kErases) {
+        for_keys([&](int i, int k) { held += probe.at(row, k, heads) * state[i]; });
+        held = sum_lanes<kColumns>(held);
+      }
       for_keys([&](int i, int k) {
-        state[i] = decay[at + k] * state[i] + erase[at + k] * held + key[at + k] * written;
-        recalled += query[at + k] * state[i];
+        state[i] *= decay.at(row, k, heads);
+        if (kErases) state[i] += erase.at(row, k, heads) * held;
+        state[i] += key.at(row, k, heads) * written;
+        recalled += query.at(row, k, heads) * state[i];
       });
       recalled = sum_lanes<kColumns>(recalled);
       if (index < values && lane() < kColumns) out[head * values + column] = fold.pads() ? 0 : recalled;
