@@ -59,8 +59,11 @@ class Prompts:
                 turns.check(ids, after)
             return ids
         add_bos = not after and (lexicon.tokenizer.adds_bos or not prompt)
-        ids = self.ids(lexicon.tokenizer.encode(prompt, add_bos=add_bos, special=True), "the encoded prompt")
+        ids = self.ids(self._tokens(prompt, add_bos), "the encoded prompt")
         return turns.insert(ids, after) if turns else ids
+
+    def _tokens(self, text: str, add_bos: bool) -> list[int]:
+        return self.model.lexicon.tokenizer.encode(text, add_bos=add_bos, special=True)
 
     def refuse_long(self, prompt: Any) -> None:
         """Before a prompt that has to fit the context whole is encoded, or its ids are checked."""

@@ -13,6 +13,7 @@ import jaxir
 from jaxir import host
 from jaxir.cli import (
     batch,
+    compare,
     detect,
     embed,
     evaluate,
@@ -42,6 +43,7 @@ for command in (
     files.inspect,
     finetune.finetune,
     batch.batch,
+    compare.compare,
     evaluate.perplexity,
     measure.bench,
     speculate.speculate,

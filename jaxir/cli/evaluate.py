@@ -18,6 +18,9 @@ from jaxir.evaluate.perplexity import Method, Perplexity, compare
 from jaxir.evaluate.perplexity import perplexity as measure_perplexity
 from jaxir.files import check_outputs, read_text, replacing
 
+Shots = Annotated[int | None, Option(min=0, help="Examples before each question.")]
+Limit = Annotated[float | None, Option(help="Documents of each task: a count, or a share below 1.")]
+
 
 @with_options(load=loader)
 def perplexity(
@@ -77,10 +80,8 @@ def evaluate(
     include_path: Annotated[
         list[Path] | None, Option(help="A folder in which to look for names too.")
     ] = None,
-    num_fewshot: Annotated[int | None, Option(min=0, help="Examples before each question.")] = None,
-    limit: Annotated[
-        float | None, Option(help="Documents of each task: a count, or a share below 1.")
-    ] = None,
+    num_fewshot: Shots = None,
+    limit: Limit = None,
     apply_chat_template: Annotated[bool, Option("--apply-chat-template", help="Ask in a chat.")] = False,
     fewshot_as_multiturn: Annotated[bool, Option(help="In a chat, give each example its own turns.")] = True,
     system_instruction: Annotated[str | None, Option(help="A system message.")] = None,
@@ -101,19 +102,17 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Run tasks of lm-evaluation-harness."""
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` reports even local files
+    keep_datasets_quiet()
     from jaxir.evaluate.harness import JaxirLM
     from jaxir.evaluate.harness.tasks import find_tasks, read_model_args, run_tasks, table
 
-    if limit is not None and not 0 < limit < 2**31:
-        raise JaxirError(f"--limit must be a count, or a share between 0 and 1, not {limit:g}")
+    check_limit(limit)
     if output:
         _check_replaceable(output)
     arguments = read_model_args(model_args)
     answers = output and output.with_name(f"{output.name}.answers")
     with processes_joined as hosts:
-        wanted = [name.strip() for each in tasks for name in each.split(",") if name.strip()]
-        found = find_tasks(wanted, include_path or ())
+        found = find_tasks(task_names(tasks), include_path or ())
         results = run_tasks(
             JaxirLM(load(), seed=seed, answers=answers, hosts=hosts, **arguments),
             found,
@@ -133,6 +132,20 @@ def evaluate(
         with replacing(output) as temporary:
             temporary.write_text(json.dumps(results, indent=2))
         answers.unlink(missing_ok=True)
+
+
+def keep_datasets_quiet() -> None:
+    """Before the harness is imported, or `datasets` reports even local files to its hub."""
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+
+
+def check_limit(limit: float | None) -> None:
+    if limit is not None and not 0 < limit < 2**31:
+        raise JaxirError(f"--limit must be a count, or a share between 0 and 1, not {limit:g}")
+
+
+def task_names(tasks: list[str]) -> list[str]:
+    return [name.strip() for each in tasks for name in each.split(",") if name.strip()]
 
 
 def _check_replaceable(output: Path) -> None:

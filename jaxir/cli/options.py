@@ -113,6 +113,14 @@ def sampling(
     return locals()
 
 
+def without(group: Callable[..., Any], option: str) -> Callable[..., Any]:
+    """The same group of options, but for one that keeps its default."""
+    smaller, signature = functools.partial(group), inspect.signature(group)
+    kept = [each for each in signature.parameters.values() if each.name != option]
+    smaller.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
+    return smaller
+
+
 def with_options(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Offer each group's parameters as options, and pass the command what the group makes of them."""
     parameters = {name: inspect.signature(group).parameters for name, group in groups.items()}

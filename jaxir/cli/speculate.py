@@ -15,6 +15,7 @@ from jaxir.convert.model_files import paths_among
 from jaxir.engine.speculation.drafters import DraftFunction
 from jaxir.engine.speculation.policy import Policy
 from jaxir.errors import JaxirError
+from jaxir.evaluate.reports import plotter
 from jaxir.evaluate.speculation import report, runs, traces
 from jaxir.evaluate.speculation.inspection import inspect_drafter
 from jaxir.evaluate.speculation.simulation import simulate
@@ -60,7 +61,7 @@ def speculate(
     if sum(map(bool, (prompts or check, replay, simulated))) != 1:
         raise JaxirError("give one of a prompt file, --check, --replay and --simulate")
     if output:
-        report.plotter()
+        plotter()
     outputs = [record, *(report.files_in(output) if output else ())]
     check_outputs(outputs, [prompts, schema, replay, *files_of(load)])
     if replay:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxir.api.llm import LLM
 from jaxir.checks import check_integer
@@ -14,6 +14,8 @@ from jaxir.errors import JaxirError
 from jaxir.progress import track
 
 Method = Literal["all", "llama.cpp"]
+Logprobs = Float[np.ndarray, "rows vocab"]
+DEFAULT_WINDOW = 512
 _ROWS_AT_ONCE = 256  # bounds the logits held
 
 
@@ -44,11 +46,13 @@ class Window(NamedTuple):
 
 
 def perplexity(llm: LLM, text: str, window: int | None = None, method: Method = "all") -> Perplexity:
-    windows = _windows(llm, text, window, method, llm.ctx)
+    windows = windows_of(llm, text, window, method, llm.ctx)
     losses = [
-        _losses(*part) for each in track(windows, "Scoring", len(windows)) for part in _logprobs(llm, each)
+        losses_of(*part)
+        for each in track(windows, "Scoring", len(windows))
+        for part in predictions(llm, each)
     ]
-    return _of_losses(np.concatenate(losses))
+    return of_losses(np.concatenate(losses))
 
 
 def compare(
@@ -56,32 +60,42 @@ def compare(
 ) -> Comparison:
     """Runs the two side by side, so that neither's logits are kept."""
     ctx = min(llm.ctx, reference.ctx)
-    windows = _windows(llm, text, window, method, ctx)
-    shared = min(llm.model.plan.vocab, reference.model.plan.vocab)
-    if _tokens(llm) != _tokens(reference) or windows != _windows(reference, text, window, method, ctx):
+    windows = windows_of(llm, text, window, method, ctx)
+    if tokens_of(llm) != tokens_of(reference) or windows != windows_of(reference, text, window, method, ctx):
         raise JaxirError("the two models have different tokenizers, so their predictions cannot be compared")
     parts = []
     for each in track(windows, "Comparing", len(windows)):
         for (ours, targets), (theirs, _) in zip(
-            _logprobs(llm, each), _logprobs(reference, each), strict=True
+            predictions(llm, each), predictions(reference, each), strict=True
         ):
-            q, p = ours[:, :shared], theirs[:, :shared]
-            divergence = (np.exp(p) * (p - q)).sum(1, dtype=np.float64)
-            agrees = q.argmax(1) == p.argmax(1)
-            parts.append(np.stack([_losses(ours, targets), _losses(theirs, targets), divergence, agrees]))
-    losses, reference_losses, divergence, agrees = np.concatenate(parts, axis=1)
-    return Comparison(
-        _of_losses(losses),
-        _of_losses(reference_losses),
-        float(divergence.mean()),
-        _standard_error(divergence),
-        float(np.percentile(divergence, 99)),
-        float(agrees.mean()),
-    )
+            both = losses_of(ours, targets), losses_of(theirs, targets)
+            parts.append(np.vstack([*both, strays(ours, theirs, theirs.argmax(1))]))
+    found = np.concatenate(parts, axis=1)
+    return Comparison(of_losses(found[0]), of_losses(found[1]), **of_strays(found[2:]))
 
 
-def _windows(llm: LLM, text: str, window: int | None, method: Method, ctx: int) -> list[Window]:
-    window = min(512, ctx) if window is None else window
+def strays(
+    logprobs: Logprobs, reference: Logprobs, likeliest: Int[np.ndarray, " rows"]
+) -> Float[np.ndarray, "2 rows"]:
+    """For each row, KL(reference || model), and whether the model's likeliest token is the reference's."""
+    shared = min(logprobs.shape[1], reference.shape[1])
+    q, p = logprobs[:, :shared], reference[:, :shared]
+    return np.stack([(np.exp(p) * (p - q)).sum(1, dtype=np.float64), logprobs.argmax(1) == likeliest])
+
+
+def of_strays(found: Float[np.ndarray, "2 tokens"]) -> dict[str, float]:
+    """The fields of a `Comparison` that follow its perplexities."""
+    divergence, agrees = found
+    return {
+        "kl_divergence": float(divergence.mean()),
+        "kl_error": _standard_error(divergence),
+        "kl_99": float(np.percentile(divergence, 99)),
+        "top1_agreement": float(agrees.mean()),
+    }
+
+
+def windows_of(llm: LLM, text: str, window: int | None, method: Method, ctx: int) -> list[Window]:
+    window = min(DEFAULT_WINDOW, ctx) if window is None else window
     check_integer("the window", window, 4, ctx)
     tokenizer = llm.tokenizer
     bos = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
@@ -109,7 +123,7 @@ def second_halves(ids: Sequence[int], bos: list[int], size: int) -> list[Window]
     return [Window([*bos, *ids[at + len(bos) : at + size]], size // 2 + 1) for at in starts]
 
 
-def _logprobs(llm: LLM, window: Window) -> Iterator[tuple[Float[np.ndarray, "rows vocab"], list[int]]]:
+def predictions(llm: LLM, window: Window) -> Iterator[tuple[Logprobs, list[int]]]:
     """The predictions for a few tokens at a time, with those tokens."""
     ids = window.ids
     with llm.session() as session:
@@ -117,17 +131,21 @@ def _logprobs(llm: LLM, window: Window) -> Iterator[tuple[Float[np.ndarray, "row
             session.forward(ids[: window.first - 1], last=0)
         for start in range(window.first, len(ids), _ROWS_AT_ONCE):
             targets = ids[start : start + _ROWS_AT_ONCE]
-            logits = session.forward(ids[start - 1 : start - 1 + len(targets)])
-            logits -= logits.max(1, keepdims=True)
-            logits -= np.log(np.exp(logits).sum(1, dtype=np.float64, keepdims=True)).astype(np.float32)
-            yield logits, targets
+            yield normalised(session.forward(ids[start - 1 : start - 1 + len(targets)])), targets
 
 
-def _losses(logprobs: Float[np.ndarray, "rows vocab"], targets: list[int]) -> Float[np.ndarray, " rows"]:
+def normalised(logits: Logprobs) -> Logprobs:
+    """The log-softmax, in place."""
+    logits -= logits.max(1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(1, dtype=np.float64, keepdims=True)).astype(np.float32)
+    return logits
+
+
+def losses_of(logprobs: Logprobs, targets: list[int]) -> Float[np.ndarray, " rows"]:
     return -logprobs[np.arange(len(targets)), targets].astype(np.float64)
 
 
-def _of_losses(losses: Float[np.ndarray, " tokens"]) -> Perplexity:
+def of_losses(losses: Float[np.ndarray, " tokens"]) -> Perplexity:
     if (mean := losses.mean()) > math.log(sys.float_info.max) / 2:  # which leaves room for the error
         raise JaxirError(f"the perplexity is too large to state: the mean loss is {mean:.4g} nats a token")
     value = math.exp(mean)
@@ -138,7 +156,7 @@ def _standard_error(values: Float[np.ndarray, " tokens"]) -> float:
     return float(values.std()) / math.sqrt(max(len(values) - 1, 1))
 
 
-def _tokens(llm: LLM) -> list[bytes]:
+def tokens_of(llm: LLM) -> list[bytes]:
     """Files of one model may differ in how many spare rows follow its tokens."""
     tokens = [llm.tokenizer.token_bytes(token) for token in range(len(llm.tokenizer))]
     while tokens and not tokens[-1]:

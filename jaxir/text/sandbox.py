@@ -1,4 +1,4 @@
-"""Renders a model file's Jinja template in a process of its own.
+"""Renders Jinja templates, a model file's or a job's, in a process of its own.
 
 Jinja's sandbox keeps a template away from Python's internals, but not from time and memory: a single
 `'a'.ljust(10**10)` runs inside C, where nothing in this process could stop it. So a small worker does the
@@ -34,9 +34,18 @@ class TemplateError(JaxirError):
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
-    """The text of a template. The variables are JSON values."""
+    """The text of a chat template. The variables are JSON values."""
+    return _rendered("the chat template", source, variables)
+
+
+def render_cells(source: str, cells: Mapping[str, Any], name: str, seed: str) -> str:
+    """The text of a template over a table's row. Errors call it `name`. `seed` is for its `random` filter."""
+    return _rendered(name, source, cells, row_seed=seed)
+
+
+def _rendered(name: str, source: str, variables: Mapping[str, Any], **more: str) -> str:
     limits = {"steps": MAX_STEPS, "characters": MAX_CHARACTERS, "memory": MAX_MEMORY, "stuck": STUCK_SECONDS}
-    line = json.dumps({"source": source, "variables": variables, "limits": limits})
+    line = json.dumps({"source": source, "variables": variables, "limits": limits, **more})
     pace((size := len(line) - len(source)) // 4)
     try:
         reply = (_FOR_LONG if size > _LONG else _FOR_SHORT).ask(line)
@@ -44,5 +53,5 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
         problem = "is stuck" if error.status == -signal.SIGPROF else f"could not be rendered: {error}"
         reply = {"error": problem}
     if "error" in reply:
-        raise (TemplateError if reply.get("own") else JaxirError)(f"the chat template {reply['error']}")
+        raise (TemplateError if reply.get("own") else JaxirError)(f"{name} {reply['error']}")
     return reply["text"]

@@ -1,9 +1,11 @@
 """The process behind `jaxir.text.sandbox`: one JSON request a line in, one reply a line out.
 
-It renders with the settings, filters and functions that transformers gives a chat template.
+It renders with the settings, filters and functions that transformers gives a chat template. A template over a
+table's row has Jinja's own settings for white space, as in lm-evaluation-harness.
 """
 
 import json
+import random
 import resource
 import signal
 import sys
@@ -13,7 +15,15 @@ from datetime import datetime
 from functools import lru_cache, wraps
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateSyntaxError, nodes, pass_context
+from jinja2 import (
+    StrictUndefined,
+    Template,
+    TemplateSyntaxError,
+    Undefined,
+    UndefinedError,
+    nodes,
+    pass_context,
+)
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -104,6 +114,45 @@ class Sandbox(ImmutableSandboxedEnvironment):
             raise OutOfStepsError
 
 
+class Missing(StrictUndefined):
+    """A cell that is null or absent. A template may test it, but not print it."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return False
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        return other is None or isinstance(other, Undefined)
+
+    def __ne__(self, other: object) -> bool:  # type: ignore[override]
+        return not self == other
+
+
+class RowSandbox(Sandbox):
+    """Never lets "None", or the name of a method, slip into a prompt."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.trim_blocks, self.lstrip_blocks, self.keep_trailing_newline = False, False, True
+        self.undefined, self.finalize = Missing, self._printable
+        self.tests["none"] = lambda value: Missing() == value
+        self.filters["fromjson"] = self._counting(lambda text: json.loads(str(text)))
+
+    def getattr(self, value: Any, attribute: str) -> Any:
+        is_key = isinstance(value, dict) and attribute in value  # though it be "items" or "values"
+        return self.getitem(value, attribute) if is_key else super().getattr(value, attribute)
+
+    def getitem(self, value: Any, key: Any) -> Any:
+        return Missing(name=key) if (found := super().getitem(value, key)) is None else found
+
+    @staticmethod
+    def _printable(value: Any) -> Any:
+        if value is None or (callable(value) and not isinstance(value, Undefined)):
+            raise TypeError(f"it prints {'a null' if value is None else 'a method, and not its result'}")
+        return value
+
+
 class GenerationBlocks(Extension):
     """`{% generation %}` marks the text that training learns from, and renders as its body."""
 
@@ -122,10 +171,15 @@ def to_json(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own filter, this escapes neither HTML nor other alphabets."""
-    value = list(value) if isinstance(value, Iterator) else value  # what `map` gives
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+    layout = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_unusual, **layout)
+
+
+def _unusual(value: Any) -> Any:
+    """An iterator is what `map` gives."""
+    if isinstance(value, Missing):
+        value._fail_with_undefined_error()
+    return list(value) if isinstance(value, Iterator) else json.JSONEncoder().default(value)
 
 
 def namespace(*mappings: Any, **members: Any) -> Namespace:
@@ -140,19 +194,25 @@ def strftime_now(pattern: str) -> str:
     return datetime.now().strftime(pattern)
 
 
-SANDBOX = Sandbox()
-compile_template = lru_cache(maxsize=8)(SANDBOX.template)
+FOR_CHATS, FOR_ROWS = Sandbox(), RowSandbox()
+compile_template = lru_cache(maxsize=8)(Sandbox.template)
 
 
-def answer(source: str, variables: dict[str, Any], limits: dict[str, Any]) -> dict[str, Any]:
+def answer(
+    source: str, variables: dict[str, Any], limits: dict[str, Any], row_seed: str | None = None
+) -> dict[str, Any]:
+    sandbox = FOR_CHATS if row_seed is None else FOR_ROWS
+    if row_seed is not None:
+        random.seed(row_seed)
+        variables = {name: Missing(name=name) if each is None else each for name, each in variables.items()}
     own = False  # whether a failure is the template's own answer, and not a limit
     signal.setitimer(signal.ITIMER_PROF, limits["stuck"])  # its signal ends the process
     with suppress(ValueError, OSError):  # refused on macOS, and under a hard limit that is lower still
         resource.setrlimit(resource.RLIMIT_AS, (limits["memory"], resource.getrlimit(resource.RLIMIT_AS)[1]))
     try:
-        SANDBOX.steps_left = limits["steps"]
-        template, chunks, size = compile_template(source), [], 0
-        SANDBOX.steps_left = limits["steps"]  # the same whether or not it had been compiled
+        sandbox.steps_left = limits["steps"]
+        template, chunks, size = compile_template(sandbox, source), [], 0
+        sandbox.steps_left = limits["steps"]  # the same whether or not it had been compiled
         for chunk in template.generate(variables):
             chunks.append(chunk)
             if (size := size + len(chunk)) > limits["characters"]:
@@ -168,6 +228,8 @@ def answer(source: str, variables: dict[str, Any], limits: dict[str, Any]) -> di
         problem, own = f"refuses these messages: {error}", True
     except Exception as error:  # a template is a program, and can raise anything
         problem, own = f"failed: {type(error).__name__}: {error}", True
+        if isinstance(error, UndefinedError) and row_seed is not None:
+            problem = f"needs a value that the row lacks: {error}; `| default('')` makes one optional"
     return {"error": problem[:MAX_ERROR_CHARACTERS], "own": own}
 
 

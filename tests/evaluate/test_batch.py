@@ -11,15 +11,16 @@ from typer.testing import CliRunner
 import jaxir
 from jaxir import JaxirError
 from jaxir.cli import app
+from jaxir.evaluate.batch import order
 from jaxir.evaluate.batch.answers import Answerer
 from jaxir.evaluate.batch.job import run_job
 from jaxir.evaluate.batch.manifest import Manifest
 from jaxir.evaluate.batch.rows import SETTINGS, SUBJECTS, Row
 from jaxir.files import Journal
 from tests.support import models
+from tests.support.jobs import Job
 
 HELLO = [{"role": "user", "content": "hello"}]
-DEFAULTS = {"max_tokens": 4}
 MIXED = [
     {"id": "a", "prompt": "one", "temperature": 1},
     {"context": "two", "choices": [" x", " yz"]},
@@ -27,35 +28,6 @@ MIXED = [
     {"prompt": "x" * 400},
     {"messages": HELLO, "temperature": 1},
 ]
-
-
-class Job:
-    def __init__(self, folder, llm):
-        self.llm, self.source, self.target = llm, folder / "in.jsonl", folder / "out.jsonl"
-
-    def write(self, rows):
-        self.source.write_text(
-            "".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows)
-        )
-
-    def __call__(self, rows=None, defaults=DEFAULTS, **options):
-        if rows is not None:
-            self.write(rows)
-        self.tally = run_job(lambda: self.llm, self.source, self.target, defaults, **options)
-        return [json.loads(line) for line in self.target.read_text().splitlines()]
-
-
-@pytest.fixture
-def job(tmp_path, tiny):
-    return Job(tmp_path, tiny)
-
-
-@pytest.fixture
-def ran(monkeypatch):
-    """The numbers of the rows that were admitted."""
-    numbers, admit = [], Answerer._admit
-    monkeypatch.setattr(Answerer, "_admit", lambda *args: numbers.append(args[2].number) or admit(*args))
-    return numbers
 
 
 def one_at_a_time(llm, context, continuation):
@@ -358,6 +330,8 @@ def test_the_first_version_of_the_manifest_stays_readable(tmp_path):
     stored |= {"settings": {"seed": 0}, "answered": None}
     (path := tmp_path / "manifest").write_text(json.dumps(stored))
     assert not Manifest.read(path).changes(Manifest("i", 2, "m", {"seed": 0, "added later": 1}), None)
+    graded = Manifest("i", 2, "m", {"seed": 0, "gold": "a"})
+    assert Manifest.read(path).changes(graded, None) == ['gold was null and is now "a"']
     for text, cause in ((json.dumps(stored | {"version": 2}), "a later jaxir"), ("[]", "not the manifest")):
         path.write_text(text)
         with pytest.raises(JaxirError, match=cause):
@@ -376,7 +350,9 @@ def test_rows_are_read_only_a_little_ahead(tiny):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_rows(job):
+def test_memory_does_not_grow_with_the_rows(job, monkeypatch):
+    monkeypatch.setattr(order, "WINDOW_CHARACTERS", 2**20)
+
     def peak(count):
         job.write(
             {"context": f"{n:05} asks " * 4, "continuation": "a", "note": "x" * 9999} for n in range(count)

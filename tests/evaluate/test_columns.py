@@ -41,7 +41,7 @@ def test_an_implausible_column_stops_the_job_until_it_is_marked_as_data(job, tin
     table = f"prompt,{column},Context\ngo,2,a\ngo,{value},b\n"
     with pytest.raises(JaxirError, match=rf"line 3: .* not {value} \(--data {column} "):
         job(table)
-    with pytest.raises(JaxirError, match=f"no such field; did you mean '{column}'"):
+    with pytest.raises(JaxirError, match=f"no column '{column.lower()}'; did you mean '{column}'"):
         job(table, data=[column.lower()])
     assert not (tmp_path / "out").exists()
     plain = tiny.generate("go", max_tokens=3).text

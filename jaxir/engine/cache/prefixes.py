@@ -11,7 +11,7 @@ from jaxir.engine.cache.sequence import Checkpoint, Entry
 from jaxir.ops.cache import PAGE
 
 Keys = tuple[int, ...]
-Ids = TypeVar("Ids", Keys, list[int])
+Ids = TypeVar("Ids", Keys, list[int], str)
 
 
 @dataclass(eq=False)

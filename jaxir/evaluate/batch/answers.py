@@ -13,29 +13,15 @@ from jaxir.engine.results import Completion, Score
 from jaxir.engine.seeds import derived_seed, seeds_from
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.admission import Admission, Overflow
-from jaxir.evaluate.batch.images import conversation_with_images, image_digests, is_data_url
+from jaxir.evaluate.batch.copies import copied_cells, copied_names
+from jaxir.evaluate.batch.gold import Gold
+from jaxir.evaluate.batch.images import conversation_with_images, image_digests
 from jaxir.evaluate.batch.rows import CHAT, SAMPLING, SUBJECTS, Json, Row
 from jaxir.evaluate.batch.settings import implausible, read_settings, with_advice
 from jaxir.evaluate.pipeline import Admitted, run_in_order
 
 Finish = Callable[[list[Any]], Json]
 
-_OPENAI_FIELDS = ("id", "custom_id", "method", "url", "body")
-_RESULTS = (
-    *(
-        "id",
-        "error",
-        "text",
-        "reasoning",
-        "tool_calls",
-        "finish_reason",
-        "tokens",
-        "logprobs",
-        "top_logprobs",
-    ),
-    *("logprob", "is_greedy", "best", "prompt_tokens", "completion_tokens", "completion_bytes", "cut_tokens"),
-    "image_sha256",
-)
 _SHAPES = [
     {"prompt"},
     {"messages"},
@@ -44,9 +30,12 @@ _SHAPES = [
 
 
 class Answerer:
-    def __init__(self, llm: LLM, defaults: Json, overflow: Overflow, folder: Path = Path()) -> None:
+    def __init__(
+        self, llm: LLM, defaults: Json, overflow: Overflow, folder: Path = Path(), gold: Gold | None = None
+    ) -> None:
         """`folder` is where the rows' images are."""
         self._folder = folder
+        self._gold = gold
         self._llm = llm
         self._defaults = defaults
         self._overflow = overflow
@@ -63,17 +52,34 @@ class Answerer:
         except Exception as error:  # of any kind, or else this row would stop every attempt to resume
             for ticket in admission.tickets:
                 batcher.cancel(ticket)
-            failure = _failure(row, error)
+            failure = self._answer(row, _failure(row, error))
             return list[Ticket](), lambda: failure
 
         def answer() -> Json:
             try:
                 found = finish([ticket.result for ticket in admission.tickets])
             except JaxirError as error:
-                return _failure(row, error)
-            return _answer(row, found | ({"cut_tokens": admission.cut} if admission.cut else {}))
+                return self._answer(row, _failure(row, error))
+            return self._answer(row, found | ({"cut_tokens": admission.cut} if admission.cut else {}))
 
         return admission.tickets, answer
+
+    def _answer(self, row: Row, found: Json) -> Json:
+        answer = {
+            "id": row.id,
+            **({"custom_id": row.fields.get("custom_id")} if row.is_openai else {}),
+            **found,
+        }
+        if self._gold:
+            answer.setdefault("correct", None)
+        copied = copied_cells(row)
+        return answer | dict(zip(copied_names(copied, answer), copied.values(), strict=True))
+
+    def _graded(self, row: Row, completions: list[Completion], keywords: Json) -> Json:
+        if not self._gold:
+            return {}
+        as_json = (self._defaults | keywords).get("schema") is not None
+        return {"correct": self._gold.grade(row, [each.text for each in completions], as_json)}
 
     def _admit_own(self, admission: Admission, row: Row) -> Finish:
         given = {name: row.fields[name] for name in SUBJECTS if row.fields.get(name) is not None}
@@ -86,7 +92,7 @@ class Answerer:
                 f"this one has {' and '.join(sorted(subjects)) or 'none of these'}"
             )
         if len(subjects) == 2:
-            return self._admit_scoring(admission, given)
+            return self._admit_scoring(admission, row, given)
         check_integer("n", n := given.get("n", 1), 1, openai_format.MAX_CHOICES)
         keywords = {name: given[name] for name in given.keys() & (SAMPLING | CHAT)}
         if "prompt" in given and (name := min(keywords.keys() & CHAT, default=None)):
@@ -95,9 +101,11 @@ class Answerer:
             admission.generate(given[min(subjects)], "messages" in given, each)
         digests = image_digests(self._folder, row.fields.get("image")) if messages else []
         seen = {"image_sha256": digests} if digests else {}
-        return lambda completions: _columns(list(map(_generated, completions)), n > 1) | seen
+        return lambda done: (
+            _columns(list(map(_generated, done)), n > 1) | seen | self._graded(row, done, keywords)
+        )
 
-    def _admit_scoring(self, admission: Admission, given: Json) -> Finish:
+    def _admit_scoring(self, admission: Admission, row: Row, given: Json) -> Finish:
         choices = given["choices"] if "choices" in given else [given["continuation"]]
         if not isinstance(choices, list) or not 0 < len(choices) <= openai_format.MAX_CHOICES:
             raise JaxirError(
@@ -107,13 +115,16 @@ class Answerer:
             if not choice or not isinstance(choice, str | list):
                 name = "each choice" if "choices" in given else "continuation"
                 raise JaxirError(f"{name} must be some text or token ids, not {choice!r}")
+        right = self._gold.choices(row, choices) if self._gold and "choices" in given else None
         context = given.get("context")
         if "messages" in given:
             context = admission.conversation(given["messages"], given.get("template"))
         admission.score(context, choices, given.get("adapter"))
-        return partial(self._scored, choices, "choices" in given)
+        return partial(self._scored, choices, "choices" in given, right)
 
-    def _scored(self, choices: list[Any], many: bool, results: list[list[Score]]) -> Json:
+    def _scored(
+        self, choices: list[Any], many: bool, right: set[int] | None, results: list[list[Score]]
+    ) -> Json:
         scores = [score for result in results for score in result]
         logprobs = [score.logprob for score in scores]
         texts = [each if isinstance(each, str) else self._llm.tokenizer.decode(each) for each in choices]
@@ -127,15 +138,21 @@ class Answerer:
             }
             for score, text in zip(scores, texts, strict=True)
         ]
-        return _columns(parts, many) | ({"best": logprobs.index(max(logprobs))} if many else {})
+        best = logprobs.index(max(logprobs))
+        return (
+            _columns(parts, many)
+            | ({"best": best} if many else {})
+            | ({"correct": best in right} if right else {})
+        )
 
     def _admit_openai(self, admission: Admission, row: Row) -> Finish:
         from jaxir.api.bodies.completions import read_request
 
         call = read_request(row.fields.get("url"), row.fields["body"])
         chosen = {"adapter": call.model} if call.model in self._llm.adapters else {}
+        keywords = call.compiled() | chosen
         for prompt in call.prompts:
-            for each in self._draws(row, call.compiled() | chosen, call.n):
+            for each in self._draws(row, keywords, call.n):
                 admission.generate(prompt, call.chat, each)
 
         def finish(completions: list[Completion]) -> Json:
@@ -144,7 +161,8 @@ class Answerer:
             body = openai_format.response_body(
                 call, completions, self._llm.tokenizer, str(row.id), created=0, with_cache=False
             )
-            return {"response": {"status_code": 200, "request_id": str(row.id), "body": body}, "error": None}
+            response = {"status_code": 200, "request_id": str(row.id), "body": body}
+            return {"response": response, "error": None} | self._graded(row, completions, keywords)
 
         return finish
 
@@ -154,33 +172,13 @@ class Answerer:
         return [self._defaults | keywords | {"seed": each} for each in seeds_from(seed, n)]
 
 
-def _copied(row: Row) -> Json:
-    """All of a row but what it asks."""
-    bulky = ["image"] if is_data_url(row.fields.get("image")) else []
-    asked = _OPENAI_FIELDS if row.is_openai else ("id", *SUBJECTS, *bulky)
-    return {row.heading(name): value for name, value in row.fields.items() if name not in asked} | row.data
-
-
-def _answer(row: Row, found: Json) -> Json:
-    """No field of the input keeps a name that any answer can have, or it could pass for the model's."""
-    answer = {"id": row.id, **({"custom_id": row.fields.get("custom_id")} if row.is_openai else {}), **found}
-    for name, value in (copied := _copied(row)).items():
-        key = name
-        while key in answer or key in _RESULTS or (key != name and key in copied):
-            key = f"input_{key}"
-        answer[key] = value
-    return answer
-
-
 def _failure(row: Row, error: Exception) -> Json:
     if not isinstance(error, JaxirError):
         error = JaxirError(f"{type(error).__name__}: {error}")
-    message = f"line {row.line}: {with_advice(row, str(error))}"
+    message = f"{row.place}: {with_advice(row, str(error))}"
     if row.is_openai:
-        return _answer(
-            row, {"response": None, "error": openai_format.error_object(error) | {"message": message}}
-        )
-    return _answer(row, {"error": message})
+        return {"response": None, "error": openai_format.error_object(error) | {"message": message}}
+    return {"error": message}
 
 
 def _generated(completion: Completion) -> Json:

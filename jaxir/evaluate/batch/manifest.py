@@ -13,6 +13,7 @@ VERSION = 1
 """Of the manifest, and of the output that it describes."""
 
 _CURES = ("ctx", "overflow")
+_IF_GIVEN = ("user", "system", "prompt", "choices", "gold")
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class Manifest:
         )
         if now.model != self.model:
             changes.append("the model has changed")
-        for name, before in self.settings.items():  # one that a later jaxir added was at its default
+        settings = dict.fromkeys(_IF_GIVEN) | self.settings  # any other that a later jaxir added is no change
+        for name, before in settings.items():
             if (value := now.settings.get(name)) != before and not (answered and name in _CURES):
                 changes.append(f"{name} was {json.dumps(before)} and is now {json.dumps(value)}")
         return changes

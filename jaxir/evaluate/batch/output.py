@@ -27,9 +27,12 @@ class Tally:
     """A digest of the input of the rows that did not fail."""
     foreign: int | None = None
     """The first line that is not the answer to its row."""
+    graded: int = 0
+    correct: float = 0
+    """A row with several draws counts as the share of them that is right."""
 
 
-def encode(answer: Json) -> bytes:
+def encode(answer: Json | tuple[int, Json]) -> bytes:
     text = json.dumps(answer, ensure_ascii=False).translate(_LINE_BREAKS)
     return text.encode(errors="backslashreplace") + b"\n"
 
@@ -38,7 +41,13 @@ def read_answers(path: Path) -> Iterator[Json]:
     return (answer for answer, _ in _parsed(path) if answer)
 
 
-def tally(rows: Iterable[Row], path: Path) -> Tally:
+def mark(answer: Json) -> float | None:
+    """From 0 to 1, for an answer of a job with a gold column. None if it failed or has no gold."""
+    correct = answer.get("correct")
+    return sum(correct) / len(correct) if isinstance(correct, list) else correct
+
+
+def tally(rows: Iterable[Row], path: Path, graded: bool = False) -> Tally:
     """Goes through what has been written, beside the rows that it answers."""
     found, digest, remaining = Tally(), hashlib.sha256(), iter(rows)
     for answer, size in _parsed(path):
@@ -50,6 +59,8 @@ def tally(rows: Iterable[Row], path: Path) -> Tally:
         found.size += size
         if not (error := answer.get("error")):
             digest.update(row.canonical())
+            if graded and (share := mark(answer)) is not None:
+                found.graded, found.correct = found.graded + 1, found.correct + share
             continue
         found.failed += 1
         if len(found.failures) < _LISTED_FAILURES:
@@ -57,6 +68,13 @@ def tally(rows: Iterable[Row], path: Path) -> Tally:
             found.failures.append(f"id {json.dumps(answer['id'])}: {message}")
     found.answered = digest.hexdigest()
     return found
+
+
+def starts_as_answers(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_OPENING)) == _OPENING
 
 
 def is_retry_of(path: Path, retry: Path) -> bool:

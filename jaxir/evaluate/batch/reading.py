@@ -6,16 +6,20 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch import json_rows, tables
-from jaxir.evaluate.batch.rows import SUBJECTS, Json, Row
+from jaxir.evaluate.batch.rows import SUBJECTS, Form, Json, Row
+from jaxir.extras import from_extra
 from jaxir.files import MAX_DEPTH, open_text, too_deep
 
+Entries = Iterator[tuple[int, Json | str]]
+
+_PARQUET = re.compile(rb"PAR1[\x00-\x08\x0e-\x1f]")  # where a header such as PAR1,PAR2 has text
 _HEAD_CHARACTERS, _HEAD_LINES = 2**20, 100
 _OBJECT = re.compile(r"\s*\{")
 _SPREAD_OUT = re.compile(r"\s*(\[\s*[{\]]|[\[{]\s*$)")
@@ -34,22 +38,30 @@ class Rows:
     """The columns of which a table's header has at least one."""
 
     def __iter__(self) -> Iterator[Row]:
+        if starts_as_parquet(self.path):
+            from_extra("pyarrow", "parquet")
+            from jaxir.evaluate.batch.parquet_rows import read_parquet
+
+            records, headings = read_parquet(self.path, self.name, self.data)
+            yield from self._rows(enumerate(records, 1), headings, "parquet")
+            return
         with open_text(self.path, self.name, "surrogateescape") as file:  # a bad byte spoils one row
             entries, headings = self._entries(file)
-            for number, (line, read) in enumerate(entries, 1):
-                if isinstance(read, str):
-                    yield Row(number, line, problem=read)
-                elif too_deep(read):
-                    yield Row(number, line, problem=f"it is nested more than {MAX_DEPTH} deep")
-                else:
-                    undecoded = _UNDECODED.search(json.dumps(read, ensure_ascii=False))
-                    problem = "it is not valid Unicode; save the file as UTF-8" if undecoded else None
-                    data = {
-                        name: read.pop(name) for name in list(read) if headings.get(name, name) in self.data
-                    }
-                    yield Row(number, line, read, problem, data, headings)
+            yield from self._rows(entries, headings, "csv" if headings else "json")
 
-    def _entries(self, file: TextIO) -> tuple[Iterator[tuple[int, Json | str]], dict[str, str]]:
+    def _rows(self, entries: Entries, headings: dict[str, str], form: Form) -> Iterator[Row]:
+        for number, (line, read) in enumerate(entries, 1):
+            if isinstance(read, str):
+                yield Row(number, line, problem=read)
+            elif too_deep(read):
+                yield Row(number, line, problem=f"it is nested more than {MAX_DEPTH} deep", form=form)
+            else:
+                undecoded = _UNDECODED.search(json.dumps(read, ensure_ascii=False))
+                problem = "it is not valid Unicode; save the file as UTF-8" if undecoded else None
+                data = {name: read.pop(name) for name in list(read) if headings.get(name, name) in self.data}
+                yield Row(number, line, read, problem, data, headings, form)
+
+    def _entries(self, file: TextIO) -> tuple[Entries, dict[str, str]]:
         """Each row's line, with its fields or with what is wrong with it; and a table's headings."""
         head = file.read(_HEAD_CHARACTERS).split("\n")
         file.seek(0)
@@ -68,9 +80,15 @@ class Rows:
         if self.path.suffix.lower() == ".jsonl" and "\0" not in head[0]:
             return json_rows.read_lines(file), {}
         raise JaxirError(
-            f"{self.name} is not JSON Lines, a JSON array of objects, or CSV whose header has one of "
-            f"the columns {', '.join(self.subjects)}"
+            f"{self.name} is not Parquet, JSON Lines, a JSON array of objects, or CSV whose header has one "
+            f"of the columns {', '.join(self.subjects)}"
         )
+
+
+def starts_as_parquet(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:  # which reading it as text reports
+        return bool(_PARQUET.match(file.read(5)))
+    return False
 
 
 @contextmanager

@@ -4,12 +4,13 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from jaxir.api.chat import ChatKeywords
 from jaxir.engine.options import Keywords
 
 Json = dict[str, Any]
+Form = Literal["json", "csv", "parquet"]
 
 MAX_CHARACTERS = 2**25
 
@@ -18,6 +19,14 @@ SUBJECTS = ("prompt", "messages", "context", "continuation", "choices")
 SAMPLING = frozenset(Keywords.__annotations__) - {"draft"}
 CHAT = frozenset(ChatKeywords.__annotations__) - frozenset(Keywords.__annotations__)
 SETTINGS = SAMPLING | CHAT | {"n"}
+
+
+class Numeral(str):
+    """A decimal number, as text so that it keeps its digits."""
+
+
+class Struct(dict[str, Any]):
+    """An object from Parquet, where a member that it lacks is null."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,17 @@ class Row:
     """The fields that the user marked as data. They are only copied, whatever their names."""
     headings: Mapping[str, str] = field(default_factory=dict)
     """In a table, the heading of each field's column, as it is written."""
+    form: Form = "json"
+
+    @property
+    def place(self) -> str:
+        """Where a user finds it."""
+        return f"{'row' if self.form == 'parquet' else 'line'} {self.line}"
+
+    @property
+    def cells(self) -> Json:
+        """All its values, by their headings."""
+        return {self.heading(name): value for name, value in self.fields.items()} | self.data
 
     @property
     def is_openai(self) -> bool:

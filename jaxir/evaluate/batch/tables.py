@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -12,7 +12,7 @@ from jaxir.engine.options import NUMBERS
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.rows import DECODER, MAX_CHARACTERS, SETTINGS, SUBJECTS, Json
 
-_KNOWN = {"id", *SUBJECTS, *SETTINGS}
+KNOWN = {"id", *SUBJECTS, *SETTINGS}
 _TEXT = {"id", "prompt", "context", "continuation", "adapter"}
 _TEXT_OR_JSON = {"stop": list, "tool_choice": dict}
 _FRACTIONS = {name for name, number in NUMBERS.items() if not number.whole}
@@ -40,15 +40,20 @@ def read_header(line: str, file_name: str, data: Collection[str], subjects: Coll
             headings = list(
                 map(_heading, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
             )
-            names = [each if each in data else _name(each) for each in headings]
-            if not {_name(each).lower() for each in headings}.isdisjoint(subjects):
+            names = [each if each in data else field_name(each) for each in headings]
+            if not {field_name(each).lower() for each in headings}.isdisjoint(subjects):
                 spaced = line.count(f"{delimiter} ") == len(names) - 1 > 0
                 headers.append(Header(names, headings, delimiter, spaced, data))
     if not (header := max(headers, key=lambda each: len(each.names), default=None)):
         return None
-    if repeated := next((name for name in header.names if name and header.names.count(name) > 1), None):
-        raise JaxirError(f"{file_name} has two columns named {repeated!r}")
+    check_distinct(list(filter(None, header.names)), file_name)
     return header
+
+
+def check_distinct(names: list[str], file_name: str) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise JaxirError(f"{file_name} has two columns named {name!r}")
 
 
 def read_table(file: TextIO, header: Header, lines_above: int) -> Iterator[tuple[int, Json | str]]:
@@ -86,16 +91,19 @@ def _records(lines: Iterator[str], header: Header, line: int) -> Iterator[tuple[
 
 def _repeats(header: Header, cells: list[str]) -> bool:
     """Joined files have a header each."""
-    return len(cells) == len(header.names) > 1 and [*map(_name, cells)] == [*map(_name, header.headings)]
+    return len(cells) == len(header.names) > 1 and [*map(field_name, cells)] == [
+        *map(field_name, header.headings)
+    ]
 
 
 def _heading(cell: str) -> str:
     return cell.lstrip("\ufeff").strip()
 
 
-def _name(cell: str) -> str:
+def field_name(cell: str) -> str:
+    """A heading that means something to a job may be in any case, with spaces or hyphens."""
     heading = _heading(cell)
-    return known if (known := re.sub(r"[ -]", "_", heading.lower())) in _KNOWN else heading
+    return known if (known := re.sub(r"[ -]", "_", heading.lower())) in KNOWN else heading
 
 
 def _fields(header: Header, cells: list[str]) -> Json | str:
@@ -104,17 +112,17 @@ def _fields(header: Header, cells: list[str]) -> Json | str:
         return f"it has {len(cells)} cells under {len(names)} columns; quote a cell that holds the delimiter"
     fields: Json = {}
     for index, (name, cell) in enumerate(zip(names, cells + [""] * len(names), strict=False), 1):
-        if name not in _KNOWN or name in header.data:
+        if name not in KNOWN or name in header.data:
             if name or cell:
                 fields[name or f"column_{index}"] = cell
         elif cell if name in _TEXT or name in _TEXT_OR_JSON else cell.strip():
-            fields[name] = _value(name, cell)
+            fields[name] = cell_value(name, cell)
     if "context" in names and fields.keys().isdisjoint(("prompt", "messages")):
         fields.setdefault("context", "")
     return fields
 
 
-def _value(name: str, cell: str) -> Any:
+def cell_value(name: str, cell: str) -> Any:
     """A cell that is not what its column needs stays text, for the check of that field to refuse."""
     if name in _TEXT:
         return cell

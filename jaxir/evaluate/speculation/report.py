@@ -1,7 +1,6 @@
 """Sums pairs of runs up, as JSON, as Markdown and as a plot."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxir.evaluate.reports import markdown_table, plotter
 from jaxir.evaluate.speculation.runs import Pair
-from jaxir.extras import from_extra
 from jaxir.files import replacing
 
 _RESAMPLES = 2_000
@@ -97,8 +96,8 @@ def markdown(summary: Json) -> str:
             "# Speculation",
             "Speeds are multiples of plain decoding's. Intervals are from resampling the prompts. "
             "Acceptance at a depth is the share of the passes that reached it and had a draft there.",
-            _table(head, overall),
-            _table(["Category", *(each["policy"] for each in policies)], by_category) + "\n",
+            markdown_table(head, overall),
+            markdown_table(["Category", *(each["policy"] for each in policies)], by_category) + "\n",
         ]
     )
 
@@ -106,22 +105,6 @@ def markdown(summary: Json) -> str:
 def _speed(figures: Json) -> str:
     interval = " ({:.2f} to {:.2f})".format(*figures["interval"]) if figures["interval"] else ""
     return f"{figures['ratio']:.2f}{interval}"
-
-
-def _table(head: list[str], rows: list[list[str]]) -> str:
-    def line(cells: list[str]) -> str:
-        return (
-            "| "
-            + " | ".join(re.sub(r"([\\|<>\[\]*`&])", r"\\\1", " ".join(cell.split())) for cell in cells)
-            + " |"
-        )
-
-    return "\n".join([line(head), "|" + "---|" * len(head), *map(line, rows)])
-
-
-def plotter() -> Any:
-    """Ask for it before a long run, since it may be missing."""
-    return from_extra("matplotlib.figure", "plot").Figure
 
 
 def files_in(folder: Path) -> list[Path]:
