@@ -1,4 +1,4 @@
-"""The generalised delta rule, which covers gated DeltaNet, RWKV-7, Mamba-2 and linear attention with decay."""
+"""The generalised delta rule, which covers gated DeltaNet, RWKV-7, Mamba-2 and decayed linear attention."""
 
 import math
 from typing import NamedTuple
