@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxir.convert.architectures import decoder, feed_forward, nodes, rope
+from jaxir.convert.architectures import decoder, feed_forward, nodes, rope, windows
 from jaxir.convert.architectures.config import Config, decoder_keys
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.nodes import Json, node, projection
@@ -13,7 +13,6 @@ from jaxir.convert.architectures.rope_config import rope_keys
 from jaxir.convert.architectures.weights import mapped
 from jaxir.convert.checkpoint import Tensor
 
-PATTERN = "attention.sliding_window_pattern"
 GELU = node("gelu", "g", "g", approx="tanh")
 DEFAULTS = {
     "head_dim": 256,
@@ -22,10 +21,6 @@ DEFAULTS = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
-
-
-def local_layers(keys: Keys, period: int) -> list[bool]:
-    return keys.extra.pattern(PATTERN, period, keys.layers)
 
 
 def one_rotation(keys: Keys, **scaling: Any) -> Json:
@@ -77,7 +72,7 @@ def metadata(config: Config, period: int) -> dict[str, Any]:
     return {
         **decoder_keys(config),
         **rope_keys(config),
-        PATTERN: pattern,
+        windows.PATTERN: pattern,
         "attention.sliding_window": config.count("sliding_window"),
         "attention.scale": np.float32(1 / math.sqrt(config.count("query_pre_attn_scalar"))),
     }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxir.convert.architectures import gemma
+from jaxir.convert.architectures import gemma, windows
 from jaxir.convert.architectures.config import Config, Source
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.nodes import Json
@@ -13,7 +13,7 @@ _PERIOD = 2
 def build(keys: Keys) -> Json:
     attend = gemma.attention(
         keys,
-        gemma.local_layers(keys, _PERIOD),
+        windows.pattern(keys, _PERIOD),
         window=keys.integer("attention.sliding_window", 0) or 4096,
         layers_of_27b=46,
         softcap=keys.number("attn_logit_softcapping", 0) or 50,

@@ -6,7 +6,7 @@ The small models give every layer an embedding of its own, and one model has exp
 import math
 from collections.abc import Iterator
 
-from jaxir.convert.architectures import decoder, feed_forward, gemma, nodes, rope
+from jaxir.convert.architectures import decoder, feed_forward, gemma, nodes, rope, windows
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.nodes import BLOCK, Json, linear, node, only_in, per_layer, rms_norm
 
@@ -47,7 +47,7 @@ def _layers_with_keys(keys: Keys) -> int:
 
 
 def _attention(keys: Keys) -> tuple[Json, list[Json]]:
-    local = gemma.local_layers(keys, PERIOD)
+    local = windows.pattern(keys, PERIOD)
     own = [i < _layers_with_keys(keys) for i in range(keys.layers)]
     has_values = [makes and keys.has(BLOCK + "attn_v.weight", i) for i, makes in enumerate(own)]
     kv_heads = keys.integers("attention.head_count_kv", keys.heads)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxir.convert.architectures import gemma
+from jaxir.convert.architectures import gemma, windows
 from jaxir.convert.architectures.config import Config, Source, decoder_keys, head_dim
 from jaxir.convert.architectures.gemma4 import PERIOD
 from jaxir.convert.architectures.rope_config import rope_keys
@@ -30,7 +30,7 @@ def _keys(config: Config) -> dict[str, Any]:
     keys = decoder_keys(far) | _rope_keys(config, far)
     kv_heads = [(config if each else far).count("num_key_value_heads") for each in local]
     keys |= {
-        gemma.PATTERN: np.array(local),
+        windows.PATTERN: np.array(local),
         "attention.head_count_kv": np.array(kv_heads),
         "attention.key_length_swa": head_dim(config),
         "attention.value_length_swa": head_dim(config),

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxir.convert.architectures import feed_forward, gemma, mxfp4, nodes
+from jaxir.convert.architectures import feed_forward, gemma, mxfp4, nodes, windows
 from jaxir.convert.architectures.config import Config, Source, decoder_keys, expert_keys
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.nodes import BLOCK, Json, node, per_layer, projection, rms_norm
@@ -17,7 +17,7 @@ _GATE = f"min(x, {_LIMIT}) * sigmoid({_SLOPE} * min(x, {_LIMIT})) * (max(min(a, 
 
 
 def build(keys: Keys) -> Json:
-    local = gemma.local_layers(keys, period=2)
+    local = windows.pattern(keys, period=2)
     window = per_layer(keys.integer("attention.sliding_window") if each else 0 for each in local)
     block = [
         rms_norm(keys, "x", BLOCK + "attn_norm", "h"),
@@ -42,7 +42,9 @@ def _keys(config: Config) -> dict[str, Any]:
         config = config.replacing({"rope_parameters": _YARN})
     keys = decoder_keys(config) | rope_keys(config) | expert_keys(config, "num_local_experts", "num_experts")
     if config.has("layer_types"):
-        keys[gemma.PATTERN] = np.array([kind == "sliding_attention" for kind in config.texts("layer_types")])
+        keys[windows.PATTERN] = np.array(
+            [kind == "sliding_attention" for kind in config.texts("layer_types")]
+        )
     return keys | {
         "attention.sliding_window": config.count("sliding_window"),
         "expert_feed_forward_length": config.count("intermediate_size"),

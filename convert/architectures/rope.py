@@ -8,7 +8,7 @@ import numpy as np
 from jaxir.convert.architectures import nodes
 from jaxir.convert.architectures.config import MAX_HEAD_DIM
 from jaxir.convert.architectures.keys import Keys
-from jaxir.convert.architectures.nodes import Json, node
+from jaxir.convert.architectures.nodes import Json, node, only_in, per_layer
 
 
 def rotation(keys: Keys, pairing: str, inputs: str = "q k", **overrides: Any) -> Json:
@@ -19,6 +19,17 @@ def rotation(keys: Keys, pairing: str, inputs: str = "q k", **overrides: Any) ->
         "pairing": pairing,
     }
     return node("rope", f"{inputs} pos", inputs, **nodes.heads(keys) | settings | overrides)
+
+
+def local_and_global(keys: Keys, local: list[bool], near: Json, far: Json) -> list[Json]:
+    """Rotations in halves, with the attributes `near` in the layers that are local and `far` in the rest."""
+    if far.keys() <= near.keys():
+        settings: Json = {name: per_layer((near if each else far)[name] for each in local) for name in far}
+        return [rotation(keys, "neox", **settings)]
+    return [  # frequency factors cannot differ from layer to layer
+        *only_in(local, [rotation(keys, "neox", **near)]),
+        *only_in([not each for each in local], [rotation(keys, "neox", **far)]),
+    ]
 
 
 def scaling_type(keys: Keys) -> str:

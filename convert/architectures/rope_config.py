@@ -32,6 +32,13 @@ def rope_keys(config: Config, scalings: tuple[str, ...] = SCALINGS, partial: boo
     return keys | _yarn_keys(rope) if kind == "yarn" else keys
 
 
+def local_rope_keys(config: Config, usual_theta: float) -> dict[str, Any]:
+    """How fast the layers with a window turn. Their positions are never scaled."""
+    near = config.section("rope_parameters").section("sliding_attention")
+    near.require("rope_type", "default")
+    return {"rope.freq_base_swa": near.number("rope_theta", usual_theta)}
+
+
 def llama3_factors(config: Config) -> dict[str, np.ndarray]:
     """Slow pairs turn `factor` times slower, fast ones as before, and those between are blended."""
     rope, size = config.rope, int(head_dim(config))
