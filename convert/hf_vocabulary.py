@@ -18,6 +18,7 @@ from jaxir.text.vocabulary import END_IDS_KEY, PREFIX, STRIP_KEYS, Kind
 MAX_TOKENS = 2**21
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_GLM_ENDS = {"eot": "<|user|>", "eom": "<|observation|>"}  # llama.cpp stops on them only in these roles
 _LOOKS_LIKE_CONTROL = re.compile("<[|\uff5c].*[|\uff5c]>")  # some models forget to call these special
 
 
@@ -105,6 +106,8 @@ def _role_keys(folder: Path, description: Json, settings: Json, tokens: list[str
             keys[f"{PREFIX}{gguf_role}_token_id"] = np.uint32(valid[0])
         if role == "eos" and len(set(valid)) > 1:
             keys[END_IDS_KEY] = np.array(sorted(set(valid)), np.int32)
+            if set(map(ids.get, _GLM_ENDS.values())) <= set(valid):
+                keys |= {f"{PREFIX}{end}_token_id": np.uint32(ids[text]) for end, text in _GLM_ENDS.items()}
 
     steps = steps_of(description.get("post_processor"))
     opens_with_token = any("SpecialToken" in step["single"][0] for step in steps if "single" in step)

@@ -34,10 +34,13 @@ _QWEN35 = {
     "ssm_beta": "linear_attn.in_proj_b",
     "ssm_out": "linear_attn.out_proj",
 }
+_SHARED_EXPERTS = {f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in _PARTS}
 _MODULES = {
     "qwen35": _QWEN35,
     "qwen35moe": _QWEN35,
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
+    "glm4": {"ffn_up": "mlp.gate_up_proj"},
+    "glm4moe": _SHARED_EXPERTS,
     "gpt-oss": {"ffn_gate_inp": "mlp.router.weight"},
     "gemma4": {
         "inp_gate": "per_layer_input_gate",
@@ -50,7 +53,7 @@ _MODULES = {
     "deepseek2": {
         **{f"attn_{each}": f"self_attn.{each}_proj" for each in ("q_a", "q_b", "kv_b")},
         "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
-        **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in _PARTS},
+        **_SHARED_EXPERTS,
     },
     "gpt2": {
         EMBEDDING: "transformer.wte",

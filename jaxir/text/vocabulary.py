@@ -22,7 +22,7 @@ END_MARKERS = (
     "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]",
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>",
     "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>",
-    "<|flush|>", "<|calls|>", "[e~[", "<|ifm|im_end|>",
+    "<|flush|>", "<|calls|>", "[e~[", "<|ifm|im_end|>", "<|observation|>",
 )  # fmt: skip
 _OPENING_MARKERS = ("<start_of_turn>", "<|turn>", "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>")
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")

@@ -253,6 +253,19 @@ def test_roles_and_several_end_tokens(tmp_path):
     assert "tokenizer.ggml.padding_token_id" not in metadata
 
 
+def test_glms_further_ends_get_the_roles_that_llama_cpp_stops_on(tmp_path):
+    theirs = tokenizers.Tokenizer.from_str(write(tmp_path).joinpath("tokenizer.json").read_text("utf-8-sig"))
+    theirs.add_special_tokens(markers := ["<|user|>", "<|observation|>"])
+    ends = [theirs.token_to_id(marker) for marker in markers]
+    write(tmp_path, json.loads(theirs.to_str()), generation_config={"eos_token_id": [1, *ends]})
+    metadata = vocabulary_metadata(tmp_path, None)
+    assert [metadata[f"tokenizer.ggml.{role}_token_id"] for role in ("eot", "eom")] == ends
+
+    # llama.cpp's converter gives GLM-4 no eom.
+    del metadata["tokenizer.ggml.eom_token_id"], metadata["jaxir.end_token_ids"]
+    assert Tokenizer(metadata).end_ids == {1, *ends}
+
+
 def test_padding(tmp_path):
     count = len(vocabulary_metadata(write(tmp_path), None)["tokenizer.ggml.tokens"])
     metadata = vocabulary_metadata(tmp_path, count + 2)
