@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +20,7 @@ from jaxir.text.lexicon import REPLACED_KEY, Lexicon
 
 CONVERTER = 3
 """Raise it when a folder comes to convert to other contents. What was kept is then made again."""
+_FILE = re.compile(r"(?P<model>[\w.-]+)(?P<place>@[0-9a-f]{16})?\.(?P<tag>[A-Z0-9_]+)(\.v[0-9]+)?\.gguf")
 
 
 def conversion(name: HubName, tag: str, converter: int = CONVERTER) -> Path:
@@ -26,6 +29,14 @@ def conversion(name: HubName, tag: str, converter: int = CONVERTER) -> Path:
         model += "@" + hashlib.sha256(ascii((name.revision, name.folder)).encode()).hexdigest()[:16]
     version = f".v{converter}" if converter > 1 else ""
     return host.cache_folder() / "models" / f"{model}.{tag.upper()}{version}.gguf"
+
+
+def conversions() -> Iterator[tuple[str, str, Path]]:
+    """Each kept file, after its repository and its name. A digest there stands for a revision or a folder."""
+    for path in sorted(host.cache_folder().glob("models/*.gguf")):
+        if (found := _FILE.fullmatch(path.name)) and path.is_file():
+            repository = found["model"].replace("--", "/")
+            yield repository, f"{repository}{found['place'] or ''}:{found['tag']}", path
 
 
 def older_conversions(name: HubName, tag: str) -> list[Path]:

@@ -33,11 +33,17 @@ def choose_gguf(files: Sequence[str], tag: str | None) -> list[str]:
         # A model may have such a word in its own name, but then all of its files do.
         models = {stem: parts for stem, parts in models.items() if not _IS_DRAFTER.search(stem)}
         models = {stem: parts for stem, parts in models.items() if not _MAY_BE_DRAFTER.search(stem)} or models
-    for wanted in [_PART.sub("", tag.removesuffix(".gguf") + ".gguf")] if tag else _DEFAULT_TAGS:
+    for wanted in [tag] if tag else _DEFAULT_TAGS:
         for stem, parts in models.items():
-            if re.search(rf"(^|[-._/]){re.escape(wanted)}$", stem, re.IGNORECASE):
+            if ends_with_tag(stem, wanted):
                 return parts
     return next(iter(models.values())) if not tag and len(models) == 1 else []
+
+
+def ends_with_tag(stem: str, tag: str) -> bool:
+    """Whether a GGUF model's name ends with these words, which may be given with a file's ending."""
+    wanted = _PART.sub("", tag.removesuffix(".gguf") + ".gguf")
+    return bool(re.search(rf"(^|[-._/]){re.escape(wanted)}$", stem, re.IGNORECASE))
 
 
 def choose_voice(repository: str, files: Sequence[str], tag: str | None) -> str | None:
