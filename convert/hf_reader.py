@@ -36,7 +36,7 @@ _BUFFERS = re.compile(  # saved, but not weights
 )
 _MEDIA = re.compile(
     r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector"
-    r"|vision_model|connector)\..*"
+    r"|vision_model|visual|connector)\..*"
 )
 _STORAGES = {"F32": Storage.F32, "F16": Storage.F16, "BF16": Storage.BF16, "U8": Storage.I8}
 _KNOWN_TO_GGUF = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -45,7 +45,8 @@ _EXPERT = re.compile(r"(?P<layer>.*\.experts)\.(?P<number>[0-9]{1,9})\.(?P<part>
 
 def read_folder(folder: Path) -> Checkpoint:
     architecture, source, config = _language_model(folder)
-    stored = stored_tensors(folder, _MEDIA)
+    # transformers saves an empty matrix for a part of no size, such as a shared expert where there is none.
+    stored = {name: tensor for name, tensor in stored_tensors(folder, _MEDIA).items() if all(tensor.shape)}
     config = config.with_defaults(source.implied(stored) if source.implied else {})
     keys = source.keys(config)
 
@@ -108,7 +109,9 @@ def _language_model(folder: Path) -> tuple[str, Source, Config]:
         config.section("quantization_config").text("quant_method", "") != source.quantization
     ):
         raise JaxirError(f"{folder} holds quantised safetensors, which are not supported; use a GGUF file")
-    config = config.within("text_config").with_defaults(source.defaults)
+    source = source.of_text_model(config)
+    tied = {"tie_word_embeddings": True} if config.flag("tie_word_embeddings", False) else {}
+    config = config.within("text_config").with_defaults(source.defaults).replacing(tied)
     config.require("is_causal", True)
     return source.architecture(config) if source.architecture else architecture, source, config
 

@@ -19,6 +19,7 @@ MAX_TOKENS = 2**21
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _GLM_ENDS = {"eot": "<|user|>", "eom": "<|observation|>"}  # llama.cpp stops on them only in these roles
+_WITH_PROCESSORS_TEMPLATE = ("mistral3", "qwen3_vl", "qwen3_vl_moe")
 _LOOKS_LIKE_CONTROL = re.compile("<[|\uff5c].*[|\uff5c]>")  # some models forget to call these special
 
 
@@ -118,6 +119,8 @@ def _role_keys(folder: Path, description: Json, settings: Json, tokens: list[str
 
 def _template_keys(folder: Path, settings: Json) -> Json:
     stated = settings.get("chat_template") or []
+    if not stated and optional(folder / "config.json").get("model_type") in _WITH_PROCESSORS_TEMPLATE:
+        stated = optional(folder / "chat_template.json").get("chat_template") or []
     templates = {"default": stated} if isinstance(stated, str) else {t["name"]: t["template"] for t in stated}
     for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
         templates[path.stem] = read_text(path)

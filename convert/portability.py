@@ -18,11 +18,21 @@ _YARN = {
     "rope.scaling.yarn_truncate": np.True_,
 }
 """Keys that llama.cpp never reads. It acts as if each had this value, or were absent."""
-_UNREAD = {  # and one more for each of these architectures
-    **dict.fromkeys(("llama", "phi3"), "attention.sliding_window"),
-    **dict.fromkeys(("gemma2", "gemma3"), "attention.scale"),
-    **dict.fromkeys(("qwen2moe", "qwen3moe"), "expert_weights_norm"),
+_UNREAD = {  # and more for each of these architectures
+    **dict.fromkeys(("llama", "phi3", "mistral3"), ("attention.sliding_window",)),
+    **dict.fromkeys(("gemma2", "gemma3"), ("attention.scale",)),
+    **dict.fromkeys(("qwen2moe", "qwen3moe"), ("expert_weights_norm",)),
+    "smollm3": ("attention.sliding_window", "attention.rope_pattern"),
+    "olmo2": ("rope.freq_base_swa",),
 }
+_READ = {"mistral3": ("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow")}
+"""The exceptions to `_YARN`."""
+_REFUSED = {
+    **dict.fromkeys(("qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", "olmo2"), ("blk.0.attn_output.bias",)),
+    "smollm3": ("blk.0.attn_output.bias", "blk.0.ffn_up.bias", "rope_freqs.weight"),
+    "mamba": ("blk.0.ssm_in.bias",),
+}
+"""Tensors with which llama.cpp does not load a file."""
 
 
 def llama_cpp_differences(checkpoint: Checkpoint) -> Iterator[str]:
@@ -32,7 +42,9 @@ def llama_cpp_differences(checkpoint: Checkpoint) -> Iterator[str]:
         yield f"does not know the architecture {name}"
         return
     keys, graph = Keys(checkpoint, name, strict=False), _graph(checkpoint)
-    for key, assumed in (_YARN | {_UNREAD[name]: None} if name in _UNREAD else _YARN).items():
+    for key, assumed in (_YARN | dict.fromkeys(_UNREAD.get(name, ()))).items():
+        if key in _READ.get(name, ()):
+            continue
         if not keys.declares(key) or (key == "attention.sliding_window" and keys.integer(key) >= keys.ctx):
             continue
         metadata = {**checkpoint.metadata, f"{name}.{key}": assumed}
@@ -43,8 +55,11 @@ def llama_cpp_differences(checkpoint: Checkpoint) -> Iterator[str]:
             yield f"ignores {name}.{key}"
     if keys.has("rope_factors_long.weight"):
         yield "picks LongRoPE's factors by the size of its context, not by the length of the text"
-    if keys.has("blk.0.ssm_in.bias"):
-        yield "refuses the biases of Mamba's projections"
+    yield from (f"refuses the tensor {tensor}" for tensor in _REFUSED.get(name, ()) if keys.has(tensor))
+    if name == "glm4moe" and not keys.integer("expert_shared_count", 1):
+        yield "needs a shared expert"
+    if name == "olmo2" and not (keys.has("output.weight") and keys.heads * keys.head_dim == keys.width):
+        yield "needs an output.weight, and heads that together have the model's width"
 
 
 def _graph(checkpoint: Checkpoint) -> tuple[ir.Node, ...]:

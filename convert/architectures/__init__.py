@@ -19,14 +19,18 @@ from jaxir.convert.architectures import (
     llama,
     mamba,
     mistral,
+    mistral3,
+    olmo2,
     phi3,
     qwen,
+    qwen3vl,
     qwen35,
     qwen35_source,
     qwen_moe,
     rwkv7,
     rwkv7_source,
     rwkv_x,
+    smollm3,
 )
 from jaxir.convert.architectures.config import Source
 from jaxir.convert.architectures.keys import Keys
@@ -42,6 +46,8 @@ class Architecture(NamedTuple):
     """How the names start of tensors that files may hold, though the model has no use for them."""
     order: Callable[[Keys, str, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
     """For adapters: what the converter makes of the rows' and the columns' numbers in a kind of matrix."""
+    applies: tuple[str, ...] = ()
+    """Those of `_RARE_KEYS` that `build` reads."""
 
 
 ARCHITECTURES = {
@@ -49,10 +55,17 @@ ARCHITECTURES = {
         llama.build, (llama.SOURCE, *llama.VISION_SOURCES, *mistral.SOURCES), order=llama.order
     ),
     "mistral": Architecture(mistral.build, order=llama.order),
+    "mistral3": Architecture(
+        mistral3.build, mistral3.SOURCES, order=llama.order, applies=(mistral3.TEMPERATURE,)
+    ),
+    "smollm3": Architecture(smollm3.build, (smollm3.SOURCE,), order=llama.order, applies=(smollm3.TURNING,)),
+    "olmo2": Architecture(olmo2.build, olmo2.SOURCES),
     "qwen2": Architecture(qwen.build, (qwen.QWEN2,)),
     "qwen3": Architecture(qwen.build, (qwen.QWEN3,)),
     "qwen2moe": Architecture(qwen_moe.build_qwen2, (qwen_moe.QWEN2,)),
     "qwen3moe": Architecture(qwen_moe.build_qwen3, (qwen_moe.QWEN3,)),
+    "qwen3vl": Architecture(qwen.build, qwen3vl.SOURCES),
+    "qwen3vlmoe": Architecture(qwen_moe.build_qwen3, qwen3vl.MOE_SOURCES),
     "qwen35": Architecture(qwen35.build, qwen35_source.SOURCES, order=qwen35_source.order),
     "qwen35moe": Architecture(qwen35.build_moe, qwen35_source.MOE_SOURCES, order=qwen35_source.order),
     "rwkv7": Architecture(rwkv7.build, (rwkv7_source.SOURCE,), rwkv7.spare),
@@ -69,6 +82,7 @@ ARCHITECTURES = {
     "mamba": Architecture(mamba.build, (mamba.SOURCE,)),
     "deepseek2": Architecture(deepseek2.build, deepseek_source.SOURCES, deepseek2.spare),
 }
+_RARE_KEYS = (smollm3.TURNING, mistral3.TEMPERATURE)
 # Encoders of images and sound and their projector, a head that drafts tokens, and that of a critic.
 _OTHER_MODELS = ("v.", "a.", "mm.", "mtp.", "model.mtp.", "v_head.")
 
@@ -84,8 +98,8 @@ def build_document(checkpoint: Checkpoint, strict: bool = False) -> Json:
     keys = Keys(checkpoint, name, strict)
     if not keys.extra.flag("attention.causal", True):
         raise keys.unsupported("bidirectional attention")
-    for key in ("attention.rope_pattern", "attention.temperature_scale"):
-        if keys.extra.declares(key):
+    for key in _RARE_KEYS:
+        if keys.extra.declares(key) and key not in ARCHITECTURES[name].applies:
             raise keys.unsupported(key)
     return ARCHITECTURES[name].build(keys)
 

@@ -1,7 +1,7 @@
 """Reads a Hugging Face config.json, and describes how an architecture's folder maps onto GGUF."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +120,18 @@ class Source:
     """Which it is, where the settings decide between several."""
     quantization: str | None = None
     """The `quant_method` whose bytes, which come as I8, `prepare` turns into tensors."""
+    text_models: tuple["Source", ...] = ()
+    """For a multimodal type, those that its text_config may name. The first is the default."""
+
+    def of_text_model(self, config: Config) -> "Source":
+        if not (sources := {each.model_type: each for each in self.text_models}):
+            return self
+        (text := config.section("text_config")).require("model_type", *sources)
+        return sources[text.text("model_type", next(iter(sources)))]
+
+
+def multimodal(model_type: str, *text_models: Source) -> Source:
+    return replace(text_models[0], model_type=model_type, text_models=text_models)
 
 
 def transformer_keys(config: Config) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxir.convert.architectures import decoder, feed_forward
-from jaxir.convert.architectures.config import Config, Source, decoder_keys, head_dim
+from jaxir.convert.architectures.config import Config, Source, decoder_keys, head_dim, multimodal
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.architectures.nodes import BLOCK, Json
 from jaxir.convert.architectures.rope_config import SCALINGS, llama3_factors, rope_keys
@@ -14,9 +14,13 @@ from jaxir.convert.checkpoint import Tensor
 
 
 def build(keys: Keys) -> Json:
+    return with_feed_forward(keys, mlp(keys))
+
+
+def mlp(keys: Keys) -> list[Json]:
     if keys.integer("expert_count", 0) and keys.has(BLOCK + "ffn_gate_inp.weight"):
-        return with_feed_forward(keys, [feed_forward.experts(keys, renormalise=True)])
-    return with_feed_forward(keys, feed_forward.gated(keys))
+        return [feed_forward.experts(keys, renormalise=True)]
+    return feed_forward.gated(keys)
 
 
 def with_feed_forward(keys: Keys, layer: list[Json]) -> Json:
@@ -43,12 +47,5 @@ def _interleaved(w: np.ndarray, size: int) -> np.ndarray:
     return w.reshape(-1, 2, size // 2, *w.shape[1:]).swapaxes(1, 2).reshape(w.shape)
 
 
-def _within_vision_model(config: Config) -> dict[str, Any]:
-    config.require("model_type", "llama", "idefics3", "smolvlm")
-    return metadata(config)
-
-
 SOURCE = Source("llama", metadata, _convert, llama3_factors)
-VISION_SOURCES = [
-    Source(name, _within_vision_model, _convert, llama3_factors) for name in ("idefics3", "smolvlm")
-]
+VISION_SOURCES = [multimodal(name, SOURCE) for name in ("idefics3", "smolvlm")]

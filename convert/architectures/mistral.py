@@ -30,8 +30,9 @@ def _mixtral_keys(config: Config) -> dict[str, Any]:
     )
 
 
+MISTRAL = replace(llama.SOURCE, model_type="mistral", keys=_mistral_keys, defaults={"sliding_window": 4096})
 SOURCES = (
-    replace(llama.SOURCE, model_type="mistral", keys=_mistral_keys, defaults={"sliding_window": 4096}),
+    MISTRAL,
     replace(
         llama.SOURCE,
         model_type="mixtral",

@@ -67,11 +67,11 @@ def split_qkv(keys: Keys) -> Json:
     )
 
 
-def qkv(keys: Keys, bias: bool = False) -> list[Json]:
-    """From h to q, k and v. llama.cpp's converter joins their matrices on request."""
+def qkv(keys: Keys, bias: bool = False, reads: str = "h") -> list[Json]:
+    """Writes q, k and v. llama.cpp's converter joins their matrices on request."""
     if keys.extra.has(BLOCK + "attn_qkv.weight"):
-        return [projection(keys, "h", "attn_qkv", "qkv"), split_qkv(keys)]
-    return [projection(keys, "h", f"attn_{x}", x, bias) for x in "qkv"]
+        return [projection(keys, reads, "attn_qkv", "qkv"), split_qkv(keys)]
+    return [projection(keys, reads, f"attn_{x}", x, bias) for x in "qkv"]
 
 
 def head_norms(keys: Keys) -> list[Json]:

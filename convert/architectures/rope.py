@@ -39,13 +39,18 @@ def scaling_type(keys: Keys) -> str:
 
 
 def scaling(
-    keys: Keys, specified: str = "none", yarn_slope: float = 0.1, yarn_truncates: bool = True
+    keys: Keys,
+    specified: str = "none",
+    yarn_slope: float = 0.1,
+    yarn_truncates: bool = True,
+    mscale_all_dim: float = 0,
 ) -> Json:
     """Whatever scaling the file declares, as attributes of `rope`.
 
     `specified` is the type that the specification's graph for this architecture has room for.
-    YaRN lengthens the turned dimensions by 1 + `yarn_slope` ln(factor), and blends over a whole number of
-    pairs if `yarn_truncates`, unless the file says otherwise.
+    YaRN lengthens the turned dimensions by 1 + `yarn_slope` ln(factor), divided by
+    1 + 0.1 `mscale_all_dim` ln(factor), and blends over a whole number of pairs if `yarn_truncates`,
+    unless the file says otherwise.
     """
     attributes: Json = {}
     magnitude = keys.extra.number("rope.scaling.attn_factor", 1) or 1
@@ -57,7 +62,9 @@ def scaling(
     elif kind == "yarn":
         factor = keys.number("rope.scaling.factor", above=0)
         attributes["freq_factors"] = _yarn_factors(keys, factor, yarn_truncates)
-        magnitude *= _yarn_magnitude(keys.extra, usual=1 + yarn_slope * math.log(max(factor, 1)))
+        stretch = math.log(max(factor, 1))
+        usual = (1 + yarn_slope * stretch) / (1 + 0.1 * max(mscale_all_dim, 0) * stretch)
+        magnitude *= _yarn_magnitude(keys.extra, usual)
     elif kind != "none":
         raise keys.unsupported(f"the RoPE scaling {kind!r}")
     if keys.has("rope_freqs.weight"):

@@ -8,7 +8,12 @@ from jaxir.ir.graph import Document, Node
 from jaxir.ir.nodes import Faults, refuse_first
 
 _GRAPH_INPUTS = ("tokens", "pos")
-_READS_INPUT = {("embedding", 0): "tokens", ("pos_embedding", 1): "pos", ("rope", 2): "pos"}
+_READS_INPUT = {
+    ("embedding", 0): "tokens",
+    ("pos_embedding", 1): "pos",
+    ("rope", 2): "pos",
+    ("position", 0): "pos",
+}
 _READS_LIST = (("append", 0), ("depth_attend", 0))
 
 

@@ -217,6 +217,7 @@ OPS: Mapping[str, Signature] = {
     ),
     # The rest are jaxir's own: see extensions.py.
     "slice": _op(1, start=_SPAN.under("10"), size=_COUNT.under("10")),
+    "position": _op(1, period=integer(1).under("10")),
     "unit_rms": _op(1, group=_COUNT.under("10"), eps=_REAL),
     "experts": _op(
         2,

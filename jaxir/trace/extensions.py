@@ -25,6 +25,10 @@ def unit_rms(frame: Frame, step: Step, x: Value) -> Value:
     return norm(x, gain, None, frame.number(step.node["eps"]), frame.model.backend)
 
 
+def position(frame: Frame, step: Step, positions: Int[Array, " rows"]) -> Value:
+    return (positions // step.node["period"]).astype(jnp.float32)[:, None]
+
+
 def experts(frame: Frame, step: Step, x: Value, routed: Value) -> Value:
     node, backend = step.node, frame.model.backend
 
@@ -47,4 +51,9 @@ def experts(frame: Frame, step: Step, x: Value, routed: Value) -> Value:
     return mix_experts(frame, x, chosen, gates, expert)
 
 
-RULES: dict[str, Rule] = {"slice": slice_columns, "unit_rms": unit_rms, "experts": experts}
+RULES: dict[str, Rule] = {
+    "slice": slice_columns,
+    "unit_rms": unit_rms,
+    "position": position,
+    "experts": experts,
+}

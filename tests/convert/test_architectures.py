@@ -25,7 +25,7 @@ def rope(kind="default", theta=100.0, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
 
 
-def gemma3_rope(local_theta, scaled):
+def local_rope(local_theta, scaled):
     local = rope(theta=local_theta)["rope_parameters"]
     return {"rope_parameters": {"sliding_attention": local, "full_attention": scaled["rope_parameters"]}}
 
@@ -71,6 +71,14 @@ GLM_MOE = GLM | {
     "attention_bias": True,
     "use_qk_norm": True,
 }
+MINISTRAL_ROPE = {"factor": 8.0, ORIGINAL: 8, "llama_4_scaling_beta": 0.3, "mscale": 1.0}
+MINISTRAL = {"head_dim": 16} | rope(
+    "yarn", mscale_all_dim=0.7, beta_fast=0.5, beta_slow=0.1, **MINISTRAL_ROPE
+)
+QWEN3_VL = {"head_dim": 16} | rope(mrope_section=[4, 2, 2], mrope_interleaved=True)
+SMOLLM3 = {"num_hidden_layers": 5} | rope()
+OLMO3 = {"num_hidden_layers": 5, "sliding_window": 5} | local_rope(100.0, rope("yarn", **YARN))
+LOCAL_LAST = {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]}
 
 MODELS = {
     "llama": ("llama", {"num_attention_heads": 8, "head_dim": 8} | rope()),
@@ -85,7 +93,7 @@ MODELS = {
     "gemma2": ("gemma2", GEMMA2),
     "gemma3-linear": (
         "gemma3_text",
-        GEMMA | {"num_hidden_layers": 7} | gemma3_rope(10000.0, rope("linear", factor=8.0)),
+        GEMMA | {"num_hidden_layers": 7} | local_rope(10000.0, rope("linear", factor=8.0)),
     ),
     "gpt2": ("gpt2", GPT2),
     "gptneox-parallel": ("gpt_neox", UNGROUPED | rope(theta=10000.0, partial_rotary_factor=0.5)),
@@ -98,6 +106,12 @@ MODELS = {
     "deepseek-v3": ("deepseek_v3", DEEPSEEK_V3),
     "glm4": ("glm4", GLM),
     "glm4moe": ("glm4_moe", GLM_MOE),
+    "ministral3": ("ministral3", MINISTRAL),
+    "qwen3vl": ("qwen3_vl", QWEN3_VL | {"tie_word_embeddings": True}),
+    "qwen3vlmoe": ("qwen3_vl_moe", QWEN3_VL | EXPERTS),
+    "smollm3": ("smollm3", SMOLLM3),
+    "olmo2": ("olmo2", rope()),
+    "olmo3": ("olmo3", OLMO3),
     "mistral": ("mistral", {"sliding_window": None}),
     "qwen3-tuned-yarn": (
         "qwen3",
@@ -113,6 +127,25 @@ MODELS = {
         "glm4",
         GLM | rope("yarn", **YARN) | {"attention_bias": False, "tie_word_embeddings": True},
     ),
+    "ministral3-multimodal": ("mistral3", MINISTRAL | {"text_type": "ministral3"}),
+    "devstral2": (
+        "ministral3",
+        MINISTRAL | rope("yarn", mscale_all_dim=0.0, **MINISTRAL_ROPE | {"llama_4_scaling_beta": 0.0}),
+    ),
+    "mistral-small3": (
+        "mistral3",
+        {"text_type": "mistral", "head_dim": 16, "sliding_window": None, "tie_word_embeddings": False},
+    ),
+    "qwen3vlmoe-square-yarn": (
+        "qwen3_vl_moe",
+        QWEN3_VL | EXPERTS | {"moe_intermediate_size": 16} | rope("yarn", mrope_section=[4, 2, 2], **YARN),
+    ),
+    "qwen3vl-biased": ("qwen3_vl", QWEN3_VL | {"attention_bias": True}),
+    "smollm3-own-pattern": ("smollm3", {"no_rope_layers": [0, 1]} | rope("yarn", **YARN)),
+    "smollm3-biased": ("smollm3", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+    "olmo2-linear-tied": ("olmo2", rope("linear", factor=2.0) | {"tie_word_embeddings": True}),
+    "olmo3-own-pattern": ("olmo3", OLMO3 | LOCAL_LAST | local_rope(30.0, rope("linear", factor=2.0))),
+    "glm4moe-none-shared": ("glm4_moe", GLM_MOE | {"n_shared_experts": 0}),
     "glm4moe-air": (
         "glm4_moe",
         GLM_MOE
@@ -130,19 +163,27 @@ LOST_BY_LLAMA_CPP = {  # its converter drops a setting of each of these
         "gemma3_text",
         GEMMA
         | {"layer_types": ["full_attention", "sliding_attention"], "final_logit_softcapping": 3.0}
-        | gemma3_rope(50.0, rope("yarn", **YARN)),
+        | local_rope(50.0, rope("yarn", **YARN)),
     ),
     "gptneox-tied-linear": (
         "gpt_neox",
         UNGROUPED | {"tie_word_embeddings": True} | rope("linear", factor=2.0),
     ),
+    "ministral3-window-own-magnitude": (
+        "ministral3",
+        MINISTRAL
+        | {"sliding_window": 5}
+        | rope("yarn", mscale_all_dim=1.0, **MINISTRAL_ROPE | {"mscale": 2.0}),
+    ),
+    "smollm3-window": ("smollm3", SMOLLM3 | {"use_sliding_window": True, "sliding_window": 5}),
     "deepseek-v3-plain-yarn": ("deepseek_v3", DEEPSEEK_V3 | rope("yarn", **YARN)),
 }
+COVERED = ("olmo2", "qwen3_vl", "ministral3")
 
 
 def cases(models):
-    """Only the first model of each type is among the quick tests."""
-    first = {model_type: name for name, (model_type, _) in reversed(models.items())}
+    """Only the first model of each type is among the quick tests, and not if a relative covers its type."""
+    first = {kind: name for name, (kind, _) in reversed(models.items()) if kind not in COVERED}
     return [
         pytest.param(*model, id=name, marks=() if name in first.values() else pytest.mark.slow)
         for name, model in models.items()
@@ -167,6 +208,41 @@ def test_safetensors_give_the_logits_of_transformers(model_type, settings, tmp_p
     model = tiny_model(model_type, **settings)
     model.save_pretrained(tmp_path)
     assert_same_logits(tmp_path, model)
+
+
+WITHOUT = {  # a feature of one of these models, and the settings that take it away
+    ("glm4", "half a head turns"): rope(partial_rotary_factor=1.0),
+    ("glm4moe", "half a head turns"): rope(partial_rotary_factor=1.0),
+    ("glm4moe", "groups"): {"topk_group": 4},
+    ("glm4moe", "renormalising"): {"norm_topk_prob": False},
+    ("glm4moe", "the experts' scale"): {"routed_scaling_factor": 1.0},
+    ("glm4moe", "head norms"): {"use_qk_norm": False},
+    **{
+        ("ministral3", name): {"rope_parameters": MINISTRAL["rope_parameters"] | {name: value}}
+        for name, value in [("llama_4_scaling_beta", 0.0), ("mscale_all_dim", 1.0), ("beta_fast", 32.0)]
+    },
+    ("ministral3-window-own-magnitude", "window"): {"sliding_window": None},
+    ("qwen3vl", "theta"): rope(theta=500000.0, mrope_section=[4, 2, 2]),
+    ("qwen3vlmoe", "routing"): {"num_experts_per_tok": 6},
+    ("smollm3", "a layer that does not turn"): {"no_rope_layer_interval": 6},
+    ("smollm3-window", "window"): {"use_sliding_window": False},
+    ("olmo3", "window"): {"sliding_window": 64},
+    ("olmo3", "a global layer"): {"layer_types": ["sliding_attention"] * 5},
+    ("olmo3", "scaling"): local_rope(100.0, rope()),
+    ("olmo3-own-pattern", "local theta"): local_rope(100.0, rope("linear", factor=2.0)),
+}
+
+
+@pytest.mark.parametrize(("name", "feature"), WITHOUT)
+def test_a_feature_binds_in_the_reference(name, feature):
+    """So a graph that lacked it could not agree. Tensors need no such test: none may go unread."""
+    model_type, settings = (MODELS | LOST_BY_LLAMA_CPP)[name]
+    model, plainer = (
+        tiny_model(model_type, **settings),
+        tiny_model(model_type, **settings | WITHOUT[name, feature]),
+    )
+    plainer.load_state_dict(model.state_dict(), strict=False)
+    assert np.abs(reference_logits(model) - reference_logits(plainer)).max() > 1e-2
 
 
 def test_a_recurrent_model_gives_the_same_in_any_chunks(tmp_path):

@@ -283,6 +283,11 @@ def test_templates(tmp_path):
     assert vocabulary_metadata(tmp_path, None)["tokenizer.chat_template"] == "é"
 
 
+def test_a_multimodal_model_may_keep_its_template_with_its_processor(tmp_path):
+    write(tmp_path, config={"model_type": "qwen3_vl"}, chat_template={"chat_template": "a"})
+    assert vocabulary_metadata(tmp_path, None)["tokenizer.chat_template"] == "a"
+
+
 def test_no_tokenizer(tmp_path):
     assert vocabulary_metadata(tmp_path, 10) == {}
 

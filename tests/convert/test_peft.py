@@ -56,6 +56,7 @@ CASES = {
     "gemma3": (listed(architectures, "gemma3-linear"), LINEAR),
     "mamba": (listed(architectures, "mamba"), {"target_modules": ["in_proj", "x_proj"]}),
     "deepseek": (listed(architectures, "deepseek-v3"), LINEAR),
+    **{name: (listed(architectures, name), LINEAR) for name in ("glm4", "glm4moe", "ministral3", "smollm3")},
     "gemma4": (listed(newer, "gemma4-shared-keys-own-embeddings"), LINEAR),
     "gemma4-experts": (listed(newer, "gemma4-experts-keys-as-values"), FUSED),
     "gpt-oss": (listed(newer, "gpt-oss"), FUSED),

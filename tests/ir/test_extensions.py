@@ -78,6 +78,7 @@ def test_a_fault_is_refused(rule, base, changes, shapes, words):
             ({"block.nodes.+": each}, each["op"])
             for each in (EXTENDED["block"]["nodes"][n] for n in (0, 1, 4))
         ),
+        ({"block.nodes.+": node("position", "pos", "passed", period=4)}, "position"),
     ],
 )
 def test_the_adapter_refuses_what_the_specification_lacks(changes, word):

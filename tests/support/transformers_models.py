@@ -29,14 +29,39 @@ SIZES = {
     "eos_token_id": 2,
     "pad_token_id": None,
 }
+_ENCODER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+_QWEN_ENCODER = _ENCODER | {
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "deepstack_visual_indexes": [0],
+}
+ENCODERS = {
+    "mistral3": _ENCODER | {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2},
+    "qwen3_vl": _QWEN_ENCODER,
+    "qwen3_vl_moe": _QWEN_ENCODER,
+}
+
+
+def build_model(model_type, settings):
+    """Of a multimodal model, the settings are the text model's, whose type may be given as `text_type`."""
+    transformers, settings = reference("transformers"), copy.deepcopy(settings)
+    loader = transformers.AutoModelForCausalLM
+    if model_type in ENCODERS:
+        loader = transformers.AutoModelForImageTextToText
+        text = {"model_type": settings.pop("text_type", f"{model_type}_text")}
+        outer = {name: settings.pop(name) for name in ["tie_word_embeddings"] if name in settings}
+        settings = outer | {"text_config": text | settings, "vision_config": dict(ENCODERS[model_type])}
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    return loader.from_config(config, attn_implementation="eager")
 
 
 def tiny_model(model_type, **settings):
     """A seeded random model in which every weight matters. A setting of `...` drops one of `SIZES`."""
-    torch, transformers = reference("torch"), reference("transformers")
-    settings = {name: value for name, value in (SIZES | settings).items() if value is not ...}
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    torch = reference("torch")
+    model = build_model(
+        model_type, {name: value for name, value in (SIZES | settings).items() if value is not ...}
+    )
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.state_dict().items():
         noise = torch.randn(weight.shape, generator=generator)
@@ -92,8 +117,15 @@ def _stage(folder, staged):
         if path.suffix == ".safetensors" and config["model_type"] == "gpt2":
             weights = {name: w for name, w in load_file(path).items() if not name.endswith(MASK_BUFFERS)}
             save_file(weights, staged / path.name)
+        elif path.suffix == ".safetensors" and config["model_type"] == "qwen3_vl_moe":
+            save_file(with_experts_as_published(load_file(path)), staged / path.name)
         elif path.name != "config.json":
             (staged / path.name).symlink_to(path.resolve())
+
+
+def with_experts_as_published(weights):
+    """Qwen3-VL's are transposed on the hub, though not where transformers saves them."""
+    return {name: w.transpose(1, 2).contiguous() if ".experts." in name else w for name, w in weights.items()}
 
 
 def _as_the_converter_expects(config):
