@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxir import ir
-from jaxir.convert.architectures import build_document, spare_prefixes
+from jaxir.convert.architectures import build_document, spare_prefixes, upgraded
 from jaxir.convert.checkpoint import ONLY_AN_ADAPTER, Checkpoint
 from jaxir.convert.scales import find_scales, named_tensors
 from jaxir.convert.tasks import BY_ARCHITECTURE, GENERATE
@@ -27,6 +27,14 @@ def read_document(source: DocumentSource) -> ir.Document:
     if not isinstance(source, str | os.PathLike):
         raise JaxirError(f"ir must be a path, JSON text or a mapping, not {type(source).__name__}")
     return ir.parse_document(_read(Path(source)))
+
+
+def in_current_layout(file: Checkpoint, given: DocumentSource | None = None) -> Checkpoint:
+    """A GGUF file as its builder needs it, unless the user's document names a tensor that would go."""
+    current = upgraded(file)
+    if (replaced := file.tensors.keys() - current.tensors.keys()) and (own := given or _sidecar(file)):
+        return file if replaced & named_tensors(read_document(own)) else current
+    return current
 
 
 def plan_for(checkpoint: Checkpoint, given: DocumentSource | None = None) -> Plan:
@@ -49,8 +57,7 @@ def _find_document(checkpoint: Checkpoint, given: DocumentSource | None) -> tupl
     metadata, shapes = checkpoint.metadata, checkpoint.shapes
     _refuse_other_kinds(checkpoint, given)
     embedded = metadata.get(DOCUMENT_KEY)
-    sidecar = checkpoint.path.with_suffix(".ir.json") if checkpoint.path.is_file() else None
-    beside = _read(sidecar) if sidecar and sidecar.is_file() else None
+    beside = _read(sidecar) if (sidecar := _sidecar(checkpoint)) else None
 
     if given is not None:
         document = read_document(given)
@@ -63,6 +70,12 @@ def _find_document(checkpoint: Checkpoint, given: DocumentSource | None) -> tupl
         ir.check_sidecar(embedded, beside)
     ir.check_container(document, metadata, shapes)
     return document, given is None and not isinstance(embedded, str) and beside is None
+
+
+def _sidecar(checkpoint: Checkpoint) -> Path | None:
+    if checkpoint.path.is_file() and (path := checkpoint.path.with_suffix(".ir.json")).is_file():
+        return path
+    return None
 
 
 def _unread_tensors(checkpoint: Checkpoint, document: ir.Document) -> list[str]:

@@ -9,7 +9,7 @@ import gguf
 
 from jaxir.convert.adapters.files import AdapterSource, adapter_of, merge
 from jaxir.convert.checkpoint import Checkpoint
-from jaxir.convert.documents import DocumentSource, plan_for, read_document
+from jaxir.convert.documents import DocumentSource, in_current_layout, plan_for, read_document
 from jaxir.convert.gguf_reader import read_gguf
 from jaxir.convert.hf_reader import check_settings, read_config, read_folder
 from jaxir.convert.hub_names import hub_name
@@ -65,7 +65,7 @@ def open_checkpoint(source: ModelSource, ir: DocumentSource | None = None) -> Ch
 
     path = locate(source, check=refuse_other_tasks, any_family=ir is not None)
     if not path.is_dir():
-        return read_gguf(path)
+        return in_current_layout(read_gguf(path), ir)
     if is_orbax(path):
         return read_orbax(path)
     if ir is not None and goes_by_own_names(path, document := read_document(ir)):

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxir.convert.architectures import (
     deepseek2,
+    deepseek_layout,
     deepseek_source,
     gemma2,
     gemma3,
@@ -46,6 +47,8 @@ class Architecture(NamedTuple):
     """How the names start of tensors that files may hold, though the model has no use for them."""
     order: Callable[[Keys, str, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
     """For adapters: what the converter makes of the rows' and the columns' numbers in a kind of matrix."""
+    upgrade: Callable[[Keys, Checkpoint], Checkpoint] = lambda _, checkpoint: checkpoint
+    """Brings a GGUF file of an older layout into the one that `build` knows."""
     applies: tuple[str, ...] = ()
     """Those of `_RARE_KEYS` that `build` reads."""
 
@@ -80,7 +83,9 @@ ARCHITECTURES = {
     "gpt2": Architecture(gpt2.build, (gpt2.SOURCE,)),
     "gptneox": Architecture(gptneox.build, (gptneox.SOURCE,), order=gptneox.order),
     "mamba": Architecture(mamba.build, (mamba.SOURCE,)),
-    "deepseek2": Architecture(deepseek2.build, deepseek_source.SOURCES, deepseek2.spare),
+    "deepseek2": Architecture(
+        deepseek2.build, deepseek_source.SOURCES, deepseek2.spare, upgrade=deepseek_layout.upgrade
+    ),
 }
 _RARE_KEYS = (smollm3.TURNING, mistral3.TEMPERATURE)
 # Encoders of images and sound and their projector, a head that drafts tokens, and that of a critic.
@@ -102,6 +107,13 @@ def build_document(checkpoint: Checkpoint, strict: bool = False) -> Json:
         if keys.extra.declares(key) and key not in ARCHITECTURES[name].applies:
             raise keys.unsupported(key)
     return ARCHITECTURES[name].build(keys)
+
+
+def upgraded(checkpoint: Checkpoint) -> Checkpoint:
+    """A GGUF file in the layout that its architecture's builder knows. Nothing is read."""
+    if (name := str(checkpoint.metadata.get("general.architecture"))) not in ARCHITECTURES:
+        return checkpoint
+    return ARCHITECTURES[name].upgrade(Keys(checkpoint, name, strict=False), checkpoint)
 
 
 def refuse_rotated_weights(checkpoint: Checkpoint) -> None:

@@ -8,8 +8,6 @@ from jaxir.convert.architectures.nodes import BLOCK, Json, node, projection, rms
 
 
 def build(keys: Keys) -> Json:
-    if not keys.has(BLOCK + "attn_k_b.weight") or not keys.declares("attention.key_length_mla"):
-        raise keys.unsupported("the layout from before attn_k_b and attn_v_b")
     rank, turned = keys.size("attention.kv_lora_rank"), keys.size("rope.dimension_count")
     slot = nodes.kv_slot(keys, shape={"heads": keys.heads, "kv_heads": 1, "head_dim": rank + turned})
     mixture = feed_forward.dense_then_experts(keys, _usual_gating(keys))

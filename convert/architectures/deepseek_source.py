@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxir.convert.architectures import deepseek_layout
 from jaxir.convert.architectures.config import Config, Source, expert_keys, transformer_keys
 from jaxir.convert.architectures.feed_forward import SIGMOID, SOFTMAX
 from jaxir.convert.architectures.rope_config import rope_keys
-from jaxir.convert.architectures.weights import rearranged
 from jaxir.convert.checkpoint import Tensor
 
 _LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.")
@@ -82,18 +82,10 @@ def without_draft_layers(config: Config, tensors: dict[str, Tensor]) -> dict[str
 
 
 def _convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """One matrix makes each head's key and value from the latent. GGUF has two, the key's transposed."""
-    if not name.endswith(".attn_kv_b.weight"):
+    if not name.endswith(deepseek_layout.JOINED):
         return {name: tensor}
-    heads, key, value, rank = (
-        int(config.count(each))
-        for each in ("num_attention_heads", "qk_nope_head_dim", "v_head_dim", "kv_lora_rank")
-    )
-    by_head = rearranged(tensor, lambda w: w.reshape(heads, key + value, rank))
-    return {
-        name.replace("kv_b", "k_b"): rearranged(by_head, lambda w: w[:, :key].swapaxes(1, 2)),
-        name.replace("kv_b", "v_b"): rearranged(by_head, lambda w: w[:, key:]),
-    }
+    sizes = ("num_attention_heads", "qk_nope_head_dim", "v_head_dim", "kv_lora_rank")
+    return deepseek_layout.split(name, tensor, *(int(config.count(each)) for each in sizes))
 
 
 _V3_DEFAULTS = {

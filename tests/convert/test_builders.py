@@ -271,7 +271,6 @@ def test_what_the_specification_overlooks_is_honoured_except_by_rule_38(architec
         (small("mamba", {"ssm.dt_b_c_rms": True}), "Falcon-Mamba"),
         (small("deepseek2", {"expert_gating_func": 3}), "expert_gating_func 3"),
         (small("deepseek2", {"attention.temperature_scale": 0.1}), "temperature_scale"),
-        (checkpoint("deepseek2", SMALL), "before attn_k_b"),
         (small("llama", {"attention.rope_pattern": np.ones(6, bool)}), "rope_pattern"),
         (small("smollm3", {"attention.rope_pattern": np.ones(5, bool)}), "a flag for each layer"),
         (small("glm4", {"rope.dimension_sections": "all"}), "an array of integers"),
