@@ -9,14 +9,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.ops.backend import Backend, with_gradient_of
 from jaxir.ops.cache import PAGE, Pool
+from jaxir.ops.mesh_cache import divided
 from jaxir.ops.packed import Index
-
-_BLOCK_PAGES = 4  # pages that the plain definition scores at a time
+from jaxir.ops.page_blocks import BLOCK_PAGES, Blocks, all_blocks, own_blocks, seen_blocks
 
 Queries = Float[Array, "rows heads key_dim"]
 Keys = Float[Array, "new kv_heads key_dim"]
 Values = Float[Array, "new kv_heads value_dim"]
 Outputs = Float[Array, "rows heads value_dim"]
+LogTotals = Float[Array, "rows heads"]
 Table = Int[Array, "sequences table_width"]
 Number = Float[Array, ""] | float
 
@@ -94,8 +95,10 @@ def attention(
         or not _fits(pool, k.shape[2], v.shape[2])
     ):
         raise ValueError(f"the shapes {q.shape}, {k.shape} and {v.shape} do not fit the rows or the pool")
-    kernel = backend.kernels.attention if extras is None else None
-    compute = with_gradient_of(_definition, kernel or plain_attention, chunk=chunk, backend=backend)
+    kernel = (backend.kernels.attention if extras is None else None) or plain_attention
+    compute = with_gradient_of(
+        _definition, divided(kernel) if backend.mesh else kernel, chunk=chunk, backend=backend
+    )
     scoring = Scoring(jnp.float32(scale), None if softcap is None else jnp.float32(softcap), sink_logits)
     return compute(q, k, v, pool, jnp.int32(layer), table, cells, scoring, extras)
 
@@ -119,23 +122,36 @@ def _definition(
     chunk: int,
     backend: Backend,
     skip_unseen: bool = False,
-) -> tuple[Outputs, Pool]:
-    """`skip_unseen` makes the loop's length depend on the data, which reverse differentiation forbids."""
+    share: bool = False,
+) -> tuple[Outputs | tuple[Outputs, LogTotals], Pool]:
+    """`skip_unseen` makes the loop's length depend on the data, which reverse differentiation forbids.
+
+    For `share`, see `mesh_cache.divided`.
+    """
     cells = cells.by_row()
     for cell in (cells.own, cells.copy) if len(k) else ():
         pages = jnp.where((cell >= 0) & (cells.own >= 0), table[cells.sequence, cell // PAGE], -1)
         pool = pool.write(layer, pages.ravel(), cell.ravel() % PAGE, k, v)
 
-    def attend(q: Float[Array, "groups span kv_heads sharing key_dim"], cells: Cells) -> Array:
-        return _attend(q, v.shape[2], pool, layer, table, cells, scoring, extras, chunk, backend, skip_unseen)
+    def attend(q: Float[Array, "groups span kv_heads sharing key_dim"], cells: Cells) -> tuple[Array, Array]:
+        if share:
+            blocks = own_blocks(table[cells.sequence[:, 0]], cells.own, cells.first, cells.prefix)
+        else:
+            blocks = (
+                seen_blocks(cells.own, cells.first, cells.prefix)
+                if skip_unseen
+                else all_blocks(table.shape[1])
+            )
+        return _attend(q, v.shape[2], pool, layer, table, cells, scoring, extras, chunk, backend, blocks)
 
     grouped = q.reshape(*cells.own.shape, k.shape[1], -1, q.shape[2])
     if backend.batch_invariant:  # one program for every row, so that its bits do not depend on the batch
         rows = jax.tree.map(lambda a: a.reshape(len(q), 1, 1, *a.shape[2:]), (grouped, cells))
-        out = jax.lax.map(lambda row: attend(*row), rows)
+        out, log_totals = jax.lax.map(lambda row: attend(*row), rows)
     else:
-        out = attend(grouped, cells)
-    return out.reshape(*q.shape[:2], -1), pool
+        out, log_totals = attend(grouped, cells)
+    out = out.reshape(*q.shape[:2], -1)
+    return (out, log_totals.reshape(q.shape[:2])) if share else out, pool
 
 
 plain_attention = partial(_definition, skip_unseen=True)
@@ -152,36 +168,38 @@ def _attend(
     extras: Extras | None,
     chunk: int,
     backend: Backend,
-    skip_unseen: bool,
-) -> Float[Array, "groups span kv_heads sharing value_dim"]:
+    blocks: Blocks,
+) -> tuple[
+    Float[Array, "groups span kv_heads sharing value_dim"], Float[Array, "groups span kv_heads sharing"]
+]:
     """A running softmax over blocks of cells, so that memory does not grow with the length."""
     groups, span, kv_heads, sharing, key_dim = q.shape
-    block = _BLOCK_PAGES * PAGE
-    sequence, live = cells.sequence[:, :1], (cells.own >= 0) & (cells.first <= cells.own)
+    block, sequence, (count, entries_of) = BLOCK_PAGES * PAGE, cells.sequence[:, :1], blocks
     own, first, prefix = (a[..., None] for a in (cells.own, cells.first, cells.prefix))
 
     def absorb(index: Index, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, out = carry
-        cell = index * block + jnp.arange(block)[None]
+        entries = entries_of(index)
+        cell = (entries[..., None] * PAGE + jnp.arange(PAGE)[None, None]).reshape(-1, block)
         keys, values = (
             a.transpose(0, 1, 3, 2, 4).reshape(groups, block, kv_heads, -1)
-            for a in pool.read(layer, table[sequence, cell[:, ::PAGE] // PAGE])
+            for a in pool.read(layer, table[sequence, entries])
         )
-        visible = (cell[None] <= own) & ((cell[None] < prefix) | (cell[None] >= first))
+        visible = (cell[:, None] <= own) & ((cell[:, None] < prefix) | (cell[:, None] >= first))
         if cells.chunks is not None:
-            flags = cells.chunks.at[..., cell[0] // chunk].get(mode="fill", fill_value=False)
-            visible &= flags | (cell[None] // chunk == own // chunk)
+            flags = jnp.take_along_axis(cells.chunks, cell[:, None] // chunk, 2, fill_value=False)
+            visible &= flags | (cell[:, None] // chunk == own // chunk)
         if extras and extras.present is not None:
             visible &= extras.present[sequence, cell][:, None]
 
-        def by_distance(entries: Float[Array, "distances heads ..."]) -> Array:
+        def by_distance(table: Float[Array, "distances heads ..."]) -> Array:
             assert extras
             distance = (
                 extras.positions[cells.sequence, cells.own][..., None]
                 - extras.positions[sequence, cell][:, None]
             )
-            split = entries.reshape(len(entries), kv_heads, sharing, *entries.shape[2:])
-            return split[jnp.clip(distance, 0, len(entries) - 1)]
+            split = table.reshape(len(table), kv_heads, sharing, *table.shape[2:])
+            return split[jnp.clip(distance, 0, len(table) - 1)]
 
         scores = backend.einsum("gthsd,gchd->gtchs", q, keys[..., :key_dim])
         if extras and extras.relative_keys is not None:
@@ -211,14 +229,5 @@ def _attend(
     if scoring.sink_logits is not None:
         sinks = zeros + scoring.sink_logits.reshape(1, 1, kv_heads, sharing)
         carry = (peak := jax.lax.stop_gradient(sinks), jnp.exp(sinks - peak), carry[2])
-    if skip_unseen:
-        leading = -(-cells.prefix.max(where=live, initial=0) // block)
-        last = cells.own.max() // block
-        skipped = jnp.maximum(cells.first.min(where=live, initial=last * block) // block - leading, 0)
-        carry = jax.lax.fori_loop(
-            0, last + 1 - skipped, lambda i, c: absorb(jnp.where(i < leading, i, i + skipped), c), carry
-        )
-    else:
-        carry = jax.lax.fori_loop(0, -(-table.shape[1] // _BLOCK_PAGES), absorb, carry)
-    _, total, out = carry
-    return out / jnp.where(live[..., None, None], total, 1)[..., None]
+    peak, total, out = jax.lax.fori_loop(0, count, absorb, carry)
+    return out / jnp.where(total == 0, 1, total)[..., None], peak + jnp.log(total)

@@ -3,17 +3,20 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
+import numpy as np
 
 from jaxir.api.adapters import Adapters
 from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.packing import pack_model, stack_bytes
 from jaxir.engine.memory import Footprint
 from jaxir.ops.backend import Backend
+from jaxir.ops.mesh_cache import pool_placement
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
-from jaxir.trace.sharding import pool_placements
+from jaxir.trace.sharding import saved_placements
 from jaxir.trace.state import empty_pools, page_bytes, recurrent_bytes
 
 
@@ -34,17 +37,24 @@ class Blueprint:
     def footprint(self) -> Footprint:
         stacks = list(stack_bytes(self.checkpoint.tensors, self.plan, self.backend, self.widen))
         page = whole_page = page_bytes(self.plan, self.kv_format)
+        state = recurrent_bytes(self.plan)
         if mesh := self.backend.mesh:
             pools = jax.eval_shape(partial(empty_pools, self.plan, dict.fromkeys(page, 1), self.kv_format))
-            shards = jax.tree.map(
-                lambda a, place: math.prod(place.shard_shape(a.shape)) * a.dtype.itemsize,
-                pools,
-                pool_placements(pools, mesh),
-            )
-            page = {name: sum(jax.tree.leaves(pool)) for name, pool in shards.items()}
+            page = {name: _shard_bytes(pool, pool_placement(pool, mesh)) for name, pool in pools.items()}
+            states = [
+                jax.ShapeDtypeStruct((len(spec.layers), *shape), np.float32)
+                for spec in self.plan.recurrent.values()
+                for shape in spec.shapes.values()
+            ]
+            state = _shard_bytes(states, saved_placements(states, mesh))
         weights = sum(stacks) + (self.adapters.nbytes if self.adapters else 0)
-        return Footprint(self.plan, weights, page, recurrent_bytes(self.plan), whole_page, max(stacks))
+        return Footprint(self.plan, weights, page, state, whole_page, max(stacks))
 
     def build(self) -> Model:
         model = pack_model(self.checkpoint, self.plan, self.backend, self.kv_format, self.widen)
         return self.adapters.bank(model) if self.adapters else model
+
+
+def _shard_bytes(arrays: Any, places: Any) -> int:
+    pairs = zip(jax.tree.leaves(arrays), jax.tree.leaves(places), strict=True)
+    return sum(math.prod(place.shard_shape(array.shape)) * array.dtype.itemsize for array, place in pairs)

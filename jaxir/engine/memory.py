@@ -16,6 +16,7 @@ from jaxir.engine.cache.manager import CacheSize
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.host import describe_bytes
 from jaxir.ops.cache import PAGE
+from jaxir.ops.mesh import data_shares, padded_count
 from jaxir.trace.plan import Plan
 from jaxir.trace.state import bytes_of
 
@@ -56,7 +57,7 @@ class Footprint(NamedTuple):
     plan: Plan
     weights: int
     page: Mapping[str, int]
-    """Of each pool."""
+    """Of each pool, on the device that has it. The data axis shares out the pages."""
     state: int
     whole_page: Mapping[str, int]
     """A page over all the devices that share its heads, as `cache_bytes` counts it."""
@@ -79,6 +80,7 @@ class _Pools:
     ) -> None:
         """Memory aside: a context that is asked for is met or refused. Otherwise the pool may shorten it."""
         self.models, self.on_cpu = models, _devices(mesh)[0].platform == "cpu"
+        self.shares = data_shares(mesh)
         self.capacity = CPU_CAPACITY if self.on_cpu else ACCELERATOR_CAPACITY
         own, paged = models[0].plan.ctx, any(each.page for each in models)
         self.ctx, self.extra = min(own, ctx or (own if paged else DEFAULT_RECURRENT_CTX)), 0
@@ -101,10 +103,16 @@ class _Pools:
             for pool, n in peaks.items()
         }
 
+    def divisible(self, model: Footprint, ctx: int, extra: int) -> dict[str, int]:
+        """The same, and the few more that give each device on the data axis as many."""
+        return {
+            pool: padded_count(count, self.shares) for pool, count in self.pages(model, ctx, extra).items()
+        }
+
     def bytes(self, ctx: int, extra: int = 0, whole: bool = False) -> int:
-        return sum(
-            bytes_of(self.pages(m, ctx, extra), m.whole_page if whole else m.page) for m in self.models
-        )
+        if whole:
+            return sum(bytes_of(self.pages(m, ctx, extra), m.whole_page) for m in self.models)
+        return sum(bytes_of(self.divisible(m, ctx, extra), m.page) for m in self.models) // self.shares
 
     def longest(self, room: int, whole: bool = False) -> int:
         pages = _most(-(-self.ctx // PAGE), lambda pages: self.bytes(pages * PAGE, whole=whole), room)
@@ -177,10 +185,16 @@ def admit(
     sequences = max(states // _STATES_PER_SEQUENCE, 1) if state else pools.capacity.sequences
     caches = []
     for each in models:
-        pages = pools.pages(each, pools.ctx, pools.extra)
+        pages = pools.divisible(each, pools.ctx, pools.extra)
         cached = _cached_pages(each, pools.ctx) if pools.on_cpu and cache_bytes is None else pages
         caches.append(
-            CacheSize(min(pools.ctx, each.plan.ctx), pages, cached, min(sequences, _CACHED_CHECKPOINTS))
+            CacheSize(
+                min(pools.ctx, each.plan.ctx),
+                pages,
+                cached,
+                min(sequences, _CACHED_CHECKPOINTS),
+                pools.shares,
+            )
         )
     admission = Admission("fit" if fits else "capped", configured, pools.ctx, needed, free, states)
     return Sizes(admission, pools.capacity._replace(sequences=sequences), caches)

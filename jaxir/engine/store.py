@@ -14,14 +14,14 @@ from jaxir.engine.device import slots as programs
 from jaxir.engine.device.slots import SequenceState, Slots
 from jaxir.engine.device.zeros import zeros_like
 from jaxir.ops.cache import Pool
-from jaxir.ops.mesh import placement
+from jaxir.ops.mesh import padded_count, placement, put, to_host
 from jaxir.trace.model import Model
-from jaxir.trace.sharding import pool_placements
+from jaxir.trace.sharding import saved_placements
 
 
 class Store:
     def __init__(self, model: Model, size: CacheSize, count: int) -> None:
-        self.model, self.size, self.count = model, size, count
+        self.model, self.size, self.count = model, size, padded_count(count, size.shares)
         self._mesh = model.backend.mesh
         self.clear()
 
@@ -31,10 +31,7 @@ class Store:
         shapes = jax.eval_shape(
             partial(Slots.empty, count=self.count, ctx=self.size.ctx, pages=dict(self.size.pages)), self.model
         )
-        if not (mesh := self._mesh):
-            return zeros_like(shapes, None)
-        places = jax.tree.map(lambda _: placement(mesh), shapes)
-        return zeros_like(shapes, places._replace(pools=pool_placements(shapes.pools, mesh)))
+        return zeros_like(shapes, self._mesh and shapes.placements(self._mesh))
 
     @cached_property
     def initial_state(self) -> SequenceState:
@@ -61,28 +58,33 @@ class Store:
             self.slots = self.slots._replace(states=states)
         if changes.adapters and self.model.adapters:
             self._adapters[list(changes.adapters)] = list(changes.adapters.values())
-            adapters = jax.device_put(self._adapters.copy(), self._mesh and placement(self._mesh))
+            adapters = put(self._adapters.copy(), self._mesh and placement(self._mesh))
             self.slots = self.slots._replace(adapters=adapters)
         for pool, source, target in changes.copies:
             self.slots.pools[pool] = programs.copy_page(
-                self.slots.pools[pool], np.int32(source), np.int32(target)
+                self.slots.pools[pool], np.int32(source), np.int32(target), self._mesh
             )
         for ids, tables in operands.edits(changes, self.count):
             self.slots = programs.edit(self.slots, ids, tables, self._mesh)
 
     def read_page(self, pool: str, page: int) -> Pool:
-        return jax.device_get(programs.read_page(self.slots.pools[pool], np.int32(page)))
+        return to_host(programs.read_page(self.slots.pools[pool], np.int32(page), self._mesh), self._mesh)
 
     def write_page(self, pool: str, page: int, contents: Pool) -> None:
-        self.slots.pools[pool] = programs.write_page(self.slots.pools[pool], np.int32(page), contents)
+        self.slots.pools[pool] = programs.write_page(
+            self.slots.pools[pool], np.int32(page), contents, self._mesh
+        )
 
     def state(self, checkpoint: Checkpoint | None) -> SequenceState:
         if not self.model.plan.has_state:
             return SequenceState({}, None)
-        return checkpoint.state if checkpoint else self.initial_state
+        state = checkpoint.state if checkpoint else self.initial_state
+        return to_host(state, self._mesh) if self._mesh else state
 
     def checkpoint(self, state: SequenceState) -> Checkpoint:
-        return Checkpoint(jax.device_put(state, self._mesh and placement(self._mesh)))
+        if not self._mesh:
+            return Checkpoint(jax.device_put(state))
+        return Checkpoint(jax.tree.map(put, state, saved_placements(state, self._mesh)))
 
     def preserving(self, slots: Iterable[int]) -> tuple[Changes, Changes]:
         """The changes that save these slots' states, and those that bring them back."""
@@ -95,4 +97,6 @@ class Store:
             self.apply(changes)
         for pool in self.size.pages:
             self.write_page(pool, 0, self.read_page(pool, 0))
-            self.slots.pools[pool] = programs.copy_page(self.slots.pools[pool], np.int32(0), np.int32(0))
+            self.slots.pools[pool] = programs.copy_page(
+                self.slots.pools[pool], np.int32(0), np.int32(0), self._mesh
+            )

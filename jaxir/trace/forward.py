@@ -11,13 +11,14 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxir.errors import JaxirError
 from jaxir.ops import grammar
 from jaxir.ops import tree as trees
+from jaxir.ops.mesh import data_shares, dealt, padded_count
 from jaxir.ops.tree import Tree
 from jaxir.trace.adapter import Adapter, with_adapter
 from jaxir.trace.edits import Functions
 from jaxir.trace.gradients import is_differentiated, through_cache
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
-from jaxir.trace.state import Embedded, Rows, State, empty_pools, next_rows, table_width
+from jaxir.trace.state import Embedded, Rows, State, empty_pools, next_rows, table_width, whole_pages
 from jaxir.trace.step import run_head, run_trunk
 from jaxir.trace.taps import tapped
 from jaxir.trace.tree import close_tree, open_tree, run_tree
@@ -34,10 +35,12 @@ def init_state(model: Model, batch: int = 1, ctx: int | None = None) -> State:
             f"a state needs a batch of 1 or more and a ctx of 1 to {plan.ctx}, not {batch} and {ctx}"
         )
     format = "f32" if is_differentiated(model) else model.kv_format
-    width, pages, tables = table_width(plan, ctx), dict.fromkeys(plan.pools, 0), [jnp.zeros(0, jnp.int32)]
-    for group in plan.page_groups:
-        tables.append(jnp.arange(batch * width, dtype=jnp.int32) + pages[group.pool])
-        pages[group.pool] += batch * width
+    width, shares = table_width(plan, ctx), data_shares(model.backend.mesh)
+    pages = {pool: padded_count(batch * count, shares) for pool, count in whole_pages(plan, ctx).items()}
+    taken, tables = dict.fromkeys(pages, 0), [jnp.zeros(0, jnp.int32)]
+    for pool in (group.pool for group in plan.page_groups):
+        tables.append(dealt(jnp.arange(batch * width, dtype=jnp.int32) + taken[pool], pages[pool], shares))
+        taken[pool] += batch * width
     has_init = any(node.attributes.get("init") for node in plan.document.block)
     return State(
         length=jnp.zeros(batch, jnp.int32),

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
 from jaxir.ir import Assignment, Recurrence, parse_recurrence
@@ -13,6 +15,7 @@ from jaxir.ops import recurrent as ops
 from jaxir.ops.backend import Backend
 from jaxir.ops.convolution import convolve
 from jaxir.ops.delta_rule import Terms, delta_rule
+from jaxir.ops.mesh import DATA, along, own_index
 from jaxir.ops.packed import Index
 from jaxir.ops.recurrent import Row, Tensors, Update
 from jaxir.ops.rowwise import rowwise
@@ -30,9 +33,35 @@ def recur(frame: Frame, step: Step, *inputs: Value) -> Value:
         out = _method(frame.model.backend, step)(frame, step, _initial_layer(frame, step), 0, inputs)[1]
         return out.reshape(len(inputs[0]), -1)
     operands = frame, step, frame.state.recurrent[name], frame.number(index), inputs
-    stored, out = _method(frame.model.backend, step)(*operands)
+    stored, out = _where_stored(*operands)
     frame.state = replace(frame.state, recurrent=frame.state.recurrent | {name: stored})
     return out.reshape(len(inputs[0]), -1)
+
+
+def _where_stored(
+    frame: Frame, step: Step, stored: Tensors, layer: Index, inputs: Sequence[Value]
+) -> tuple[Tensors, Array]:
+    """Where a mesh's data axis divides the slots, each device runs the rows of its own."""
+    model, count = frame.model, len(next(iter(stored.values())))
+    method, mesh = _method(model.backend, step), model.backend.mesh
+    if not mesh or not along(mesh, DATA, count):
+        return method(frame, step, stored, layer, inputs)
+
+    def local(stored: Tensors, shared: Any) -> tuple[Tensors, Array]:
+        layer, inputs, arrays, rows, choice, iteration = shared
+        slot = own_index(rows.slot, count // mesh.shape[DATA])
+        mine = (slot >= 0).repeat(rows.positions.shape[1])
+        own = replace(model, arrays=arrays, backend=replace(model.backend, mesh=None))
+        inner = replace(frame, model=own, choice=jnp.where(mine, choice, -1), iteration=iteration)
+        inner.rows, inner.wanted = rows._replace(slot=jnp.maximum(slot, 0)), frame.wanted
+        stored, out = method(inner, step, stored, layer, inputs)
+        return stored, jax.lax.psum(jnp.where(mine[:, None], out.reshape(len(mine), -1), 0), DATA)
+
+    specs = PartitionSpec(DATA), PartitionSpec()
+    run = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
+    return run(
+        stored, (jnp.int32(layer), inputs, model.arrays, frame.rows, frame.choice, jnp.int32(frame.iteration))
+    )
 
 
 def has_kernel(backend: Backend, step: Step) -> bool:

@@ -9,10 +9,12 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxir.ops.cache import Pool
-from jaxir.ops.mesh import DATA, TENSOR, along, constrain, placement
+from jaxir.ops.mesh import DATA, along, placement
+from jaxir.ops.mesh_cache import pool_placement
 from jaxir.ops.packed import Split
 from jaxir.trace.frame import Frame, Rule
 from jaxir.trace.plan import Plan, Step
+from jaxir.trace.state import Recurrent, State
 
 _BY_ROLE = {
     ("embedding", "weight"): (Split.ROWS,),
@@ -60,13 +62,30 @@ def _mixes_features(step: Step) -> bool:
 
 
 def pool_placements(pools: Mapping[str, Pool], mesh: Mesh) -> dict[str, Pool]:
-    """Each device holds its heads of every page. Any sequence may use any page, so all of them lie on
-    every device of the data axis."""
+    return {name: pool_placement(pool, mesh) for name, pool in pools.items()}
+
+
+def recurrent_placements(recurrent: Recurrent, mesh: Mesh) -> Recurrent:
+    """The data axis divides the slots."""
+    return jax.tree.map(lambda array: placement(mesh, along(mesh, DATA, array.shape[0])), recurrent)
+
+
+def state_placements(state: State, mesh: Mesh) -> State:
+    return replace(
+        jax.tree.map(lambda _: placement(mesh), state),
+        pools=pool_placements(state.pools, mesh),
+        recurrent=recurrent_placements(state.recurrent, mesh),
+    )
+
+
+def saved_placements(state: Any, mesh: Mesh) -> Any:
+    """For one sequence's state outside its slot: the data axis divides the first dimension that it can."""
 
     def place(array: Any) -> NamedSharding:
-        return placement(mesh, None, None, along(mesh, TENSOR, array.shape[2]) if array.size else None)
+        axes = [along(mesh, DATA, size) for size in array.shape]
+        return placement(mesh, *axes[: axes.index(DATA) + 1] if DATA in axes else ())
 
-    return jax.tree.map(place, dict(pools))
+    return jax.tree.map(place, state)
 
 
 def keeping_placement(rules: Mapping[str, Rule]) -> dict[str, Rule]:
@@ -79,12 +98,7 @@ def _run_placed(rule: Rule, frame: Frame, step: Step, *inputs: Any) -> Any:
     mesh, before = frame.model.backend.mesh, frame.state
     if mesh is None:
         return rule(frame, step, *inputs)
-    if step.node.op == "attention" and before.pools:  # every copy of the pool stores all rows
-        heads = along(mesh, TENSOR, step.node["kv_heads"])
-        queries = constrain(inputs[0], mesh, along(mesh, DATA, len(inputs[0])), heads)
-        inputs = (queries, *constrain(inputs[1:3], mesh, None, heads), *inputs[3:])
     results = rule(frame, step, *inputs)
     if (state := frame.state) is not before:
-        pools = jax.lax.with_sharding_constraint(state.pools, pool_placements(state.pools, mesh))
-        frame.state = replace(constrain(replace(state, pools={}), mesh), pools=pools)
+        frame.state = jax.lax.with_sharding_constraint(state, state_placements(state, mesh))
     return results

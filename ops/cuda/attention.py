@@ -1,19 +1,26 @@
 """Launches the kernels that store rows in the paged cache and attend over it, and the one for RoPE."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from jaxir.ops.attention import Cells, Keys, Outputs, Queries, Scoring, Table, Values, plain_attention
+from jaxir.ops.attention import (
+    Cells,
+    Keys,
+    LogTotals,
+    Outputs,
+    Queries,
+    Scoring,
+    Table,
+    Values,
+    plain_attention,
+)
 from jaxir.ops.backend import Backend
 from jaxir.ops.cache import Pool
 from jaxir.ops.cuda.launch import ENOUGH_BLOCKS, Out, launch, template
 from jaxir.ops.formats import RUN
-from jaxir.ops.mesh import DATA, TENSOR, along
 from jaxir.ops.packed import Index
 from jaxir.ops.rope import Frequencies
 
@@ -42,44 +49,14 @@ def attention(
     extras: None,
     chunk: int,
     backend: Backend,
-) -> tuple[Outputs, Pool]:
-    """On a mesh, a device takes its heads. Each copy of the pool stores all rows, and attends for some."""
+    share: bool = False,
+) -> tuple[Outputs | tuple[Outputs, LogTotals], Pool]:
+    """For `share`, see `mesh_cache.divided`."""
     if q.shape[2] > _MOST_QUERY_RUNS * RUN:
-        return plain_attention(q, k, v, pool, layer, table, cells, scoring, extras, chunk, backend)
-    local = partial(_local, chunk)
-    if mesh := backend.mesh:
-        heads, groups = along(mesh, TENSOR, k.shape[1]), along(mesh, DATA, len(cells.own))
-        rows = groups, None if groups else along(mesh, DATA, cells.own.shape[1])
-        queries, new, whole = PartitionSpec(*rows, heads), PartitionSpec(None, heads), PartitionSpec()
-        pools = PartitionSpec(None, None, heads)
-        numbers = Scoring(whole, whole, PartitionSpec(heads))  # type: ignore[arg-type]
-        mine = jax.tree.map(
-            lambda a: PartitionSpec(
-                *(axis if n > 1 else None for axis, n in zip(rows, a.shape[:2], strict=True))
-            ),
-            cells,
+        return plain_attention(
+            q, k, v, pool, layer, table, cells, scoring, extras, chunk, backend, share=share
         )
-        specs = queries, new, new, pools, whole, whole, whole, mine, numbers
-        local = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=(queries, pools), check_vma=False)
-    out, pool = local(
-        q.reshape(*cells.own.shape, *q.shape[1:]), k, v, pool, layer, table, cells, cells, scoring
-    )
-    return out.reshape(*q.shape[:2], -1), pool
-
-
-def _local(
-    chunk: int,
-    q: Float[Array, "groups span heads key_dim"],
-    k: Keys,
-    v: Values,
-    pool: Pool,
-    layer: Index,
-    table: Table,
-    stored: Cells,
-    cells: Cells,
-    scoring: Scoring,
-) -> tuple[Float[Array, "groups span heads value_dim"], Pool]:
-    groups, span, heads, key_dim = q.shape
+    (groups, span), (_, heads, key_dim) = cells.own.shape, q.shape
     _, kv_heads, value_dim = v.shape
     queries, key_runs = span * heads // kv_heads, -(-key_dim // RUN)
     value_runs = min(-(-value_dim // RUN), _MOST_VALUE_RUNS)
@@ -90,11 +67,11 @@ def _local(
 
     tickets = Out((count if splits > 1 else 0,), jnp.int32)
     if len(k):
-        pool = _store(k, v, pool, layer, table, stored, tickets)
+        pool = _store(k, v, pool, layer, table, cells, tickets)
     else:
         tickets.value = jnp.zeros(tickets.shape, jnp.int32)
     partials = Out((*tickets.shape, splits, min(queries, 16 * tiles), value_runs * RUN, 4))
-    out = Out((groups, span, heads, value_dim))
+    out, log_totals = Out((len(q), heads, value_dim)), Out((len(q), heads))
     launch(
         "attention",
         template("Attend", _CACHES[pool.format], key_runs, value_runs, tiles),
@@ -114,8 +91,9 @@ def _local(
         tickets=tickets,
         partials=partials,
         out=out,
+        log_totals=log_totals if share else None,
     )
-    return out.value, pool
+    return (out.value, log_totals.value) if share else out.value, pool
 
 
 def _store(k: Keys, v: Values, pool: Pool, layer: Index, table: Table, cells: Cells, tickets: Out) -> Pool:

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jax
 import numpy as np
 import pytest
+from jax.sharding import Mesh
 
 import jaxir
 from jaxir import host
@@ -95,13 +97,19 @@ def test_recurrent_states_count(tmp_path, spare):
     assert denial(path).admission.verdict == "denied"
 
 
+def mesh_of(*devices):
+    return Mock(
+        Mesh, devices=np.array(devices), local_devices=devices, shape={"data": 1}, is_multi_process=False
+    )
+
+
 def test_the_fullest_accelerator_and_the_host_both_limit(tiny, monkeypatch):
     def device(used):
         return SimpleNamespace(
             platform="gpu", memory_stats=lambda: {"bytes_limit": 10**6, "bytes_in_use": used}
         )
 
-    mesh = SimpleNamespace(devices=np.array([device(0), device(400_000)]))
+    mesh = mesh_of(device(0), device(400_000))
     footprint = memory.Footprint(
         tiny.model.plan, 500_000, page={"kv": 10_000}, state=0, whole_page={"kv": 20_000}, staging=9000
     )
@@ -124,7 +132,7 @@ def test_the_fullest_accelerator_and_the_host_both_limit(tiny, monkeypatch):
 def test_the_defaults_for_a_model_of_llama_8bs_size(tiny, monkeypatch, recwarn, platform, spare, ctx, pool):
     """In GiB: what the weights leave, and about what the pool takes."""
     monkeypatch.setattr(memory, "free_memory", lambda _: (spare * 2**30, "it"))
-    mesh, page = SimpleNamespace(devices=np.array([SimpleNamespace(platform=platform)])), {"kv": 2**22}
+    mesh, page = mesh_of(SimpleNamespace(platform=platform)), {"kv": 2**22}
     footprint = memory.Footprint(replace(tiny.model.plan, ctx=131_072), 0, page, 0, page, 0)
     admission = memory.admit([footprint], None, None, mesh).admission
     assert admission.effective_ctx == ctx

@@ -20,6 +20,7 @@ from tests.reference import documents, interpreter, published
 from tests.support import engines, meshes, models
 from tests.support.compilations import compilations
 from tests.support.data import ROOT
+from tests.support.hybrid import hybrid_document
 from tests.support.models import assert_close
 
 IDS = np.random.default_rng(0).integers(256, size=(4, 40)).tolist()
@@ -88,8 +89,26 @@ def test_each_device_holds_its_share_of_weights_and_cache(on, path, mesh, tensor
     weights = sum(map(share, gguf.GGUFReader(path).tensors))
     (whole_pool,) = meshes.bytes_by_device(pools(on(None)))
     assert meshes.bytes_by_device(on(mesh).model) == [weights] * 4
-    assert meshes.bytes_by_device(pools(on(mesh))) == [whole_pool // tensor] * 4
-    assert on(mesh).admission.needed_bytes == weights + whole_pool // tensor
+    assert meshes.bytes_by_device(pools(on(mesh))) == [whole_pool // 4] * 4
+    assert on(mesh).admission.needed_bytes == weights + whole_pool // 4
+
+
+@slow
+def test_the_data_axis_divides_recurrent_state(tmp_path, monkeypatch):
+    models.write_document(path := tmp_path / "model.gguf", hybrid_document())
+    one, two = (
+        engines.load_with(monkeypatch, path, {"sequences": 4}, precision="exact", mesh=mesh)
+        for mesh in (None, "data=2")
+    )
+    (whole,) = meshes.bytes_by_device(engines.slots(one).states)
+    assert meshes.bytes_by_device(engines.slots(two).states) == [whole // 2] * 2
+    prompts = [[each % 11 for each in ids[:3]] for ids in IDS]
+    for _ in range(2):  # the second time from saved states, and in other slots
+        expected = [each.tokens for each in one.generate_batch(prompts, max_tokens=40, ignore_eos=True)]
+        found = two.generate_batch(prompts, max_tokens=40, ignore_eos=True)
+        assert [each.tokens for each in found] == expected
+        prompts = [[*prompt, 5] for prompt in reversed(prompts)]
+    assert all(each.usage.cached_tokens for each in found)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -41,7 +41,8 @@ def run(name, format, backend, spans, stale=0):
     if stale:
         pool = Pool(pool.keys, pool.key_scales, pool.values + stale, pool.value_scales, format)
     table = jnp.asarray(np.random.default_rng(1).permutation(2 * WIDTH).reshape(2, WIDTH), jnp.int32)
-    attend = attention if backend.kernels.attention else jax.jit(attention, static_argnums=(10, 12))
+    eager = backend.kernels.attention and not backend.mesh
+    attend = attention if eager else jax.jit(attention, static_argnums=(10, 12))
     outputs = []
     for span in spans:
         own = np.tile([*span, -1], (2, 1))  # with a row of padding

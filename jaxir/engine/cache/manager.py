@@ -22,6 +22,8 @@ class CacheSize(NamedTuple):
     spare: Mapping[str, int]
     """How many of them the prefix cache may fill, beyond those that sequences have needed."""
     checkpoints: int
+    shares: int = 1
+    """The devices among which each pool's pages are divided."""
 
 
 class Hit(NamedTuple):
@@ -45,7 +47,8 @@ class Cache:
         """Start again, as when the device's state is lost."""
         for sequence in self._sequences:
             sequence.computed, sequence.slot, sequence.pages, sequence.checkpoints = 0, None, {}, {}
-        self.pools = {name: Pages(count, self.size.spare[name]) for name, count in self.size.pages.items()}
+        size = self.size
+        self.pools = {name: Pages(count, size.spare[name], size.shares) for name, count in size.pages.items()}
         self._pools = [self.pools[group.pool] for group in self.plan.page_groups]
         self._tree, self._checkpoints = PageTree(self._pools), Checkpoints(self.size.checkpoints)
         self._idle: dict[Sequence, None] = {}  # sessions with pages and no slot, least recently used first

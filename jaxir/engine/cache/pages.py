@@ -3,17 +3,20 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
+from jaxir.ops.mesh import dealt
+
 
 class Pages:
     """A page that was never taken takes no memory on a CPU. So once `spare` pages are only cached, the
     oldest of them is taken before a new one."""
 
-    def __init__(self, capacity: int, spare: int) -> None:
+    def __init__(self, capacity: int, spare: int, shares: int = 1) -> None:
+        """New pages come from each of `shares` equal runs in turn, so that their devices have equal work."""
         self.capacity = capacity
         self.users: dict[int, int] = {}
         self.cached: dict[int, Callable[[], None]] = {}
         """With what tells the prefix cache that it has lost the page."""
-        self._spare = spare
+        self._spare, self._shares = spare, shares
         self._unused: OrderedDict[int, None] = OrderedDict()  # cached; least recently used first
         self._blank: list[int] = []
         self._touched = 0
@@ -28,7 +31,7 @@ class Pages:
         if self._blank:
             page = self._blank.pop()
         elif self._touched < self.capacity and len(self._unused) <= self._spare:
-            page, self._touched = self._touched, self._touched + 1
+            page, self._touched = dealt(self._touched, self.capacity, self._shares), self._touched + 1
         else:
             page, _ = self._unused.popitem(last=False)
             self.cached.pop(page)()

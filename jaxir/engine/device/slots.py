@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.ops import grammar
 from jaxir.ops.cache import Pool
-from jaxir.ops.mesh import constrain
+from jaxir.ops.mesh import constrain, placement, read_item, write_item
+from jaxir.ops.mesh_cache import pool_placement
 from jaxir.trace.model import Model
 from jaxir.trace.recurrent import initial_recurrent
-from jaxir.trace.sharding import pool_placements
+from jaxir.trace.sharding import pool_placements, recurrent_placements, saved_placements
 from jaxir.trace.state import Embedded, Recurrent, State, empty_pools, table_width
 
 Index = Int[Array, ""]
@@ -26,6 +27,10 @@ class SequenceState(NamedTuple):
 
     recurrent: Recurrent
     depths: Int[Array, "slots ctx"] | None
+
+    def placements(self, mesh: Mesh) -> "SequenceState":
+        whole = jax.tree.map(lambda _: placement(mesh), self)
+        return whole._replace(recurrent=recurrent_placements(self.recurrent, mesh))
 
 
 class Slots(NamedTuple):
@@ -74,11 +79,12 @@ class Slots(NamedTuple):
             pools=state.pools, ids=state.tokens, states=SequenceState(state.recurrent, state.depths)
         )
 
+    def placements(self, mesh: Mesh) -> "Slots":
+        whole = jax.tree.map(lambda _: placement(mesh), self)
+        return whole._replace(pools=pool_placements(self.pools, mesh), states=self.states.placements(mesh))
+
     def placed(self, mesh: Mesh | None) -> "Slots":
-        if not mesh:
-            return self
-        pools = jax.lax.with_sharding_constraint(self.pools, pool_placements(self.pools, mesh))
-        return everywhere(self._replace(pools={}), mesh)._replace(pools=pools)
+        return jax.lax.with_sharding_constraint(self, self.placements(mesh)) if mesh else self
 
 
 def everywhere(arrays: Any, mesh: Mesh | None) -> Any:
@@ -113,32 +119,46 @@ def set_bias(
 
 @partial(jax.jit, static_argnames="ctx", keep_unused=True)  # which puts the result on the model's mesh
 def initial_state(model: Model, ctx: int) -> SequenceState:
-    return everywhere(_initial(model, 1, ctx), model.backend.mesh)
+    return _saved(_initial(model, 1, ctx), model.backend.mesh)
 
 
 @partial(jax.jit, static_argnames="mesh")
 def read_state(states: SequenceState, slot: Index, mesh: Mesh | None) -> SequenceState:
-    return everywhere(jax.tree.map(lambda array: array[slot][None], states), mesh)
+    def read(array: Array, place: NamedSharding | None = None) -> Array:
+        return read_item(array, 0, slot, place)[None]
+
+    return _saved(jax.tree.map(read, states, *[states.placements(mesh)] if mesh else []), mesh)
 
 
 @_in_place
 def write_state(states: SequenceState, slot: Index, state: SequenceState, mesh: Mesh | None) -> SequenceState:
-    return everywhere(jax.tree.map(lambda array, new: array.at[slot].set(new[0]), states, state), mesh)
+    def write(array: Array, new: Array, place: NamedSharding | None = None) -> Array:
+        return write_item(array, 0, slot, new[0], place)
+
+    return jax.tree.map(write, states, state, *[states.placements(mesh)] if mesh else [])
 
 
-@jax.jit
-def read_page(pool: Pool, page: Index) -> Pool:
-    return jax.tree.map(lambda array: array[:, page] if array.size else array.sum(1, dtype=array.dtype), pool)
+def _saved(state: SequenceState, mesh: Mesh | None) -> SequenceState:
+    return jax.lax.with_sharding_constraint(state, saved_placements(state, mesh)) if mesh else state
 
 
-@partial(jax.jit, donate_argnames="pool")
-def write_page(pool: Pool, page: Index, contents: Pool) -> Pool:
-    return jax.tree.map(
-        lambda array, new: array.at[:, page].set(new) if array.size else array, pool, contents
-    )
+@partial(jax.jit, static_argnames="mesh")
+def read_page(pool: Pool, page: Index, mesh: Mesh | None = None) -> Pool:
+    def read(array: Array, place: NamedSharding | None = None) -> Array:
+        return read_item(array, 1, page, place) if array.size else array.sum(1, dtype=array.dtype)
+
+    return jax.tree.map(read, pool, *[pool_placement(pool, mesh)] if mesh else [])
 
 
-@partial(jax.jit, donate_argnames="pool")
-def copy_page(pool: Pool, source: Index, target: Index) -> Pool:
+@_in_place
+def write_page(pool: Pool, page: Index, contents: Pool, mesh: Mesh | None = None) -> Pool:
+    def write(array: Array, new: Array, place: NamedSharding | None = None) -> Array:
+        return write_item(array, 1, page, new, place) if array.size else everywhere(array, mesh)
+
+    return jax.tree.map(write, pool, contents, *[pool_placement(pool, mesh)] if mesh else [])
+
+
+@_in_place
+def copy_page(pool: Pool, source: Index, target: Index, mesh: Mesh | None = None) -> Pool:
     # Without the barrier, XLA fuses the read into the write, and so copies the whole pool.
-    return write_page(pool, target, jax.lax.optimization_barrier(read_page(pool, source)))
+    return write_page(pool, target, jax.lax.optimization_barrier(read_page(pool, source, mesh)), mesh)

@@ -33,7 +33,8 @@ void call(void (*kernel)(Pointers...), void** parameters) {
 #pragma GCC visibility pop
 
 extern "C" {
-float expf(float), tanhf(float), sqrtf(float), rintf(float), fabsf(float), fmaxf(float, float), fminf(float, float);
+float expf(float), logf(float), tanhf(float), sqrtf(float), rintf(float), fabsf(float);
+float fmaxf(float, float), fminf(float, float);
 void sincosf(float, float*, float*);
 }
 

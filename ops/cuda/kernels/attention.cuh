@@ -36,6 +36,7 @@ struct Attend {
   int* tickets;     // one for each block of a split, at 0
   float* partials;  // for each of those, Softmax[splits, queries, kSlice]
   float* out;
+  float* log_totals;  // if wanted, the logarithm of each query's denominator
 
   struct Shared {
     union {
@@ -278,5 +279,6 @@ struct Attend {
     const bool sees = whole.total != 0;
     if (sink_logits) whole.absorb({sink_logits[head_of(query)], 1, 0});
     if (dim < value_dim) out[place_of(query) * value_dim + dim] = sees ? whole.sum / whole.total : 0;
+    if (log_totals && dim == 0) log_totals[place_of(query)] = whole.peak + logf(whole.total);
   }
 };
