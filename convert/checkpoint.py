@@ -51,3 +51,9 @@ class Checkpoint:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    @property
+    def is_mtp_file(self) -> bool:
+        """Whether it holds a model's MTP layer without the model's other layers."""
+        names = self.tensors
+        return any(".nextn." in name for name in names) and not any(n.startswith("blk.0.") for n in names)

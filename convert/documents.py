@@ -95,6 +95,8 @@ def _refuse_other_kinds(checkpoint: Checkpoint, given: DocumentSource | None) ->
     kind, architecture = (str(checkpoint.metadata.get(f"general.{key}")) for key in ("type", "architecture"))
     if kind == "adapter":
         raise JaxirError(f"{checkpoint.path} {ONLY_AN_ADAPTER}")
+    if checkpoint.is_mtp_file and not given:
+        raise JaxirError(f'{checkpoint.path} is only an MTP layer; load its model, with draft="mtp"')
     if kind in ("mmproj", "projector") or architecture == "clip":
         raise JaxirError(
             f"{checkpoint.path} is a multimodal projector, not a model; give the language model's file"

@@ -21,6 +21,7 @@ from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor
 from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource
 from jaxir.convert.gguf_reader import NUMBER_TYPES
 from jaxir.convert.model_files import model_files
+from jaxir.convert.mtp_layers import open_mtp, stored_name
 from jaxir.convert.packing import packed_bytes
 from jaxir.convert.portability import llama_cpp_differences
 from jaxir.convert.scales import apply_scales, find_scales
@@ -82,7 +83,7 @@ def to_gguf(
         storage, file_type = TYPES[type.lower()]
         metadata["general.file_type"] = np.uint32(file_type)
         # Models come in MXFP4 as they were trained, so that any other type would only be larger or worse.
-        targets = _storages(plan, storage).items()
+        targets = (_mtp_storages(checkpoint, storage) | _storages(plan, storage)).items()
         storages = {name: to for name, to in targets if checkpoint.tensors[name].storage != Storage.MXFP4}
     metadata["general.quantization_version"] = np.uint32(gguf.GGML_QUANT_VERSION)
     if embed_ir or DOCUMENT_KEY in checkpoint.metadata or not _builds(checkpoint, plan.document):
@@ -168,6 +169,15 @@ def _storages(plan: Plan, storage: Storage) -> dict[str, Storage]:
                     target = Storage.F16
                 storages |= dict.fromkeys(spec.tensors, target)
     return storages
+
+
+def _mtp_storages(checkpoint: Checkpoint, storage: Storage) -> dict[str, Storage]:
+    """Those of its MTP layer. One that cannot run stays as it is."""
+    try:
+        _, plan = open_mtp(checkpoint, checkpoint)
+    except JaxirError:
+        return {}
+    return {stored_name(name, checkpoint): to for name, to in _storages(plan, storage).items()}
 
 
 def _converted(tensor: Tensor, storage: Storage) -> UInt8[np.ndarray, "rows row_bytes"]:

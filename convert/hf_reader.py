@@ -17,6 +17,7 @@ from jaxtyping import UInt8
 
 from jaxir.convert.architectures import ARCHITECTURES, unsupported
 from jaxir.convert.architectures.config import Config, Source
+from jaxir.convert.architectures.mtp_source import mtp_as_first_layer, with_mtp_block
 from jaxir.convert.architectures.weights import rearranged, stacked
 from jaxir.convert.checkpoint import ONLY_AN_ADAPTER, Checkpoint, Tensor
 from jaxir.convert.embedding_recipe import recipe_keys
@@ -52,18 +53,14 @@ def read_folder(folder: Path) -> Checkpoint:
 
     if (layers := int(keys["block_count"])) > len(stored):
         raise JaxirError(f"{config.path} declares {layers} layers, but there are only {len(stored)} tensors")
-    stored = source.prepare(config, stored)
-    if raw := [name for name, tensor in stored.items() if tensor.storage == Storage.I8]:
-        raise JaxirError(f"tensor {raw[0]!r} in {folder} has the type U8; F32, F16 and BF16 are supported")
-    names = name_map(architecture, layers)
-    tensors = {name: Tensor.of(values) for name, values in source.computed(config).items()}
-    for name, tensor in _with_experts_stacked(stored).items():
+    convert = partial(_converted, source, config, name_map(architecture, layers))
+    tensors = {name: Tensor.of(values) for name, values in source.computed(config).items()} | convert(stored)
+    if drafting := mtp_as_first_layer(architecture, stored, layers):
         try:
-            tensors |= source.convert(config, gguf_name(names, name), tensor)
-        except ValueError:
-            raise JaxirError(
-                f"tensor {name!r} has the shape {list(tensor.shape)}, which does not fit {config.path}"
-            ) from None
+            tensors |= {name.replace("blk.0.", f"blk.{layers}."): t for name, t in convert(drafting).items()}
+        except JaxirError as error:
+            raise JaxirError(f"the MTP layer, read as layer 0: {error}") from None
+        keys = with_mtp_block(keys)
     if not config.flag("tie_word_embeddings", True) and "output.weight" not in tensors:
         raise JaxirError(f"{folder} lacks lm_head.weight, though tie_word_embeddings is false")
 
@@ -76,6 +73,24 @@ def read_folder(folder: Path) -> Checkpoint:
         **recipe_keys(folder, architecture),
     }
     return Checkpoint(folder, metadata, tensors, (folder / ADAPTER).exists())
+
+
+def _converted(
+    source: Source, config: Config, names: gguf.TensorNameMap, stored: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    stored, tensors = source.prepare(config, stored), dict[str, Tensor]()
+    if raw := [name for name, tensor in stored.items() if tensor.storage == Storage.I8]:
+        raise JaxirError(
+            f"tensor {raw[0]!r} in {config.path.parent} has the type U8; F32, F16 and BF16 are supported"
+        )
+    for name, tensor in _with_experts_stacked(stored).items():
+        try:
+            tensors |= source.convert(config, gguf_name(names, name), tensor)
+        except ValueError:
+            raise JaxirError(
+                f"tensor {name!r} has the shape {list(tensor.shape)}, which does not fit {config.path}"
+            ) from None
+    return tensors
 
 
 def check_settings(folder: Path) -> None:

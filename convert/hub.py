@@ -11,7 +11,7 @@ from jaxir.convert import hub_cache
 from jaxir.convert.checkpoint import ONLY_AN_ADAPTER
 from jaxir.convert.gguf_writer import TYPES
 from jaxir.convert.hf_reader import ADAPTER, ADAPTER_WEIGHTS, INDEX, WEIGHTS, read_config, shard_names
-from jaxir.convert.hub_files import choose_gguf, choose_voice, gguf_models
+from jaxir.convert.hub_files import choose_gguf, choose_voice, gguf_models, mtp_files
 from jaxir.convert.hub_names import HubName
 from jaxir.convert.projectors import choose_projector
 from jaxir.convert.tasks import task_of
@@ -58,6 +58,12 @@ def download_projector(name: HubName) -> Path:
         raise JaxirError(f"{name.repository} has neither an mmproj file nor safetensors")
     _fetch_weights(name, files, folder := _fetch_settings(name, files), read_config)
     return folder
+
+
+def download_mtp(name: HubName, model: str) -> Path | None:
+    """The repository's mtp- file for the file `model`, if it has one."""
+    found = mtp_files(files := _list_files(name), model)
+    return _fetch(name, choose_gguf(files, found[0])) / found[0] if found else None
 
 
 def download_adapter(name: HubName) -> Path:

@@ -18,7 +18,7 @@ from jaxir.convert.hub_names import HubName
 from jaxir.errors import JaxirError
 from jaxir.text.lexicon import REPLACED_KEY, Lexicon
 
-CONVERTER = 3
+CONVERTER = 4
 """Raise it when a folder comes to convert to other contents. What was kept is then made again."""
 _FILE = re.compile(r"(?P<model>[\w.-]+)(?P<place>@[0-9a-f]{16})?\.(?P<tag>[A-Z0-9_]+)(\.v[0-9]+)?\.gguf")
 

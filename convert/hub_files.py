@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import PurePosixPath
 
 from jaxir.errors import JaxirError
@@ -44,6 +45,17 @@ def ends_with_tag(stem: str, tag: str) -> bool:
     """Whether a GGUF model's name ends with these words, which may be given with a file's ending."""
     wanted = _PART.sub("", tag.removesuffix(".gguf") + ".gguf")
     return bool(re.search(rf"(^|[-._/]){re.escape(wanted)}$", stem, re.IGNORECASE))
+
+
+def mtp_files(files: Sequence[str], model: str) -> list[str]:
+    """The mtp- files, those first whose names go furthest with the model's file's."""
+
+    def likeness(name: str) -> int:
+        return sum(f"mtp-{model.lower()}".startswith(start) for start in accumulate(name.lower()))
+
+    firsts = (parts[0] for parts in gguf_models(files).values())
+    found = [path for path in map(PurePosixPath, firsts) if path.name.lower().startswith("mtp-")]
+    return [str(path) for path in sorted(found, key=lambda path: -likeness(path.name))]
 
 
 def choose_voice(repository: str, files: Sequence[str], tag: str | None) -> str | None:

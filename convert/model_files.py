@@ -40,9 +40,9 @@ def model_files(*sources: Any) -> Iterator[Path]:
 
 
 def _with_companions(file: Path) -> Iterator[Path]:
-    """Its other parts, its document and its image encoder, or the other half of a voice."""
+    """Its other parts, its document, image encoder and MTP layer, or the other half of a voice."""
     yield from file.parent.glob(re.sub(r"-\d{5}-of-", "-*-of-", glob.escape(file.name)))
-    yield from file.parent.glob("*mmproj*.gguf")
+    yield from (*file.parent.glob("*mmproj*.gguf"), *file.parent.glob("[mM][tT][pP]-*.gguf"))
     yield from (file, file.with_suffix(".ir.json"))
     if file.name.endswith((".onnx", ".onnx.json")):
         yield file.with_suffix("") if file.suffix == ".json" else Path(f"{file}.json")

@@ -31,14 +31,21 @@ _MOST_THREADS = 4  # each has a whole tensor open
 
 
 def pack_model(
-    checkpoint: Checkpoint, plan: Plan, backend: Backend, kv_format: str, widen: Collection[str] = ()
+    checkpoint: Checkpoint,
+    plan: Plan,
+    backend: Backend,
+    kv_format: str,
+    widen: Collection[str] = (),
+    shared: Mapping[str, Stack] | None = None,
 ) -> Model:
-    """`widen` names the stacks whose quantised matrices become bf16."""
+    """`widen` names the stacks whose quantised matrices become bf16. Those in `shared` are packed already."""
     matrices, arrays, mesh = {}, {}, backend.mesh
     splits = _splits(checkpoint.tensors, plan, mesh)
     for name, spec in track(plan.stacks.items(), "Loading weights", len(plan.stacks)):
         tensors = [checkpoint.tensors[each] for each in spec.tensors]
-        if spec.matrix:
+        if shared and name in shared:
+            matrices[name] = shared[name]
+        elif spec.matrix:
             matrices[name] = pack_stack(
                 tensors, spec.matrix, backend.tiled, name in widen, mesh, splits.get(name)
             )

@@ -105,6 +105,14 @@ class Pool:
             return keys, keys
         return keys, _decode(take(self.values), take(self.value_scales), self.format)
 
+    def read_keys(
+        self, layer: Index, pages: Int[Array, " rows"], offsets: Int[Array, " rows"]
+    ) -> Float[Array, "rows heads _"]:
+        """Those of one cell for each row, still padded."""
+        codes = self.keys[layer, pages, :, :, offsets]
+        scales = self.key_scales[layer, pages, :, :, offsets] if self.key_scales.size else codes[..., :0]
+        return _decode(codes, scales.astype(jnp.float16), self.format)
+
 
 def _encode(
     x: Float[Array, "rows heads dim"], format: str

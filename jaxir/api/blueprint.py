@@ -29,13 +29,16 @@ class Blueprint:
     widen: frozenset[str] = frozenset()
     """The stacks whose quantised matrices become bf16."""
     adapters: Adapters | None = None
+    shared: frozenset[str] = frozenset()
+    """The stacks that a draft model takes from its target."""
 
     def in_bf16(self, tables: bool) -> "Blueprint":
         """Where products round their operands to bf16 anyway, only widening `tables` changes a value."""
         return replace(self, widen=frozenset(self.plan.stacks.keys() - (() if tables else self.plan.tables)))
 
     def footprint(self) -> Footprint:
-        stacks = list(stack_bytes(self.checkpoint.tensors, self.plan, self.backend, self.widen))
+        sizes = stack_bytes(self.checkpoint.tensors, self.plan, self.backend, self.widen)
+        stacks = [size for name, size in zip(self.plan.stacks, sizes, strict=True) if name not in self.shared]
         page = whole_page = page_bytes(self.plan, self.kv_format)
         state = recurrent_bytes(self.plan)
         if mesh := self.backend.mesh:
@@ -50,8 +53,9 @@ class Blueprint:
         weights = sum(stacks) + (self.adapters.nbytes if self.adapters else 0)
         return Footprint(self.plan, weights, page, state, whole_page, max(stacks))
 
-    def build(self) -> Model:
-        model = pack_model(self.checkpoint, self.plan, self.backend, self.kv_format, self.widen)
+    def build(self, target: Model | None = None) -> Model:
+        shared = {name: target.matrices[name] for name in self.shared} if target else None
+        model = pack_model(self.checkpoint, self.plan, self.backend, self.kv_format, self.widen, shared)
         return self.adapters.bank(model) if self.adapters else model
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal
 from jaxir.api.adapters import Adapters
 from jaxir.api.backends import BackendName, choose_backend, default_kv_format, prefers_bf16
 from jaxir.api.blueprint import Blueprint
+from jaxir.api.draft_models import footprints, with_draft_model
 from jaxir.api.llm import LLM
 from jaxir.api.mesh import MeshSource, make_mesh
-from jaxir.api.prompts import naming
 from jaxir.api.weights import Weights
 from jaxir.checks import check_integer
 from jaxir.convert import orbax_reader
@@ -24,14 +24,13 @@ from jaxir.convert.model_files import paths_among
 from jaxir.convert.projectors import locate_projector, projector_beside
 from jaxir.convert.sources import ModelSource, locate, named_type, open_model
 from jaxir.engine.engine import Engine, Loaded
-from jaxir.engine.memory import Footprint, admit, has_room
-from jaxir.engine.speculation.drafters import DraftFunction, check_vocabulary, request_draft
+from jaxir.engine.memory import admit, has_room
+from jaxir.engine.speculation.drafters import DraftFunction, request_draft
 from jaxir.engine.speculation.policy import Policy
 from jaxir.errors import JaxirError
 from jaxir.media.vision.tiling import TILE_MARKER
 from jaxir.ops.cache import CACHE_FORMATS
 from jaxir.text import Tokenizer
-from jaxir.text.lexicon import Lexicon
 from jaxir.text.vocabulary import PREFIX
 
 if TYPE_CHECKING:
@@ -66,7 +65,8 @@ def load(
         cache_bytes: The size of the cache that all sequences share. By default most of an accelerator's free
             memory; on a CPU 2 GiB or what `ctx` needs, of which only the pages in use take memory.
         draft: What proposes tokens for the model to verify, which speeds decoding and changes no answer:
-            a smaller model with the same tokenizer, "ngram", or a function. See docs/speculation.md.
+            a smaller model with the same tokenizer, "mtp" for the model's own multi-token prediction layer,
+            "ngram", or a function. See docs/speculation.md.
         draft_policy: How large a draft is: "auto", "adaptive" or "fixed", as in "fixed:width=2,depth=3".
         mesh: Devices to share the work: a `jax.sharding.Mesh` with the axes "data" and "tensor" or one of
             them, or their sizes as a mapping or as text such as "data=2,tensor=2".
@@ -93,10 +93,10 @@ def load(
     target = Blueprint(*open_model(source, ir), chosen, cache_format)
     loras = Adapters(target.plan).updated(Base(target.checkpoint, target.plan), adapter, adapters)
     models, drafter = [replace(target, adapters=loras)], None
+    if target.plan.reads_hidden:
+        raise JaxirError(f"{target.checkpoint.path} reads a target's hidden states, so it can only draft")
     if isinstance(draft, str | os.PathLike) and draft != "ngram":
-        with naming("the draft model"):
-            models.append(Blueprint(*open_model(draft, None), chosen, cache_format))
-        check_vocabulary(*(Lexicon(each.checkpoint.metadata, each.plan.vocab) for each in models))
+        models = with_draft_model(models[0], source, draft)
     else:
         drafter = request_draft(draft)
 
@@ -107,27 +107,16 @@ def load(
     elif (
         weights is None
         and prefers_bf16(chosen)
-        and has_room(_footprints(widened), ctx, cache_bytes, chosen.mesh)
+        and has_room(footprints(widened), ctx, cache_bytes, chosen.mesh)
     ):
         models, stored = widened, target.checkpoint
 
-    sizes = admit(_footprints(models), ctx, cache_bytes, chosen.mesh)
-    large, *small = (Loaded(each.build(), size) for each, size in zip(models, sizes.caches, strict=True))
-    engine = Engine(large, sizes.capacity, small[0] if small else drafter, policy)
+    sizes = admit(footprints(models), ctx, cache_bytes, chosen.mesh)
+    large = Loaded(models[0].build(), sizes.caches[0])
+    small = Loaded(models[1].build(large.model), sizes.caches[1]) if models[1:] else drafter
+    engine = Engine(large, sizes.capacity, small, policy)
     sources = paths_among(source, ir, draft, mmproj, adapter, *(adapters or {}).values())
     return LLM(Weights(engine, loras, sources, stored), sizes.admission, vision)
-
-
-def _footprints(models: list[Blueprint]) -> list[Footprint]:
-    """A draft model's cache comes on top of the target's, so that it does not shorten the context."""
-    target, *drafts = (each.footprint() for each in models)
-    return [
-        target,
-        *(
-            each._replace(whole_page=dict.fromkeys(each.page, 0)) if target.plan.pools else each
-            for each in drafts
-        ),
-    ]
 
 
 def _vision(

@@ -14,7 +14,9 @@ from jaxir.engine.inserts import Embeddings, Insert
 from jaxir.engine.options import Options
 from jaxir.engine.output import Output
 from jaxir.engine.request import GenerateRequest
+from jaxir.engine.speculation.drafters import MTP
 from jaxir.errors import JaxirError
+from jaxir.ir import RuleError
 from jaxir.text import TextStream
 from jaxir.text.lengths import refuse_long
 from jaxir.trace.model import Model
@@ -118,6 +120,8 @@ class Prompts:
         self.engine.check_fits(length, "the prompt", room=1)
         if options.schema and not self.model.lexicon.template.end_ids:
             raise JaxirError("a schema needs an end token to finish on, and the model has none")
+        if options.draft == MTP and not self.model.plan.keeps_hidden:
+            raise JaxirError('the MTP layer is not loaded: give draft="mtp" to load, or --draft mtp')
         request = GenerateRequest(prompt, options, output, self.engine.ctx, streaming)
         if not isinstance(prompt, SessionSequence):
             request.sequence.adapter = self.weights.adapters.index(options.adapter)
@@ -129,5 +133,7 @@ def naming(item: str) -> Iterator[None]:
     """Say in an error which item of a list was at fault."""
     try:
         yield
+    except RuleError as error:
+        raise RuleError(error.rule, f"{item}: {error.where}", error.message) from None
     except JaxirError as error:
         raise type(error)(f"{item}: {error}") from None

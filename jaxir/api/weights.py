@@ -15,6 +15,7 @@ from jaxir.convert.loaded import as_checkpoint, check_model
 from jaxir.convert.model_files import paths_among
 from jaxir.engine.engine import Engine
 from jaxir.errors import JaxirError
+from jaxir.trace.hidden_states import without_hidden_pool
 from jaxir.trace.model import Model
 
 _FIXED = {
@@ -37,8 +38,10 @@ class Weights:
 
     @cached_property
     def model(self) -> Model:
-        """As a request that names no adapter sees it."""
-        return self.adapters.default_of(self.engine.model) if self.adapters.names else self.engine.model
+        """As a request that names no adapter sees it, and with no pages for a drafter."""
+        if (model := self.engine.model).plan.keeps_hidden:
+            model = replace(model, plan=without_hidden_pool(model.plan))
+        return self.adapters.default_of(model) if self.adapters.names else model
 
     @cached_property
     def _base_fingerprints(self) -> list[str]:
@@ -66,8 +69,7 @@ class Weights:
 
     def _checked(self, model: Model) -> Model:
         check_model(model)
-        own = self.engine.model
         for part, name in _FIXED.items():
-            if getattr(model, part) != getattr(own, part):
+            if getattr(model, part) != getattr(self.model, part):
                 raise JaxirError(f"the new model differs from this one in its {name}")
-        return replace(own, matrices=model.matrices, arrays=model.arrays)
+        return replace(self.engine.model, matrices=model.matrices, arrays=model.arrays)

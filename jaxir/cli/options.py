@@ -36,7 +36,7 @@ def loader_with_names(
         Literal["f32", "f16", "bf16", "q8", "q4"] | None, Option(help="The cache's format.")
     ] = None,
     cache_bytes: Annotated[int | None, Option(help="The cache's size. [default: by the device]")] = None,
-    draft: Annotated[str | None, Option(help="A smaller model with the same tokenizer, or ngram.")] = None,
+    draft: Annotated[str | None, Option(help="A smaller model with the same tokens, mtp or ngram.")] = None,
     draft_policy: Annotated[str, Option(help="auto, adaptive, or such as fixed:width=2,depth=3.")] = "auto",
     mesh: Mesh = None,
     weights: Annotated[

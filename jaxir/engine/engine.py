@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from jaxir.engine.batch import Batch, Capacity, Outputs
@@ -204,6 +205,9 @@ class Engine:
         """While idle, take other weights for the same plan. All that was cached is dropped."""
         self._roster.reset()
         self._runner.stores[0].replace(model)
+        if self.draft:
+            self.draft = self.draft._replace(model=_sharing(self.draft.model, self.model, model))
+            self._runner.stores[1].replace(self.draft.model)
         self.model = self._runner.model = self._scheduler.model = self._scheduler.speculator.model = model
 
     def _collect(self, leave: int = 0) -> None:
@@ -251,3 +255,9 @@ class Engine:
         with self._on_device():
             self._settle()
             yield self._runner.stores[0]
+
+
+def _sharing(draft: Model, old: Model, new: Model) -> Model:
+    """The draft model with the new target's matrices in place of those that it shared with the old."""
+    shared = [name for name, stack in draft.matrices.items() if stack is old.matrices.get(name)]
+    return replace(draft, matrices=draft.matrices | {name: new.matrices[name] for name in shared})

@@ -118,7 +118,8 @@ class Runner:
         rows = operands.ragged(parts, size, capacity.tiles(size))
         if idle:
             rows = rows._replace(positions=padded([], size, -1))
-        store.slots, hidden = programs.prefill(store.model, store.slots, rows, capacity.rows)
+        target = self.stores[0].slots if store.model.plan.reads_hidden else None
+        store.slots, hidden = programs.prefill(store.model, store.slots, rows, capacity.rows, target)
         return hidden
 
     def _wanted(self, prefills: Sequence[Prefill], hidden: Hidden) -> list[Any]:

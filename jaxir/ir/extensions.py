@@ -5,7 +5,7 @@ from jaxir.ir.graph import Document, Node
 from jaxir.ir.nodes import Faults, refuse_first
 from jaxir.ir.signatures import OPS
 
-ADDED_OPS = ("slice", "unit_rms", "position", "experts")
+ADDED_OPS = ("slice", "concat", "previous_hidden", "unit_rms", "position", "experts")
 ADDED_ATTRIBUTES: dict[str, tuple[str, ...]] = {op: ("apply",) for op in OPS if OPS[op].slot}
 ADDED_ATTRIBUTES["attention"] += ("sink_logits", "shared", "chunk")
 

@@ -13,6 +13,7 @@ _READS_INPUT = {
     ("pos_embedding", 1): "pos",
     ("rope", 2): "pos",
     ("position", 0): "pos",
+    ("previous_hidden", 0): "pos",
 }
 _READS_LIST = (("append", 0), ("depth_attend", 0))
 

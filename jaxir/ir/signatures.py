@@ -218,6 +218,8 @@ OPS: Mapping[str, Signature] = {
     # The rest are jaxir's own: see extensions.py.
     "slice": _op(1, start=_SPAN.under("10"), size=_COUNT.under("10")),
     "position": _op(1, period=integer(1).under("10")),
+    "concat": _op(SOME),
+    "previous_hidden": _op(1),
     "unit_rms": _op(1, group=_COUNT.under("10"), eps=_REAL),
     "experts": _op(
         2,

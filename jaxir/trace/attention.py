@@ -82,7 +82,9 @@ def _causal_cells(frame: Frame) -> Cells:
     own = frame.rows.positions
     if frame.model.plan.routes_depth:
         own = jnp.where(frame.live.reshape(own.shape), own, -1)
-    return Cells.causal(frame.rows.slot, own)
+    cells = Cells.causal(frame.rows.slot, own)
+    # No hidden state comes before position 0, so such a model was trained without that row.
+    return cells._replace(first=own.clip(0, 1)) if frame.model.plan.reads_hidden else cells
 
 
 def _window_cells(frame: Frame, step: Step) -> Cells:
@@ -90,7 +92,7 @@ def _window_cells(frame: Frame, step: Step) -> Cells:
     if not step.node["window"]:
         return cells
     window, sinks = frame.number(step.node["window"]), frame.number(step.node["sinks"])
-    first = jnp.where(window > 0, jnp.maximum(cells.own - window + 1, 0), 0)
+    first = jnp.where(window > 0, jnp.maximum(cells.own - window + 1, cells.first), cells.first)
     return cells._replace(first=first, prefix=jnp.minimum(first, sinks))
 
 

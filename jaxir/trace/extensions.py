@@ -20,6 +20,15 @@ def slice_columns(frame: Frame, step: Step, x: Value) -> Value:
     return jax.lax.dynamic_slice_in_dim(x, frame.number(step.node["start"]), step.node["size"], 1)
 
 
+def concat(frame: Frame, step: Step, *inputs: Value) -> Value:
+    return jnp.concatenate(inputs, 1)
+
+
+def previous_hidden(frame: Frame, step: Step, positions: Int[Array, " rows"]) -> Value:
+    given = frame.rows.hidden if frame.rows else None
+    return jnp.zeros((len(positions), step.writes[0].width), jnp.float32) if given is None else given
+
+
 def unit_rms(frame: Frame, step: Step, x: Value) -> Value:
     gain = jnp.ones(step.node["group"], jnp.float32)
     return norm(x, gain, None, frame.number(step.node["eps"]), frame.model.backend)
@@ -53,7 +62,9 @@ def experts(frame: Frame, step: Step, x: Value, routed: Value) -> Value:
 
 RULES: dict[str, Rule] = {
     "slice": slice_columns,
-    "unit_rms": unit_rms,
     "position": position,
+    "concat": concat,
+    "previous_hidden": previous_hidden,
+    "unit_rms": unit_rms,
     "experts": experts,
 }

@@ -119,6 +119,8 @@ class Plan:
     """The steps of the embed section, of each block and of the head, before any are rolled or joined."""
     taps: Hashable = None
     """What it captures and edits. See `sites.py`."""
+    keeps_hidden: bool = False
+    """Whether its last page group holds final hidden states. See `hidden_states.py`."""
 
     def __hash__(self) -> int:
         return hash(self.document)
@@ -133,6 +135,11 @@ class Plan:
     @property
     def routes_depth(self) -> bool:
         return any(node.op == "depth_route" for node in self.document.block[:1])
+
+    @property
+    def reads_hidden(self) -> bool:
+        """Whether it drafts from another model's final hidden states."""
+        return any(node.op == "previous_hidden" for node in self.document.nodes)
 
     @property
     def has_state(self) -> bool:

@@ -97,6 +97,8 @@ class Rows(NamedTuple):
     slot: Int[Array, " groups"]
     tiles: Int[Array, "tiles width"] | None = None
     """Set for a ragged batch, whose groups are single rows, many to a slot. See `tiles.py`."""
+    hidden: Float[Array, "groups*span width"] | None = None
+    """What `previous_hidden` gives each row."""
 
 
 def next_rows(state: State, tokens: Int[Array, "batch span"], lengths: Int[Array, " batch"]) -> Rows:

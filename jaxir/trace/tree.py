@@ -5,7 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxir.ops import tree as trees
 from jaxir.ops.tree import Tree
@@ -28,11 +28,16 @@ def open_tree(model: Model, state: State, tree: Tree) -> State:
 
 
 def run_tree(
-    model: Model, state: State, nodes: Int[Array, "batch span"] | None = None, fixed: bool = False
+    model: Model,
+    state: State,
+    nodes: Int[Array, "batch span"] | None = None,
+    fixed: bool = False,
+    previous: Float[Array, "batch*span width"] | None = None,
 ) -> tuple[Hidden, State]:
     """Run all of the open tree, or only `nodes` (-1 for padding), whose ancestors have been run.
 
     `fixed` runs as many paths as there could be, since reverse differentiation needs a loop of known length.
+    `previous` has the final hidden state of each row's parent, for a model that reads it.
     """
     assert state.tree
     paths = Paths.through(state.tree, nodes)
@@ -43,6 +48,7 @@ def run_tree(
         jnp.arange(len(state.length), dtype=jnp.int32),
         state.length + paths.depth.max(1) + 1,
         state.slot,
+        hidden=previous,
     )
     frame = Frame.over(model, state, rows)
     if not _whole_paths(model.plan):

@@ -48,6 +48,10 @@ def _widths(node: Node, check: "_Checker", document: Document) -> list[int]:
             if (end := node["start"] + node["size"]) > width:
                 raise check.misfit(f"it ends at column {end}, but {node.inputs[0]!r} has the width {width}")
             return [node["size"]]
+        case "concat":
+            return [sum(check.widths)]
+        case "previous_hidden":
+            return [document.width]
         case "add" | "mul" | "sub" | "expr":
             check.same_inputs()
         case "depth_attend":

@@ -167,7 +167,7 @@ def test_gemma_3_with_a_vision_tower_is_read_as_its_language_model(tmp_path):
         ("deepseek_v3", "model.layers.2.eh_proj.weight"),
     ],
 )
-def test_buffers_and_drafting_layers_are_left_out(model_type, name, tmp_path):
+def test_buffers_and_remnants_of_a_drafting_layer_are_left_out(model_type, name, tmp_path):
     plain = saved(model_of(model_type), tmp_path / "plain")
     assert_same_model(
         edit_weights(shutil.copytree(plain, tmp_path / "more"), {name: np.ones(4, "f4")}), plain

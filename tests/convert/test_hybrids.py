@@ -153,8 +153,8 @@ def test_rwkv_from_llama_cpps_converter(tmp_path):
 def test_qwen_gives_the_logits_of_transformers(kind, tmp_path):
     model = tiny_qwen(kind)
     model.save_pretrained(text := tmp_path / "text")
-    assert_logits(load(text), reference_logits(model))
-    assert_same_model(save_as_published(model, kind, tmp_path / "multimodal"), text)
+    for folder in text, save_as_published(model, kind, tmp_path / "multimodal"):
+        assert_logits(load(folder), reference_logits(model))
     assert_same_model(to_gguf(text, tmp_path / "model.gguf", type="f32"), text)
 
 

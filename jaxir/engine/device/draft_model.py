@@ -1,4 +1,4 @@
-"""A smaller model grows a tree, under the request's own penalties, bias, grammar and noise."""
+"""A draft model grows a tree, under the request's own penalties, bias, grammar and noise."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from jaxir.ops import grammar as grammars
 from jaxir.ops.drafting import MAX_WIDTH, Draft, Frontier, Offers, Shape, grow, offers_from, when
 from jaxir.ops.sampling import Logits, adjust, noise, temper
 from jaxir.ops.tree import Tree, path_to, pick
+from jaxir.trace.hidden_states import final_hidden, with_previous_hidden
 from jaxir.trace.model import Model
 from jaxir.trace.state import State, next_rows
 from jaxir.trace.step import Hidden, run_head, run_trunk
@@ -27,6 +28,8 @@ class _Growth(NamedTuple):
     """Of the frontier."""
     grammar: Int[Array, "batch nodes grammar_state"]
     odds: Odds
+    finals: Float[Array, "batch nodes width"] | None
+    """Where the draft model reads hidden states: its own, which below the root stand in for the target's."""
 
 
 class DraftPass(NamedTuple):
@@ -41,16 +44,16 @@ class DraftPass(NamedTuple):
 
         The odds are the distributions that each node's children came from.
         """
-        target, (batch, size) = self.target, shape.node_price.shape
+        target, plan, (batch, size) = self.target, self.model.plan, shape.node_price.shape
         behind = jnp.where(follows, target.length + 1 - state.length, 0)
         rows = next_rows(state, target.tokens_at(state.length[:, None] + jnp.arange(size)[None]), behind)
         newest = (rows.sequence * size + jnp.maximum(behind - 1, 0)).repeat(size // 2)
 
         def catch_up(carry: tuple[Hidden | None, State]) -> tuple[Hidden, State]:
-            hidden, state = run_trunk(self.model, carry[1], rows)
+            hidden, state = run_trunk(self.model, carry[1], with_previous_hidden(plan, rows, target))
             return jax.tree.map(lambda leaf: leaf[newest], hidden), state
 
-        blank = Hidden.blank(self.model.plan, len(newest))
+        blank = Hidden.blank(plan, len(newest))
         hidden, state = when(follows.any(), catch_up, (blank, state))
         nothing = jnp.zeros((batch, size - 1), jnp.int32)
         start = _Growth(
@@ -58,15 +61,17 @@ class DraftPass(NamedTuple):
             hidden,
             target.grammar[:, None].repeat(size, 1),
             jnp.zeros((batch, size, self.sampling.vocab), jnp.float32),
+            jnp.zeros((batch, size, plan.document.width), jnp.float32) if plan.reads_hidden else None,
         )
         draft, grown = grow(target.tokens_at(target.length), shape, self._offer, self._prepare, start)
         return draft, grown.odds, grown.state.without_tree()
 
     def _prepare(self, growth: _Growth, tree: Tree, frontier: Frontier) -> _Growth:
         below_root = Tree(tree.tokens[:, 1:], tree.parents[:, 1:] - 1, tree.count - 1)
-        hidden, state = run_tree(
-            self.model, replace(growth.state, tree=below_root), jnp.maximum(frontier - 1, -1)
-        )
+        state, previous = replace(growth.state, tree=below_root), None
+        if growth.finals is not None:
+            previous = pick(growth.finals, pick(tree.parents, frontier)).reshape(frontier.size, -1)
+        hidden, state = run_tree(self.model, state, jnp.maximum(frontier - 1, -1), previous=previous)
         return growth._replace(state=state, hidden=hidden)
 
     def _offer(self, growth: _Growth, tree: Tree, frontier: Frontier) -> tuple[Offers, _Growth]:
@@ -75,6 +80,13 @@ class DraftPass(NamedTuple):
         logits = run_head(self.model, hidden).reshape(*frontier.shape, -1)
         sequence, vocab = jnp.arange(len(frontier)), growth.odds.shape[2]
         width = min(MAX_WIDTH, tree.tokens.shape[1], vocab)
+        if growth.finals is not None:
+            finals = growth.finals.at[sequence[:, None], frontier].set(
+                final_hidden(self.model, hidden).reshape(*frontier.shape, -1),
+                mode="drop",
+                wrap_negative_indices=False,
+            )
+            growth = growth._replace(finals=finals)
 
         def column(index: Int[Array, ""], carry: tuple[Offers, Array, Odds]) -> tuple[Offers, Array, Odds]:
             offers, grammar, odds = carry

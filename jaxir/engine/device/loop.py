@@ -13,9 +13,11 @@ from jaxir.engine.device.proposals import Drafting, Proposal, propose
 from jaxir.engine.device.sampling import NO_TOKEN, Sampling, Tokens
 from jaxir.ops.drafting import Draft, when
 from jaxir.ops.sampling import Logits, Logprobs, logprobs
-from jaxir.ops.tree import pick
+from jaxir.ops.tree import path_to, pick
 from jaxir.ops.verify import descend
+from jaxir.trace.hidden_states import keep_hidden
 from jaxir.trace.model import Model
+from jaxir.trace.paths import rows_along
 from jaxir.trace.state import State, next_rows
 from jaxir.trace.step import Hidden, run_head, run_trunk
 from jaxir.trace.tree import close_tree, open_tree, run_tree
@@ -142,6 +144,7 @@ class Burst(NamedTuple):
             now.state, now.state.tokens_at(now.state.length[:, None]), now.going.astype(jnp.int32)
         )
         hidden, state = run_trunk(self.model, now.state, rows)
+        state = keep_hidden(self.model, state, rows, hidden)
         # The ids hold that token already. To write it again beside the read, XLA would copy them all.
         return self._after_trunk(now._replace(state=replace(state, tokens=now.state.tokens)), hidden)
 
@@ -163,6 +166,11 @@ class Burst(NamedTuple):
 
         verdict, now = descend(tree, draw, now._replace(state=replace(now.state, pools={}, recurrent={})))
         drawn = replace(scored, tokens=now.state.tokens, grammar=now.state.grammar)
+        if self.model.plan.keeps_hidden:
+            path = path_to(tree, verdict.last[:, None])[:, 0]
+            accepted = (jnp.arange(len(path))[:, None] * path.shape[1] + path).ravel()
+            hidden = jax.tree.map(lambda leaf: leaf[accepted], hidden)
+            drawn = keep_hidden(self.model, drawn, rows_along(drawn, path), hidden)
         return now._replace(state=close_tree(self.model, drawn, verdict.last))
 
     def _emit(

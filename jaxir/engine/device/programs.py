@@ -14,6 +14,7 @@ from jaxir.engine.device.proposals import Drafting
 from jaxir.engine.device.sampling import Sampling
 from jaxir.engine.device.slots import Slots, everywhere
 from jaxir.ops.sampling import Logprobs, logprobs
+from jaxir.trace.hidden_states import keep_hidden, with_previous_hidden
 from jaxir.trace.model import Model
 from jaxir.trace.state import Embedded, Rows, State
 from jaxir.trace.step import Hidden, run_head, run_trunk
@@ -56,8 +57,13 @@ class Decoded(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="most_rows", donate_argnames="slots")
-def prefill(model: Model, slots: Slots, rows: Ragged, most_rows: int) -> tuple[Slots, Hidden]:
-    """The result is padded to `most_rows`, so that what reads it has one shape."""
+def prefill(
+    model: Model, slots: Slots, rows: Ragged, most_rows: int, target: Slots | None = None
+) -> tuple[Slots, Hidden]:
+    """The result is padded to `most_rows`, so that what reads it has one shape.
+
+    `target` is for a draft model that reads its hidden states.
+    """
     positions = jnp.where(rows.blind & slots.paused[rows.slots], -1, rows.positions)
     state = slots.state(rows.slots, positions, rows.embedded)
     flat = Rows(
@@ -68,7 +74,10 @@ def prefill(model: Model, slots: Slots, rows: Ragged, most_rows: int) -> tuple[S
         slot=rows.slots,
         tiles=rows.tiles,
     )
+    if target:
+        flat = with_previous_hidden(model.plan, flat, target.state(rows.slots, positions))
     hidden, state = run_trunk(model, state, flat)
+    state = keep_hidden(model, state, flat, hidden)
     hidden = jax.tree.map(lambda a: jnp.pad(a, [(0, most_rows - len(a))] + [(0, 0)] * (a.ndim - 1)), hidden)
     slots = slots.after(state)._replace(ids=slots.ids)
     return slots.placed(model.backend.mesh), everywhere(hidden, model.backend.mesh)

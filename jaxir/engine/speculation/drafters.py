@@ -11,21 +11,23 @@ from jaxir.ops.tree import Tree
 from jaxir.text.lexicon import Lexicon
 from jaxir.trace.forward import check_parents
 
+MTP = "mtp"
 MAX_OFFERED = 4_096  # nodes from a function, before the policy cuts them down
 _SPARE_TOKENS = 128  # that one of two vocabularies may add to the other
 
 DraftFunction = Callable[[list[int]], Sequence[int] | tuple[Sequence[int], Sequence[int]]]
 """From a sequence's ids to a chain of tokens, or to tokens and their parents."""
-RequestDraft = Literal["ngram"] | DraftFunction | bool | None
+RequestDraft = Literal["ngram", "mtp"] | DraftFunction | bool | None
 
 
 def request_draft(given: Any) -> RequestDraft:
     if given is None or given is True:
         return None
-    if given is False or callable(given) or (isinstance(given, str) and given == "ngram"):
+    if given is False or callable(given) or (isinstance(given, str) and given in ("ngram", MTP)):
         return given
     raise JaxirError(
-        f'draft must be "ngram", a function, True or False, not {shown(given)}; give a draft model to load'
+        f'draft must be "ngram", "mtp", a function, True or False, not {shown(given)}; '
+        "give a draft model to load"
     )
 
 

@@ -14,7 +14,7 @@ from jaxir.engine.device.loop import MAX_PASSES, most_tokens
 from jaxir.engine.device.proposals import FORCED_CHANCE, Drafting
 from jaxir.engine.request import GenerateRequest, Request
 from jaxir.engine.speculation.costs import Costs
-from jaxir.engine.speculation.drafters import RequestDraft, host_tree, prune, read_tree
+from jaxir.engine.speculation.drafters import MTP, RequestDraft, host_tree, prune, read_tree
 from jaxir.engine.speculation.pace import Pace, Round
 from jaxir.engine.speculation.policy import AUTO, TREE_SIZES, Policy
 from jaxir.ops.tree import Tree
@@ -44,7 +44,7 @@ class Speculator:
     def drafts_for(self, request: GenerateRequest) -> _Drafter | None:
         if request not in self._drafters:
             options, drafter = request.options, None
-            source = self._default if options.draft is None else options.draft
+            source = self._default if options.draft in (None, MTP) else options.draft
             policy = options.draft_policy or self._policy
             if source or (options.schema and self._may_force(source, policy)):
                 drafter = _Drafter(source, Pace(policy, isinstance(source, Cache)))
@@ -170,8 +170,10 @@ class Speculator:
         if target.slot is None or request.first_wanted + tokens >= cache.size.ctx:
             return None
         if not (own := drafter.sequence):
-            cache.attach(own := Sequence(), target.slot)
-            drafter.sequence = own
+            own = drafter.sequence = Sequence()
+            if cache.plan.reads_hidden:  # then its rows depend on all that the target's do
+                own.adapter, own.inserts = target.adapter, target.inserts
+            cache.attach(own, target.slot)
         own.ids += target.ids[len(own.ids) :]
         cache.settle(own, request.first_wanted)
         if not own.computed:
