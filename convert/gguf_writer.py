@@ -26,7 +26,6 @@ from jaxir.convert.packing import packed_bytes
 from jaxir.convert.portability import llama_cpp_differences
 from jaxir.convert.scales import apply_scales, find_scales
 from jaxir.convert.sources import ModelSource, open_stored
-from jaxir.convert.widening import loadable
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.files import as_path, check_outputs, replacing
 from jaxir.progress import track
@@ -74,7 +73,7 @@ def to_gguf(
     inputs = model_files(getattr(origin, "path", origin), ir, adapter)
     check_outputs([path := as_path("output", output)], inputs)
     checkpoint, plan = open_stored(source, ir, adapter)
-    packed_bytes(loadable(checkpoint.tensors), plan)
+    packed_bytes(checkpoint.tensors, plan)
     scales = find_scales(checkpoint, plan.document)
     checkpoint = replace(checkpoint, tensors=apply_scales(checkpoint.tensors, scales))
     metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith(DOCUMENT_KEY)}

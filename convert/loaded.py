@@ -15,6 +15,7 @@ from jaxir.convert.blocks import Fields
 from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.fields import PlanarTensor, Share
 from jaxir.convert.packing import pack_stack
+from jaxir.convert.scales import ScaledTensor
 from jaxir.errors import JaxirError
 from jaxir.ir.errors import show, suggest
 from jaxir.ops.packed import Planar, Stack, deinterleave
@@ -109,7 +110,7 @@ def _array(stack: jax.Array, member: int, shape: tuple[int, ...]) -> Tensor:
     )
 
 
-def _matrix(stack: Stack, member: int, shape: tuple[int, ...]) -> PlanarTensor:
+def _matrix(stack: Stack, member: int, shape: tuple[int, ...]) -> Tensor:
     number, index = stack.places[member]
     format = (part := stack.parts[number]).format
 
@@ -120,7 +121,10 @@ def _matrix(stack: Stack, member: int, shape: tuple[int, ...]) -> PlanarTensor:
             whole = deinterleave(format, np.asarray(part.tiles)[index])
         return {name: share.of(array[:, : stack.shape[1]]) for name, array in whole.items()}
 
-    return PlanarTensor.from_fields(shape, format, fields)
+    matrix = PlanarTensor.from_fields(shape, format, fields)
+    if stack.scales is None or ((scales := np.asarray(stack.scales)[member]) == 1).all():
+        return matrix
+    return ScaledTensor.product(matrix, Tensor.of(scales))
 
 
 def _checked(name: str, given: Any, tensors: Mapping[str, Tensor]) -> Float32[np.ndarray, "..."]:

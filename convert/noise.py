@@ -16,7 +16,8 @@ from jax.sharding import Sharding
 from jaxtyping import Array, Float, Shaped, UInt8, UInt32
 
 from jaxir.convert.checkpoint import Tensor
-from jaxir.ops.formats import FORMATS, Format
+from jaxir.ops import codebooks
+from jaxir.ops.formats import FORMATS, CodebookFormat, Format
 from jaxir.ops.packed import TILE, Planar, Tiled
 
 Shape = tuple[int, int, int]
@@ -68,11 +69,17 @@ def _fields(format: Format, shape: Shape, seed: UInt32[Array, ""]) -> Fields:
         return _floats(format, (random("values").astype(jnp.float32) / 127.5 - 1) * (3 / columns) ** 0.5)
 
     fields = {name: random(name) for name in format.fields}
-    levels = np.array(format.levels or np.arange(2 ** (format.low_bits + format.high_bits)) - format.zero)
+    if format.name.startswith("TQ"):  # which has no code 3
+        fields["low"] ^= fields["low"] & fields["low"] << 1 & 0xAA
+    levels = _levels(format)
     scale = columns**-0.5 / levels.std()
+    if format.has_float_factors:  # half an E4M3 of 8n is 2 ** (n - 8), and below 8 they are steps of 2 ** -10
+        middle = max(round(8 * math.log2(scale) + 64 if scale > 2**-7 else scale * 2**10), 1)
+        return fields | {"scale_factors": (fields["scale_factors"] & 1).view(jnp.int8) + middle}
     if "scale_factors" in fields:  # within the ranges that ggml's blocks can hold
         factors = np.arange(16) if format.factor_bits == 4 else np.arange(64) - 32 * (not format.has_base)
-        scale /= np.sqrt(np.square(factors).mean())
+        weights = (2 * factors + 1) / format.divisor if isinstance(format, CodebookFormat) else factors
+        scale /= np.sqrt(np.square(weights).mean())
         bits = fields["scale_factors"]
         own = bits.view(jnp.int8) if format.factor_bits == 4 else (bits & 63).view(jnp.int8) + int(factors[0])
         fields |= {name: own for name in fields if name.endswith("_factors")}
@@ -86,6 +93,16 @@ def _fields(format: Format, shape: Shape, seed: UInt32[Array, ""]) -> Fields:
     else:  # the levels' own mean is not 0
         scales = jnp.where(bits & 1, scales, -scales)
     return fields | {"scale": scales.astype(jnp.float16)}
+
+
+def _levels(format: Format) -> Shaped[np.ndarray, " _"]:
+    """Those of random codes, each as often as it comes."""
+    if isinstance(format, CodebookFormat):
+        entries = codebooks.entries(format.name).ravel()
+        return np.concatenate([entries, -entries])
+    if format.name.startswith("TQ"):
+        return np.array([-1, 0, 1, 0])
+    return np.array(format.levels or np.arange(2 ** (format.low_bits + format.high_bits)) - format.zero)
 
 
 def _floats(format: Format, values: Float[Array, "choices rows columns"]) -> Fields:

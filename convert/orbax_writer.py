@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,10 +14,11 @@ import numpy as np
 from jaxir import host
 from jaxir.convert import orbax_reader as layout
 from jaxir.convert.adapters.files import AdapterSource
-from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource
 from jaxir.convert.gguf_writer import to_gguf, write_gguf
 from jaxir.convert.packing import pack_model, packed_bytes
+from jaxir.convert.scales import ScaledTensor, scale_name
 from jaxir.convert.sources import ModelSource, open_model
 from jaxir.errors import JaxirError
 from jaxir.extras import from_extra
@@ -66,8 +68,7 @@ def _write(folder: Path, checkpoint: Checkpoint, plan: Plan) -> None:
             f"but this machine has {host.describe_bytes(free)} free"
         )
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        tree, entries = _leaves(pack_model(checkpoint, plan, XLA, "f32"))
-    tensors = {name: {"shape": checkpoint.tensors[name].shape, **entry} for name, entry in entries.items()}
+        tree, tensors = _leaves(pack_model(checkpoint, plan, XLA, "f32"), checkpoint.tensors)
     manifest = {"format": layout.FORMAT, "version": layout.VERSION, "tensors": tensors}
     metadata = {key: value for key, value in checkpoint.metadata.items() if not key.startswith(DOCUMENT_KEY)}
 
@@ -82,10 +83,11 @@ def _write(folder: Path, checkpoint: Checkpoint, plan: Plan) -> None:
         saver.save(folder / layout.WEIGHTS, orbax.args.PyTreeSave(tree, save_args=chunks))
 
 
-def _leaves(model: Model) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+def _leaves(model: Model, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """The model's arrays as nested dictionaries and lists, and where each tensor lies among them."""
     tree: dict[str, Any] = {}
     entries: dict[str, dict[str, Any]] = {}
+    scales: dict[str, dict[str, Any]] = {}
     for name, spec in model.plan.stacks.items():
         key = quote(name, safe="{}'")
         if not spec.matrix:
@@ -99,4 +101,13 @@ def _leaves(model: Model) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         for tensor, (part, member) in zip(spec.tensors, stack.places, strict=True):
             format = stack.parts[part].format
             entries[tensor] = {"leaf": f"matrices.{key}.{part}", "member": member, "type": format.name}
-    return jax.tree.map(np.asarray, tree), entries
+        for member, tensor in enumerate(spec.tensors):
+            if isinstance(tensors[tensor], ScaledTensor):
+                tree.setdefault("scales", {})[key] = stack.scales
+                scales[scale_name(tensor)] = {
+                    "shape": stack.shape[:1],
+                    "leaf": f"scales.{key}",
+                    "member": member,
+                }
+    shaped = {name: {"shape": tensors[name].shape, **entry} for name, entry in entries.items()}
+    return jax.tree.map(np.asarray, tree), shaped | scales

@@ -13,6 +13,7 @@ from jaxir import host
 from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.fields import WHOLE, Share, read_chunks
 from jaxir.convert.noise import Noise, random_part
+from jaxir.convert.scales import ScaledTensor
 from jaxir.errors import JaxirError
 from jaxir.ops.backend import Backend
 from jaxir.ops.formats import FORMATS, Format
@@ -66,9 +67,9 @@ def stack_bytes(
 ) -> Iterator[int]:
     """The memory that each stack takes on one device."""
     for name in (name for spec in plan.stacks.values() for name in spec.tensors):
-        if tensors[name].storage.name not in FORMATS:
+        if (storage := _stored(tensors[name]).storage.name) not in FORMATS:
             raise JaxirError(
-                f"tensor {name!r} has the storage type {tensors[name].storage.name}, which is not supported; "
+                f"tensor {name!r} has the storage type {storage}, which is not supported; "
                 f"these are: {', '.join(FORMATS)}"
             )
 
@@ -93,10 +94,12 @@ def pack_stack(
     split: Split | None = None,
 ) -> Stack:
     by_format: dict[Format, list[Tensor]] = {}
-    places = []
-    for tensor in tensors:
+    places, scales = [], {}
+    for member, tensor in enumerate(tensors):
         same = by_format.setdefault(format := _format(tensor, widen), [])
         places.append((list(by_format).index(format), len(same)))
+        if isinstance(tensor, ScaledTensor) and format == _format(tensor):  # or else the product is rounded
+            tensor, scales[member] = tensor.matrix, tensor.scale
         same.append(tensor)
     sharding = placement(mesh, *stack_axes(split)) if mesh else None
 
@@ -109,11 +112,25 @@ def pack_stack(
             return _divided(format, members, shape, sharding, split)
         return Planar(jax.device_put(_fields(format, members, shape), sharding, may_alias=True), format)
 
-    return Stack(tuple(part(*each) for each in by_format.items()), tuple(places), shape, split)
+    parts = tuple(part(*each) for each in by_format.items())
+    return Stack(parts, tuple(places), shape, split, _scales(scales, (len(tensors), shape[0]), mesh))
+
+
+def _scales(given: Mapping[int, Tensor], shape: tuple[int, int], mesh: Mesh | None) -> jax.Array | None:
+    if not given:
+        return None
+    scales = np.ones(shape, np.float32)
+    for member, scale in given.items():
+        scales[member] = scale.values()
+    return jax.device_put(scales, placement(mesh) if mesh else None)
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    return tensor.matrix if isinstance(tensor, ScaledTensor) else tensor
 
 
 def _format(tensor: Tensor, widen: bool = False) -> Format:
-    format = FORMATS[tensor.storage.name]
+    format = FORMATS[_stored(tensor).storage.name]
     return FORMATS["BF16"] if widen and "values" not in format.fields else format
 
 

@@ -16,9 +16,8 @@ from jaxir.convert.hub_names import hub_name
 from jaxir.convert.loaded import as_checkpoint
 from jaxir.convert.orbax_reader import OrbaxCheckpoint, is_orbax, read_orbax
 from jaxir.convert.own_names import goes_by_own_names, read_as_stored
-from jaxir.convert.scales import find_scales
+from jaxir.convert.scales import apply_scales, find_scales
 from jaxir.convert.tasks import GENERATE, is_voice, task_of
-from jaxir.convert.widening import widen_rare_types
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
 from jaxir.trace.planner import make_plan
@@ -31,9 +30,10 @@ def open_model(
     ir: DocumentSource | None = None,
     adapter: AdapterSource | None = None,
 ) -> tuple[Checkpoint, Plan]:
-    """The tensors in types that can be packed, and their plan."""
+    """The tensors, with each matrix joined to its scale, and their plan."""
     checkpoint, plan = open_stored(source, ir, adapter)
-    return widen_rare_types(checkpoint, find_scales(checkpoint, plan.document)), plan
+    scales = find_scales(checkpoint, plan.document)
+    return replace(checkpoint, tensors=apply_scales(checkpoint.tensors, scales)), plan
 
 
 def open_stored(

@@ -67,7 +67,7 @@ def _on_mesh(
     )
     specs = (reads, PartitionSpec(*stack_axes(split)), PartitionSpec(), PartitionSpec(data))
     run = jax.shard_map(local, mesh=backend.mesh, in_specs=specs, out_specs=writes, check_vma=False)
-    return run(x, stack, jnp.int32(member), choice)
+    return stack.scaled(run(x, replace(stack, scales=None), jnp.int32(member), choice), member, choice)
 
 
 def _local(

@@ -122,10 +122,13 @@ class Stack:
     shape: tuple[int, int, int] = field(metadata={"static": True})
     """Choices, rows and columns, without the padding to whole tiles and blocks."""
     split: Split | None = field(default=None, metadata={"static": True})
+    scales: Float[Array, "members choices"] | None = None
+    """What each matrix of the parts is multiplied by, if anything. Every device of a mesh has them all."""
 
     def matrix(self, member: Index, choice: Index = 0) -> Float[Array, "rows columns"]:
         _, rows, columns = self.shape
-        return self._on_part(member, lambda part, index: part.matrix(index, choice)[:rows, :columns])
+        stored = self._on_part(member, lambda part, index: part.matrix(index, choice)[:rows, :columns])
+        return self.scaled(stored, member, choice)
 
     def bf16_matrix(self, member: Index, choice: Index = 0) -> Float[Array, "rows columns"]:
         """Where it is stored so, an accelerator multiplies it as it lies, with no conversion."""
@@ -137,6 +140,8 @@ class Stack:
                 matrix = part.matrix(index, choice).astype(jnp.bfloat16)
             return matrix[: self.shape[1], : self.shape[2]]
 
+        if self.scales is not None:
+            return self.matrix(member, choice).astype(jnp.bfloat16)
         return self._on_part(member, read)
 
     def times(
@@ -150,13 +155,23 @@ class Stack:
         def product(part: Planar | Tiled, index: Index) -> Float[Array, " rows"]:
             return (rounded(part.matrix(index, choice)[:rows, :columns]) * rounded(vector[None])).sum(1)
 
-        return self._on_part(member, product)
+        return self.scaled(self._on_part(member, product), member, choice)
 
     def rows(self, member: Index, ids: Int[Array, " n"]) -> Float[Array, "n columns"]:
         """Look up rows, as an embedding does. An id out of range reads the nearest row."""
         _, rows, columns = self.shape
         ids = jnp.clip(ids, 0, rows - 1)
-        return self._on_part(member, lambda part, index: part.rows(index, ids)[:, :columns])
+        stored = self._on_part(member, lambda part, index: part.rows(index, ids)[:, :columns])
+        return self.scaled(stored, member, 0)
+
+    def scaled(
+        self, values: Float[Array, "*shape"], member: Index, choice: Index | Int[Array, " n"]
+    ) -> Float[Array, "*shape"]:
+        """The values times the scale of one choice, or each row of them times that of its own."""
+        if self.scales is None:
+            return values
+        scales = self.scales[member, choice]
+        return values * (scales[:, None] if scales.ndim else scales)
 
     def _on_part(self, member: Index, read: Callable[[Planar | Tiled, Index], T]) -> T:
         if len(self.parts) == 1:

@@ -95,8 +95,8 @@ def _describe_model(checkpoint: Checkpoint) -> Json:
         ],
     }
     try:
-        loadable, plan = open_model(checkpoint)
-        weights = packed_bytes(loadable.tensors, plan)
+        opened, plan = open_model(checkpoint)
+        weights = packed_bytes(opened.tensors, plan)
     except ir.RuleError:
         raise
     except JaxirError as error:

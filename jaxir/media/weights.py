@@ -12,7 +12,6 @@ from jaxtyping import Float32
 from jaxir.convert.checkpoint import Tensor
 from jaxir.convert.documents import unread_error
 from jaxir.convert.packing import pack_stack
-from jaxir.convert.widening import loadable
 from jaxir.errors import JaxirError
 from jaxir.ops.backend import Backend
 from jaxir.ops.packed import Stack
@@ -69,7 +68,7 @@ class Weights:
     def _matrix(self, tensor: Tensor, rows: int, columns: int) -> Tensor:
         storage = self.storage
         if storage is None or storage == tensor.storage or columns % gguf.GGML_QUANT_SIZES[storage][0]:
-            return loadable({"": tensor})[""]
+            return tensor
         return Tensor(
             (rows, columns),
             storage,

@@ -22,7 +22,14 @@ WARP = 32
 ENOUGH_BLOCKS = 256
 """That a launch aims for, to give about two to each multiprocessor of a large GPU."""
 
-_TYPES = {"float32": "float", "int32": "int", "int8": "signed char", "uint8": "u8", "bool": "u8"}
+_TYPES = {
+    "float32": "float",
+    "int32": "int",
+    "uint32": "u32",
+    "int8": "signed char",
+    "uint8": "u8",
+    "bool": "u8",
+}
 _TYPES |= dict.fromkeys(("uint16", "float16", "bfloat16"), "u16")
 _Result = ctypes.POINTER(ctypes.c_char_p)
 _Locate = ctypes.CFUNCTYPE(ctypes.c_bool, _Result)

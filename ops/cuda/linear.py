@@ -1,14 +1,16 @@
 """Launches the product with packed matrices."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxir.ops import codebooks
 from jaxir.ops.backend import Backend
 from jaxir.ops.cuda.launch import ENOUGH_BLOCKS, Out, launch, template
-from jaxir.ops.formats import FORMATS, RUN, Format
+from jaxir.ops.formats import FORMATS, RUN, CodebookFormat, Format
 from jaxir.ops.fused import Gated, Normed, Products, Rows, computed
 from jaxir.ops.linear import plain_transposed
 from jaxir.ops.packed import Index, Planar, Stack
@@ -33,9 +35,8 @@ def linear(
     (count, columns), choices = x.shape, stacks[0].shape[0]
     if choices == 1 and count > MOST_ROWS:
         x, live = computed(rows, backend), choice[:, None] >= 0
-        first, *others = (
-            jnp.where(live, backend.einsum("ri,oi->ro", x, _bf16(s, member)), 0) for s in stacks
-        )
+        products = (s.scaled(backend.einsum("ri,oi->ro", x, _bf16(s, member)), member, 0) for s in stacks)
+        first, *others = (jnp.where(live, y, 0) for y in products)
         return (first if residual is None else residual + first, *others)
 
     tiles, batches, across = _choose_tiling(count, stacks)
@@ -70,7 +71,8 @@ def transposed(
 ) -> Rows:
     if stack.shape[0] > 1:
         return plain_transposed(y, stack, member, choice, backend)
-    return jnp.where(choice[:, None] >= 0, backend.einsum("ro,oi->ri", y, _bf16(stack, member)), 0)
+    x = stack.scaled(backend.einsum("ro,oi->ri", y, _bf16(stack, member)), member, 0)
+    return jnp.where(choice[:, None] >= 0, x, 0)
 
 
 def _choose_tiling(count: int, stacks: tuple[Stack, ...]) -> tuple[int, int, int]:
@@ -93,6 +95,8 @@ def _choose_tiling(count: int, stacks: tuple[Stack, ...]) -> tuple[int, int, int
 
 
 def _bf16(stack: Stack, member: Index) -> Float[Array, "outputs columns"]:
+    """Without its scale."""
+    stack = replace(stack, scales=None)
     if [part.format.name for part in stack.parts] == ["BF16"]:
         return stack.bf16_matrix(member)
     _, outputs, columns = stack.shape
@@ -121,7 +125,8 @@ def _parts(stack: Stack, stacks: tuple[Stack, ...]) -> list[dict[str, Any]]:
     places = jnp.asarray(np.array(stack.places, np.int32)) if len(stack.parts) > 1 else None
     return [
         {
-            "fields": {name: part.fields[name] for name in part.format.fields},
+            "fields": {name: part.fields[name] for name in part.format.fields} | _codebook(part.format),
+            "scales": stack.scales,
             "format": _formats(stacks).index(part.format),
             "places": places,
             "number": number,
@@ -130,6 +135,10 @@ def _parts(stack: Stack, stacks: tuple[Stack, ...]) -> list[dict[str, Any]]:
         for number, part in enumerate(stack.parts)
         if isinstance(part, Planar)
     ]
+
+
+def _codebook(format: Format) -> dict[str, Any]:
+    return {"codebook": codebooks.packed(format.name)} if isinstance(format, CodebookFormat) else {}
 
 
 def _stacks(
@@ -149,5 +158,9 @@ def _formats(stacks: tuple[Stack, ...]) -> list[Format]:
 def _reader(f: Format) -> str:
     if not f.low_bits:
         return template("Floats", f.name)
+    if isinstance(f, CodebookFormat):
+        return template("Indexed", f.group, f.entry, f.high_bits, f.has_signs, f.divisor, *f.levels)
     sizes = f.block, f.group, f.low_bits, f.high_bits, f.zero
-    return template("Quantised", *sizes, f.has_base, f.factor_bits, f.has_exponent, *f.levels)
+    return template(
+        "Quantised", *sizes, f.has_base, f.factor_bits, f.has_exponent, f.has_float_factors, *f.levels
+    )

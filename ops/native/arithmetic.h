@@ -37,8 +37,8 @@ INLINE Floats tanh(Floats x) {
 // The weights are decoded once and stay in registers while the rows pass by. Each row takes the same
 // steps however many there are, so its result does not depend on the others.
 template <class Weight>
-INLINE void multiply_strip(Weight weight, const float* a, int64_t a_stride, float* sums, int64_t sums_stride,
-                           int64_t rows) {
+INLINE void multiply_strip(const Weight& weight, const float* a, int64_t a_stride, float* sums,
+                           int64_t sums_stride, int64_t rows) {
   UNROLL for (int start = 0; start < kStrip; start += kFloatDepth) {
     for (int column = 0; column < kTile; column += 2 * kLanes) {
       Floats w[kFloatDepth][2];

@@ -42,6 +42,18 @@ INLINE Words look_up(const uint8_t* table, Words codes) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(codes)));
 }
 
+// Not the gather instruction, which is microcoded on Zen 3 and before, and slowed by a fix on many of Intel's.
+template <class Fetch>
+INLINE Words gather(Fetch fetch) {
+  const auto four = [&](int lane) {
+    __m128i v = _mm_cvtsi32_si128(fetch(lane));
+    v = _mm_insert_epi32(v, fetch(lane + 1), 1);
+    v = _mm_insert_epi32(v, fetch(lane + 2), 2);
+    return _mm_insert_epi32(v, fetch(lane + 3), 3);
+  };
+  return Words(_mm256_set_m128i(four(4), four(0)));
+}
+
 template <int Bits, int N, int Rows>
 INLINE void dot(const Words (&codes)[kInt8Vectors][N], const Int8Run* x, int at,
                 Ints (&sums)[Rows][kInt8Vectors]) {

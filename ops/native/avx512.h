@@ -23,6 +23,9 @@ INLINE Words load_shorts(const void* from) { return Words(_mm512_cvtepu16_epi32(
 INLINE Ints load_signed_bytes(const void* from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
 INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
 
+template <class Fetch>
+INLINE Words gather(Fetch fetch) { return lane_by_lane(fetch); }
+
 INLINE Words look_up(const uint8_t* table, Words codes) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(codes)));
 }

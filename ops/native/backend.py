@@ -1,20 +1,20 @@
 """The CPU back end: each op's operands, as its C++ handler takes them."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt8
 
-from jaxir.ops import native
+from jaxir.ops import codebooks, native
 from jaxir.ops.attention import Cells, Keys, Outputs, Queries, Scoring, Table, Values
 from jaxir.ops.backend import Backend, Kernels
 from jaxir.ops.cache import CACHE_FORMATS, Pool
 from jaxir.ops.conv2d import Grid, Window
 from jaxir.ops.dense_attention import Sources
 from jaxir.ops.fold import Arrays, Result, States
-from jaxir.ops.formats import FORMATS
+from jaxir.ops.formats import FORMATS, CodebookFormat, Format
 from jaxir.ops.fused import Gated, Normed, Products, Rows
 from jaxir.ops.grammar import STATE_SIZE, Tables
 from jaxir.ops.grammar.masks import Mask
@@ -42,23 +42,26 @@ def _linear(
     gain, eps = (rows.gains[rows.member], rows.eps) if isinstance(rows, Normed) else (None, None)
     fused = gain, eps, rows.up if isinstance(rows, Gated) else None, residual
     extras = [operand for operand in fused if operand is not None]
+    nothing = jnp.zeros(0, jnp.float32)
+    if scaled := any(stack.scales is not None for stack in stacks):
+        extras += [nothing if stack.scales is None else stack.scales for stack in stacks]
     if adapted:
-        nothing = (jnp.zeros(0, jnp.float32),) * 2
         extras += [
             adapted.adapter.astype(jnp.int32),
-            *(a for each in adapted.factors for a in each or nothing),
+            *(a for each in adapted.factors for a in each or (nothing, nothing)),
         ]
-    tiles, attributes = _parts(stacks)
+    parts, attributes = _parts(stacks)
+    flags = [*(operand is not None for operand in fused), scaled]
     return tuple(
         native.call("linear", [_floats(len(x), stack.shape[1]) for stack in stacks])(
             x,
             choice.astype(jnp.int32),
             jnp.int32(member),
-            *tiles,
+            *parts,
             *extras,
             **attributes,
             int8=backend.activations == "int8",
-            fused=np.int32(sum(1 << bit for bit, operand in enumerate(fused) if operand is not None)),
+            fused=np.int32(sum(flag << bit for bit, flag in enumerate(flags))),
         )
     )
 
@@ -70,20 +73,32 @@ def _transposed(
     choice: Int[Array, " rows"],
     backend: Backend,
 ) -> Rows:
-    tiles, attributes = _parts((stack,))
+    parts, attributes = _parts((stack,))
     call = native.call("transposed", _floats(len(y), stack.shape[2]))
-    return call(y, choice.astype(jnp.int32), jnp.int32(member), *tiles, **attributes)
+    return call(
+        stack.scaled(y, member, choice), choice.astype(jnp.int32), jnp.int32(member), *parts, **attributes
+    )
 
 
-def _parts(stacks: tuple[Stack, ...]) -> tuple[list[Array], dict[str, np.ndarray]]:
-    """The tiles of each part, and the attributes that describe them."""
+def _parts(stacks: tuple[Stack, ...]) -> tuple[list[Array | np.ndarray], dict[str, np.ndarray]]:
+    """The tiles and the code book of each part, and the attributes that describe them."""
     parts: list[Tiled] = []
     places = []
     for stack in stacks:
         places += [(len(parts) + part, index) for part, index in stack.places]
         parts += [part for part in stack.parts if isinstance(part, Tiled)]
     formats = np.array([list(FORMATS).index(part.format.name) for part in parts], np.int32)
-    return [part.tiles for part in parts], {"formats": formats, "places": np.array(places, np.int32).ravel()}
+    operands = [each for part in parts for each in (part.tiles, _codebook(part.format))]
+    return operands, {"formats": formats, "places": np.array(places, np.int32).ravel()}
+
+
+@cache
+def _codebook(format: Format) -> UInt8[np.ndarray, " bytes"]:
+    """The `Codebook` of ops.h, or nothing."""
+    if not isinstance(format, CodebookFormat):
+        return np.zeros(0, np.uint8)
+    levels = (np.array(format.levels) + format.zero).astype(np.uint8)
+    return np.concatenate([levels, codebooks.packed(format.name).view(np.uint8)])
 
 
 def _conv2d(
@@ -98,7 +113,8 @@ def _conv2d(
 ) -> Float[Array, "room outputs"]:
     (part,) = filters.parts
     assert isinstance(part, Tiled)
-    operands = (*x, part.tiles, jnp.int32(member), bias)
+    assert filters.scales is None
+    operands = (*x, part.tiles, _codebook(part.format), jnp.int32(member), bias)
     residuals, aliases = ((), None) if residual is None else ((residual,), {len(operands): 0})
     return native.call("conv2d", _floats(window.room(x), len(bias)), aliases)(
         *operands,

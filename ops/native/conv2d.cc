@@ -66,7 +66,7 @@ inline void emit(const Conv2d& op, const float* __restrict sums, float* __restri
 }  // namespace
 
 void run(const Conv2d& op) {
-  const TileKernels& multiply = kernels().multiply[int(op.format)];
+  const TileKernels& multiply = kernels().multiply[int(op.filters.format)];
   const bool int8 = op.int8 && multiply.int8;
   const int64_t live = std::min(op.room, ceil_div(op.height, op.stride) * ceil_div(op.width, op.stride));
   // An odd count keeps a patch's strips from falling into one set of the cache.
@@ -81,7 +81,7 @@ void run(const Conv2d& op) {
       alignas(64) float bias[kTile] = {}, sums[kChunk * kTile];
       std::copy_n(op.bias + at, width, bias);
       for (int64_t row = 0; row < rows; ++row) std::memcpy(sums + row * kTile, bias, sizeof bias);
-      (int8 ? multiply.int8 : multiply.floats)(op.tiles + at / kTile * op.tile_bytes, patches, sums);
+      (int8 ? multiply.int8 : multiply.floats)(tile_of(op.filters, at / kTile), patches, sums);
       for (int64_t row = 0; row < rows; ++row) {
         emit(op, sums + row * kTile, op.out + (start + row) * op.outputs + at, width);
       }

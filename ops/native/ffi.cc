@@ -32,6 +32,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxir_conv2d, conv2d,
                                   .Arg<Floats>()
                                   .Arg<Ints>()
                                   .Arg<Any>()
+                                  .Arg<Any>()
                                   .Arg<Ints>()
                                   .Arg<Floats>()
                                   .RemainingArgs()

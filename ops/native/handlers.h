@@ -18,22 +18,24 @@ using Any = ffi::AnyBuffer;
 template <class Buffer>
 using Out = ffi::Result<Buffer>;
 
-// The matrices of one member of a stack. `place` says which of `parts` holds it, and where in that. A part is
-// [members held, choices, tiles, blocks, bytes].
-struct Member {
-  Format format;
-  const uint8_t* tiles;
-  int64_t choices, tile_bytes;
+// `tiles` is a part of a stack: [members held, choices, tiles, blocks, bytes]. `codebook` is empty unless its
+// format has one.
+Matrices matrices(Any tiles, Any codebook, int32_t format, int64_t index) {
+  const auto shape = tiles.dimensions();
+  const int64_t tile_bytes = shape[3] * shape[4];
+  return {Format(format), tiles.typed_data<uint8_t>() + index * shape[1] * shape[2] * tile_bytes, shape[1],
+          tile_bytes, static_cast<const Codebook*>(codebook.untyped_data())};
+}
 
-  Member(ffi::RemainingArgs parts, ffi::Span<const int32_t> formats, const int32_t* place) {
-    const Any part = *parts.get<Any>(place[0]);
-    const auto shape = part.dimensions();
-    format = Format(formats[place[0]]);
-    choices = shape[1];
-    tile_bytes = shape[3] * shape[4];
-    tiles = part.typed_data<uint8_t>() + place[1] * choices * shape[2] * tile_bytes;
-  }
-};
+// `parts` has the tiles and the code book of each. `place` says which holds the member, and where in that.
+Matrices matrices(ffi::RemainingArgs parts, ffi::Span<const int32_t> formats, const int32_t* place) {
+  return matrices(*parts.get<Any>(2 * place[0]), *parts.get<Any>(2 * place[0] + 1), formats[place[0]], place[1]);
+}
+
+// One member's row of [members, choices], or null for an empty array.
+const float* scales(Floats all, int64_t member) {
+  return all.element_count() ? all.typed_data() + member * all.dimensions()[1] : nullptr;
+}
 
 // Those of Factors in low_rank.py, or empty arrays.
 Factors factors(Any a, Any b, int64_t member) {
@@ -47,28 +49,31 @@ Factors factors(Any a, Any b, int64_t member) {
 }
 
 // There is one result for each stack, and `places` is [stacks, members, 2]. After the parts come those of a
-// gain, its epsilon, a gate's other factor and a residual that `fused` has a bit for. If there is more, it is
-// each row's adapter, then the two factors for each stack.
+// gain, its epsilon, a gate's other factor, a residual and the stacks' scales (empty for one that has none)
+// that `fused` has a bit for. If there is more, it is each row's adapter, then the two factors for each stack.
 ffi::Error linear(Floats x, Ints choice, Ints member, ffi::RemainingArgs parts, ffi::RemainingRets results,
                   ffi::Span<const int32_t> formats, ffi::Span<const int32_t> places, bool int8,
                   int32_t fused) {
   const float* extras[4] = {};
-  size_t next = formats.size();
+  size_t next = 2 * formats.size();
   for (size_t bit = 0; bit < 4; ++bit) {
     if (fused >> bit & 1) extras[bit] = parts.get<Floats>(next++)->typed_data();
   }
   const auto [gain, eps, up, residual] = extras;
+  const size_t first_scales = next;
+  const bool scaled = fused >> 4 & 1;
+  next += scaled * results.size();
   const int32_t* adapter = next < parts.size() ? parts.get<Ints>(next++)->typed_data() : nullptr;
   const int64_t members = places.size() / results.size() / 2;
   const int64_t chosen = std::clamp<int64_t>(*member.typed_data(), 0, members - 1);
   std::vector<Projection> projections(results.size());
   int64_t choices = 0;
   for (size_t p = 0; p < results.size(); ++p, next += 2) {
-    const Member m(parts, formats, &places[(p * members + chosen) * 2]);
+    const Matrices m = matrices(parts, formats, &places[(p * members + chosen) * 2]);
     const Floats out = **results.get<Floats>(p);
     choices = m.choices;
-    projections[p] = {m.format, m.tiles, m.tile_bytes, out.dimensions()[1], out.typed_data(),
-                      p == 0 ? residual : nullptr,
+    projections[p] = {m, scaled ? scales(*parts.get<Floats>(first_scales + p), chosen) : nullptr,
+                      out.dimensions()[1], out.typed_data(), p == 0 ? residual : nullptr,
                       adapter ? factors(*parts.get<Any>(next), *parts.get<Any>(next + 1), chosen) : Factors{}};
   }
   run(Linear{x.typed_data(), choice.typed_data(), x.dimensions()[0], x.dimensions()[1], choices, int8,
@@ -76,27 +81,25 @@ ffi::Error linear(Floats x, Ints choice, Ints member, ffi::RemainingArgs parts, 
   return ffi::Error::Success();
 }
 
-// As `linear`, for one stack.
+// As `linear`, for one stack, without its scales.
 ffi::Error transposed(Floats y, Ints choice, Ints member, ffi::RemainingArgs parts, Out<Floats> out,
                       ffi::Span<const int32_t> formats, ffi::Span<const int32_t> places) {
   const int64_t chosen = std::clamp<int64_t>(*member.typed_data(), 0, places.size() / 2 - 1);
-  const Member m(parts, formats, &places[chosen * 2]);
   run(Transposed{y.typed_data(), choice.typed_data(), y.dimensions()[0], y.dimensions()[1], out->dimensions()[1],
-                 m.choices, m.format, m.tiles, m.tile_bytes, out->typed_data()});
+                 matrices(parts, formats, &places[chosen * 2]), out->typed_data()});
   return ffi::Error::Success();
 }
 
 // `filters` is a part, as in `linear`. A residual, if there is one, aliases the result.
-ffi::Error conv2d(Floats x, Ints size, Any filters, Ints member, Floats bias, ffi::RemainingArgs residual,
-                  Out<Floats> out, int32_t format, int32_t side, int32_t stride, bool relu, bool int8) {
-  const auto shape = filters.dimensions();
-  const int64_t tile_bytes = shape[3] * shape[4];
-  const int64_t chosen = std::clamp<int64_t>(*member.typed_data(), 0, shape[0] - 1);
+ffi::Error conv2d(Floats x, Ints size, Any filters, Any codebook, Ints member, Floats bias,
+                  ffi::RemainingArgs residual, Out<Floats> out, int32_t format, int32_t side, int32_t stride,
+                  bool relu, bool int8) {
+  const int64_t chosen = std::clamp<int64_t>(*member.typed_data(), 0, filters.dimensions()[0] - 1);
   const int64_t width = std::max(size.typed_data()[1], 1);
   const int64_t height = std::clamp<int64_t>(size.typed_data()[0], 0, x.dimensions()[0] / width);
-  run(Conv2d{x.typed_data(), height, width, x.dimensions()[1], side, stride, Format(format),
-             filters.typed_data<uint8_t>() + chosen * shape[2] * tile_bytes, tile_bytes, bias.typed_data(), relu,
-             int8, !residual.empty(), out->dimensions()[0], out->dimensions()[1], out->typed_data()});
+  run(Conv2d{x.typed_data(), height, width, x.dimensions()[1], side, stride,
+             matrices(filters, codebook, format, chosen), bias.typed_data(), relu, int8, !residual.empty(),
+             out->dimensions()[0], out->dimensions()[1], out->typed_data()});
   return ffi::Error::Success();
 }
 

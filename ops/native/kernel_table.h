@@ -5,12 +5,14 @@
 //   kDotTakesUnsignedBytes         whether `dot` takes 8-bit codes as they are stored, or signed
 //   dot<Bits>(codes, x, at, sums)  sums[row][v] += each lane's codes[v] times x[row].codes[at ..], exactly
 //   look_up(table, codes)          for each byte, that entry of a table of 16
+//   gather(fetch)                  the word fetch(lane) in each lane
 //   fma, largest, total            a * b + c, and reductions over the lanes
 //   load_halves, load_shorts, load_signed_bytes, store_bytes    widening loads and a narrowing store
 #pragma once
 
 #include "attention_gradient_kernel.h"
 #include "attention_kernel.h"
+#include "codebook_blocks.h"
 #include "delta_rule_kernel.h"
 #include "gate_kernel.h"
 #include "linear_kernel.h"
@@ -23,9 +25,12 @@ namespace {
 
 template <Format Kind>
 constexpr TileKernels kFloats{nullptr, multiply_float<FloatBlock<Kind>>, decode_strip<FloatBlock<Kind>>};
+template <class Block>
+constexpr TileKernels kQuantized{multiply_int8<Block>, multiply_float<Block>, decode_strip<Block>};
 template <class L>
-constexpr TileKernels kCodes{multiply_int8<QuantizedBlock<L>>, multiply_float<QuantizedBlock<L>>,
-                             decode_strip<QuantizedBlock<L>>};
+constexpr TileKernels kCodes = kQuantized<QuantizedBlock<L>>;
+template <class L>
+constexpr TileKernels kIndices = kQuantized<CodebookBlock<L>>;
 
 constexpr Kernels kernel_table(const char* name) {
   return {
@@ -34,7 +39,9 @@ constexpr Kernels kernel_table(const char* name) {
       quantize,
       {kFloats<Format::F32>, kFloats<Format::F16>, kFloats<Format::BF16>, kCodes<Q8_0>, kCodes<Q4_0>,
        kCodes<Q4_1>, kCodes<Q5_0>, kCodes<Q5_1>, kCodes<Q2_K>, kCodes<Q3_K>, kCodes<Q4_K>, kCodes<Q5_K>,
-       kCodes<Q6_K>, kCodes<IQ4_NL>, kCodes<IQ4_XS>, kCodes<MXFP4>},
+       kCodes<Q6_K>, kCodes<IQ4_NL>, kCodes<IQ4_XS>, kCodes<MXFP4>, kCodes<NVFP4>, kCodes<Ternary>,
+       kCodes<Ternary>, kIndices<IQ1_S>, kIndices<IQ1_M>, kIndices<IQ2_XXS>, kIndices<IQ2_XS>, kIndices<IQ2_S>,
+       kIndices<IQ3_XXS>, kIndices<IQ3_S>},
       multiply_panel,
       {add_low_rank<float>, add_low_rank<uint16_t>},
       {attend<CacheFormat::F32>, attend<CacheFormat::F16>, attend<CacheFormat::BF16>, attend<CacheFormat::Q8>,

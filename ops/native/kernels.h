@@ -71,11 +71,18 @@ struct SoftmaxRow {
   const float* sink_logit;  // or null
 };
 
-using TileKernel = void(const uint8_t* tile, const Chunk& x, float* sums);  // sums: [rows, kTile]
+struct Tile {
+  const uint8_t* bytes;
+  const Codebook* codebook;  // if its format has one
+};
+
+static inline Tile tile_of(const Matrices& m, int64_t number) { return {m.tiles + number * m.tile_bytes, m.codebook}; }
+
+using TileKernel = void(Tile tile, const Chunk& x, float* sums);  // sums: [rows, kTile]
 
 struct TileKernels {
   TileKernel *int8, *floats;  // by the type of the activations; the float formats have no int8
-  void (*decode)(const uint8_t* tile, int64_t strip, float* panel);
+  void (*decode)(Tile tile, int64_t strip, float* panel);
 };
 
 struct Kernels {

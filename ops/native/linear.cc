@@ -83,7 +83,7 @@ void run(const Linear& op) {
   const std::vector<int32_t>& order = own_schedule.order;
   const std::vector<Span>& spans = own_schedule.spans;
   const Kernels& isa = kernels();
-  const auto takes_int8 = [&](const Projection& p) { return op.int8 && isa.multiply[int(p.format)].int8; };
+  const auto takes_int8 = [&](const Projection& p) { return op.int8 && isa.multiply[int(p.matrices.format)].int8; };
 
   const int64_t live = order.size(), runs = op.columns / kRun;
   const int64_t padded = ceil_div(op.columns, kStrip) * kStrip;
@@ -113,14 +113,19 @@ void run(const Linear& op) {
     const Projection* p = op.projections;
     int64_t tile = task % tiles;
     for (; tile * kTile >= p->outputs; ++p) tile -= ceil_div(p->outputs, kTile);
-    const uint8_t* weights = p->tiles + (span.choice * ceil_div(p->outputs, kTile) + tile) * p->tile_bytes;
+    const Tile weights = tile_of(p->matrices, span.choice * ceil_div(p->outputs, kTile) + tile);
+    const TileKernels& multiply = isa.multiply[int(p->matrices.format)];
 
     alignas(64) float sums[kChunk * kTile];
     std::fill_n(sums, span.rows * kTile, 0.f);
     if (takes_int8(*p)) {
-      isa.multiply[int(p->format)].int8(weights, {int8 + span.start * runs, span.rows, op.columns}, sums);
+      multiply.int8(weights, {int8 + span.start * runs, span.rows, op.columns}, sums);
     } else {
-      isa.multiply[int(p->format)].floats(weights, {floats + span.start * padded, span.rows, padded}, sums);
+      multiply.floats(weights, {floats + span.start * padded, span.rows, padded}, sums);
+    }
+    if (p->scales) {
+      const float scale = p->scales[span.choice];
+      for (int64_t i = 0; i < span.rows * kTile; ++i) sums[i] *= scale;
     }
     const int64_t width = std::min<int64_t>(kTile, p->outputs - tile * kTile);
     for (int64_t row = 0; row < span.rows; ++row) {

@@ -61,7 +61,7 @@ void quantize(const float* x, int64_t runs, Int8Run* out, int64_t stride) {
 // One run of some columns of a tile, decoded into registers, where it stays while the rows pass by.
 template <class Block>
 struct DecodedRun {
-  static constexpr int kGroups = kRun / Block::kGroup, kWords = Block::kGroup / 4;
+  static constexpr int kGroup = Block::kGroup < kRun ? Block::kGroup : kRun, kGroups = kRun / kGroup, kWords = kGroup / 4;
   static constexpr bool kMakeSigned = Block::kBits == 8 && !kDotTakesUnsignedBytes;
   static constexpr int kZero = kMakeSigned ? 0 : Block::kZero;
   Words codes[kGroups][kInt8Vectors][kWords];
@@ -91,7 +91,7 @@ struct DecodedRun {
       UNROLL for (int row = 0; row < Rows; ++row) {
         UNROLL for (Ints& start : dots[row]) start = (x[row].minus_sums[part] + Ints{}) * kZero;
       }
-      dot<Block::kBits>(codes[g], x, g * Block::kGroup, dots);
+      dot<Block::kBits>(codes[g], x, g * kGroup, dots);
       UNROLL for (int row = 0; row < Rows; ++row) {
         UNROLL for (int v = 0; v < kInt8Vectors; ++v) {
           Floats& product = products[row][v];
@@ -110,17 +110,23 @@ struct DecodedRun {
   }
 };
 
-template <class Block>
-void multiply_int8(const uint8_t* tile, const Chunk& x, float* sums) {
+// Under four bits a weight, a single row is bound by instructions and not by memory. So it gets a copy of this
+// with no loop over the rows.
+template <class Block, bool OneRow = false>
+void multiply_int8(Tile tile, const Chunk& x, float* __restrict sums) {
+  if constexpr (!OneRow && Block::kBytes < kTile * Block::kSize / 2) {
+    if (x.rows == 1) return multiply_int8<Block, true>(tile, x, sums);
+  }
   constexpr int kRuns = Block::kSize / kRun;
   const Int8Run* a = static_cast<const Int8Run*>(x.data);
-  const uint64_t rows = x.rows;
+  const uint64_t rows = OneRow ? 1 : x.rows;
   const int64_t blocks = x.columns / Block::kSize;
   for (int64_t b = 0; b < blocks; ++b) {
-    const Block block{tile + b * Block::kBytes};
-    for (int run = 0; run < kRuns; ++run, a += rows) {
+    Block block(tile, b);
+    ROLLED for (int run = 0; run < kRuns; ++run, a += rows) {
       prefetch<Block, kRuns>(block, run, rows);
-      for (int column = 0; column < kTile; column += kInt8Vectors * kLanes) {
+      block.open(run);
+      ROLLED for (int column = 0; column < kTile; column += kInt8Vectors * kLanes) {
         const DecodedRun<Block> weights(block, run, column);
         uint64_t row = 0;
         ROLLED for (; row < rows % kInt8Rows; ++row) {
@@ -135,16 +141,15 @@ void multiply_int8(const uint8_t* tile, const Chunk& x, float* sums) {
 }
 
 template <class Block>
-void multiply_float(const uint8_t* tile, const Chunk& x, float* sums) {
+void multiply_float(Tile tile, const Chunk& x, float* sums) {
   constexpr int kStrips = Block::kSize / kStrip;
   const float* a = static_cast<const float*>(x.data);
   const int64_t rows = x.rows, blocks = x.columns / Block::kSize;
   for (int64_t b = 0; b < blocks; ++b) {
-    const Block block{tile + b * Block::kBytes};
-    for (int strip = 0; strip < kStrips; ++strip, a += rows * kStrip) {
+    Block block(tile, b);
+    ROLLED for (int strip = 0; strip < kStrips; ++strip, a += rows * kStrip) {
       prefetch<Block, kStrips>(block, strip, rows);
-      multiply_strip([&](int k, int column) { return block.value(strip, k, column); }, a, kStrip, sums, kTile,
-                     rows);
+      multiply_strip(block.strip(strip), a, kStrip, sums, kTile, rows);
     }
   }
 }

@@ -26,6 +26,9 @@ INLINE void store_bytes(void* to, Ints x) {
   store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
+template <class Fetch>
+INLINE Words gather(Fetch fetch) { return lane_by_lane(fetch); }
+
 INLINE Words look_up(const uint8_t* table, Words codes) {
   return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
 }

@@ -15,10 +15,25 @@ constexpr int kRun = 32;   // consecutive values that share an activation or cac
 
 // In the order of FORMATS in formats.py.
 enum class Format : int32_t {
-  F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, Count
+  F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
+  NVFP4, TQ1_0, TQ2_0, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, Count
 };
 // In the order of CACHE_FORMATS in cache.py.
 enum class CacheFormat : int32_t { F32, F16, BF16, Q8, Q4, Count };
+
+// As codebooks.py makes it.
+struct Codebook {
+  uint8_t levels[16];
+  uint32_t entries[4096];  // or fewer
+};
+
+// The matrices of one member of a stack.
+struct Matrices {
+  Format format;
+  const uint8_t* tiles;  // [choices, tiles, tile_bytes]
+  int64_t choices, tile_bytes;
+  const Codebook* codebook;  // if the format has one
+};
 
 // One member's low-rank terms.
 struct Factors {
@@ -28,9 +43,8 @@ struct Factors {
 };
 
 struct Projection {
-  Format format;
-  const uint8_t* tiles;  // [choices, tiles, tile_bytes]
-  int64_t tile_bytes;
+  Matrices matrices;
+  const float* scales;  // [choices], or null: what each matrix is multiplied by
   int64_t outputs;
   float* out;             // [rows, outputs]
   const float* residual;  // likewise: added to the product, unless null
@@ -52,19 +66,15 @@ struct Linear {
 struct Transposed {
   const float* y;         // [rows, outputs]
   const int32_t* choice;  // as in Linear
-  int64_t rows, outputs, columns, choices;
-  Format format;
-  const uint8_t* tiles;  // [choices, tiles, tile_bytes]
-  int64_t tile_bytes;
+  int64_t rows, outputs, columns;
+  Matrices matrices;
   float* out;  // [rows, columns]
 };
 
 struct Conv2d {
   const float* x;  // [height, width, channels]
   int64_t height, width, channels, side, stride;
-  Format format;
-  const uint8_t* tiles;  // [tiles, tile_bytes]
-  int64_t tile_bytes;
+  Matrices filters;
   const float* bias;
   bool relu, int8;
   bool residual;  // whether `out` holds one

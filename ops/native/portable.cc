@@ -35,7 +35,11 @@ INLINE void store_bytes(int8_t* to, Ints x) {
   for (int lane = 0; lane < kLanes; ++lane) to[lane] = x[lane];
 }
 
-INLINE Words look_up(const uint8_t* table, Words codes) {
+template <class Fetch>
+INLINE Words gather(Fetch fetch) { return lane_by_lane(fetch); }
+
+// A copy of this loop for each use would take longer to compile than all the rest.
+__attribute__((noinline, pure)) Words look_up(const uint8_t* table, Words codes) {
   typedef uint8_t Bytes __attribute__((vector_size(sizeof(Words))));
   Bytes bytes = Bytes(codes);
   ROLLED for (size_t i = 0; i < sizeof bytes; ++i) bytes[i] = table[bytes[i]];

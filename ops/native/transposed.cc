@@ -29,14 +29,14 @@ void multiply_band(const Transposed& op, const Span& span, const int32_t* order,
   thread_local Scratch scratch;
   const int64_t groups = ceil_div(span.rows, kGroupRows), tiles = ceil_div(op.outputs, kTile);
   const int64_t width = std::min<int64_t>(kBand, op.columns - column);
-  const auto decode = kernels().multiply[int(op.format)].decode;
+  const auto decode = kernels().multiply[int(op.matrices.format)].decode;
   float* sums = scratch.take<float>(groups * kGroupRows * kBand);
   std::fill_n(sums, groups * kGroupRows * kBand, 0.f);
   alignas(64) float panel[kDepth * kBand] = {};
   for (int64_t first = 0; first < tiles; first += kDepth / kTile) {
     const int64_t count = std::min<int64_t>(kDepth / kTile, tiles - first);
     for (int64_t t = 0; t < count; ++t) {
-      const uint8_t* tile = op.tiles + (span.choice * tiles + first + t) * op.tile_bytes;
+      const Tile tile = tile_of(op.matrices, span.choice * tiles + first + t);
       for (int64_t at = 0; at < width; at += kStrip) {
         decode(tile, (column + at) / kStrip, panel + t * kTile * kBand + at);
       }
@@ -53,7 +53,7 @@ void multiply_band(const Transposed& op, const Span& span, const int32_t* order,
 void run(const Transposed& op) {
   thread_local Scratch scratch;
   Schedule schedule;
-  schedule.make(op.choice, op.rows, op.choices, kLongestSpan,
+  schedule.make(op.choice, op.rows, op.matrices.choices, kLongestSpan,
                 [&](int64_t row) { std::fill_n(op.out + row * op.columns, op.columns, 0.f); });
   for (const Span& span : schedule.spans) {
     const int32_t* order = &schedule.order[span.start];

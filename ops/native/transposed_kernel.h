@@ -9,12 +9,13 @@ namespace {
 
 // panel[row of the tile][0 .. kStrip) = the tile's strip number `strip`. A panel's rows are kBand apart.
 template <class Block>
-void decode_strip(const uint8_t* tile, int64_t strip, float* panel) {
+void decode_strip(Tile tile, int64_t strip, float* panel) {
   constexpr int kStrips = Block::kSize / kStrip;
-  const Block block{tile + strip / kStrips * Block::kBytes};
+  Block block(tile, strip / kStrips);
+  const auto value = block.strip(strip % kStrips);
   alignas(64) float values[kStrip][kTile];
   ROLLED for (int row = 0; row < kTile; row += kLanes) {
-    UNROLL for (int k = 0; k < kStrip; ++k) store(&values[k][row], block.value(strip % kStrips, k, row));
+    UNROLL for (int k = 0; k < kStrip; ++k) store(&values[k][row], value(k, row));
   }
   for (int row = 0; row < kTile; ++row) {
     UNROLL for (int k = 0; k < kStrip; ++k) panel[row * kBand + k] = values[k][row];

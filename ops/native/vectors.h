@@ -38,5 +38,12 @@ INLINE void store(void* to, T value) {
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 
+template <class Fetch>
+INLINE Words lane_by_lane(Fetch fetch) {
+  Words words = {};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) words[lane] = fetch(lane);
+  return words;
+}
+
 }  // namespace
 }  // namespace jaxir

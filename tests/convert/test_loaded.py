@@ -24,7 +24,8 @@ def mixed(tmp_path_factory):
     """A llama whose stacks mix storage types."""
     keys, tensors = models.llama(width=256)
     rng, names = np.random.default_rng(0), [name for name, array in tensors.items() if array.ndim == 2]
-    storages = dict(zip(names, (Storage[name] for name in FORMATS), strict=True)) | {DOWN: Storage.Q4_K}
+    types = [*list(FORMATS)[::2], "Q8_0", "TQ1_0", "IQ3_S"]
+    storages = dict(zip(names, (Storage[name] for name in types), strict=True)) | {DOWN: Storage.Q4_K}
     tensors |= {name: models.random_blocks(rng, to, *tensors[name].shape) for name, to in storages.items()}
     return models.write(tmp_path_factory.mktemp("mixed") / "mixed.gguf", keys, tensors, storages)
 

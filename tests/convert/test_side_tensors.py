@@ -1,22 +1,21 @@
 """What a file holds beside its weights is applied, known to be harmless, or refused."""
 
 import gguf
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Storage
 
 import jaxir
 from jaxir import JaxirError, JaxirWarning
-from jaxir.convert import to_gguf
+from jaxir.api.fingerprints import fingerprints
+from jaxir.convert import to_gguf, to_orbax
 from jaxir.convert.sources import open_model
 from tests.support import models
 
 IDS = [5, 9, 2, 14, 7]
 ONE = np.ones(1, np.float32)
-
-
-def logits(path):
-    return jaxir.load(path, precision="exact").logits(IDS)
 
 
 def mixtral(experts=3):
@@ -28,14 +27,12 @@ def mixtral(experts=3):
     return metadata | {"llama.expert_count": experts, "llama.expert_used_count": 2}, tensors
 
 
-@pytest.mark.parametrize("storage", [Storage.NVFP4, Storage.Q8_0], ids=lambda each: each.name)
-@pytest.mark.filterwarnings("ignore:.*widened to F32")
-def test_each_matrix_and_each_expert_is_multiplied_by_its_scale(tmp_path, storage):
-    (metadata, plain), rng = mixtral(), np.random.default_rng(1)
-    names = [
-        name for name, array in plain.items() if array.ndim > 1 and "embd" not in name and "inp" not in name
-    ]
-    stored = dict(plain)
+@pytest.fixture(scope="module", params=[Storage.NVFP4, pytest.param(Storage.Q8_0, marks=pytest.mark.slow)])
+def scaled(request, tmp_path_factory):
+    """A file with a scale beside each matrix but one, and the same model with the products in F32."""
+    (metadata, plain), rng, storage = mixtral(), np.random.default_rng(1), request.param
+    names = [name for name, array in plain.items() if array.ndim > 1 and "inp" not in name]
+    stored, folder = dict(plain), tmp_path_factory.mktemp("scaled")
     for name in names:
         *experts, rows, columns = shape = plain[name].shape
         if storage == Storage.NVFP4:  # four scales of 8 bits, then 64 codes
@@ -44,13 +41,51 @@ def test_each_matrix_and_each_expert_is_multiplied_by_its_scale(tmp_path, storag
             stored[name] = blocks.reshape(*shape[:-1], -1)
         else:
             stored[name] = gguf.quantize(plain[name] * 20, storage)
-        scale = stored[name.replace("weight", "scale")] = np.float32(rng.uniform(0.02, 0.08, experts or 1))
-        stored[name.replace("weight", "input_scale")] = 7 * scale
-        plain[name] = gguf.dequantize(stored[name], storage) * scale.reshape(*experts, 1, 1)
-    path = models.write(tmp_path / "scaled.gguf", metadata, stored, dict.fromkeys(names, storage))
-    expected = logits(models.write(tmp_path / "plain.gguf", metadata, plain))
-    np.testing.assert_array_equal(logits(path), expected)
-    np.testing.assert_array_equal(logits(to_gguf(path, tmp_path / "converted.gguf", type="f32")), expected)
+        plain[name] = gguf.dequantize(stored[name], storage)
+        if "attn_k" not in name:
+            scale = stored[name.replace("weight", "scale")] = np.float32(
+                rng.uniform(0.02, 0.08, experts or 1)
+            )
+            stored[name.replace("weight", "input_scale")] = 7 * scale
+            plain[name] *= scale.reshape(*experts, 1, 1)
+    path = models.write(folder / "scaled.gguf", metadata, stored, dict.fromkeys(names, storage))
+    return path, jaxir.load(models.write(folder / "plain.gguf", metadata, plain), precision="exact")
+
+
+def assert_same_weights(model, expected):
+    np.testing.assert_equal(*(dict(jaxir.read_weights(each)) for each in (model, expected)))
+
+
+@pytest.mark.parametrize(
+    "options", models.quick_and_slow([{}, {"backend": "xla"}, {"mesh": "tensor=2"}], 1), ids=str
+)
+def test_each_matrix_and_each_expert_stays_packed_and_is_multiplied_by_its_scale(scaled, options):
+    path, plain = scaled
+    llm = jaxir.load(path, precision="exact", **options)
+    models.assert_close(llm.logits(IDS), plain.logits(IDS))
+    assert [name for name, stack in llm.model.matrices.items() if not stack.parts[0].format.low_bits] == [
+        "blk.{i}.ffn_gate_inp.weight"
+    ]
+    assert_same_weights(llm.model, plain.model)
+
+
+@pytest.mark.slow
+def test_a_scaled_model_has_the_fingerprint_of_its_products_and_rounds_those_to_bf16(scaled):
+    path, plain = scaled
+    assert fingerprints(jaxir.load(path).model) == fingerprints(plain.model)
+    name, widened = "blk.0.ffn_up_exps.weight", jaxir.load(path, backend="xla", weights="bf16").model
+    expected = jaxir.read_weights(plain.model)[name].astype(jnp.bfloat16)
+    np.testing.assert_array_equal(jaxir.read_weights(widened)[name], np.float32(expected))
+
+
+def test_scales_last_through_conversions_and_changes_to_other_weights(scaled, tmp_path):
+    path, plain = scaled
+    model, new = jaxir.load(path).model, {"blk.0.attn_q.weight": np.ones((64, 64))}
+    restored = jaxir.load(to_orbax(model, tmp_path / "orbax")).model
+    jax.tree.map(np.testing.assert_array_equal, restored.matrices, model.matrices)
+    for saved in (to_gguf(path, tmp_path / "f32.gguf", type="f32"), to_gguf(model, tmp_path / "saved.gguf")):
+        assert_same_weights(jaxir.load(saved).model, plain.model)
+    assert_same_weights(*(jaxir.replace_weights(each, new, type="f32") for each in (model, plain.model)))
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,21 @@
 
 from dataclasses import replace
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Storage
 
+from jaxir.convert.checkpoint import Tensor
+from jaxir.convert.packing import pack_stack
 from jaxir.ops.cuda.backend import CUDA
 from jaxir.ops.formats import FORMATS
 from jaxir.ops.fused import Gated, Normed, fused_linear
 from jaxir.ops.linear import linear
 from tests.ops.test_linear import first, inputs, mixed_case, odd_columns, stack
-from tests.support.models import assert_close, quick_and_slow
+from tests.support.models import assert_close, quick_and_slow, random_blocks
 
 
 def assert_product(y, x, matrices):
@@ -62,6 +66,24 @@ def test_each_rows_choice_is_taken_from_mixed_formats(rows):
     for member in range(3):
         for y, matrices in zip(linear(x, stacks, member, choice, CUDA), values, strict=True):
             assert_product(y, x * live.astype(np.float32), matrices[member][np.asarray(choice) % 5])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 130])
+def test_a_scale_multiplies_the_product_and_its_transpose_but_not_the_residual(rows):
+    packed, values = stack(["NVFP4", "NVFP4"], 37, 64, tiled=False)
+    packed, x, y = replace(packed, scales=jnp.array([[7.0], [0.3]])), inputs(rows, 64), inputs(rows, 37)
+    assert_product(fused_linear(x, (packed,), 1, first(rows), CUDA, y)[0] - y, x, 0.3 * values[1, 0])
+    assert_product(CUDA.kernels.transposed(y, packed, 1, first(rows), CUDA), y, 0.3 * values[1, 0].T)
+
+
+@pytest.mark.slow
+def test_nvfp4_is_exact_at_every_factor():
+    blocks = random_blocks(np.random.default_rng(0), Storage.NVFP4, 64, 64)
+    blocks[:, :4] = np.arange(256).reshape(64, 4)
+    packed = pack_stack([Tensor((64, 64), Storage.NVFP4, lambda: blocks)], (1, 64, 64), tiled=False)
+    decoded = linear(jnp.eye(64), (packed,), 0, first(64), CUDA)[0].T
+    np.testing.assert_array_equal(decoded, gguf.dequantize(blocks, Storage.NVFP4))
 
 
 @pytest.mark.slow

@@ -57,8 +57,8 @@ int main(int, char** argv) {
   } else if (handler == "attention_gradient") {
     attention_gradient(f(0), f(1), f(2), f(3), i(4), f(5), f(6), f(n), f(n + 1), f(n + 2));
   } else if (handler == "conv2d") {
-    conv2d(f(0), i(1), any(2), i(3), f(4), {&args, 5}, f(n), attribute(0)[0], attribute(1)[0], attribute(2)[0],
-           attribute(3)[0], attribute(4)[0]);
+    conv2d(f(0), i(1), any(2), any(3), i(4), f(5), {&args, 6}, f(n), attribute(0)[0], attribute(1)[0],
+           attribute(2)[0], attribute(3)[0], attribute(4)[0]);
   } else if (handler == "norm") {
     norm(f(0), f(1), f(2), {&args, 3}, f(n));
   } else if (handler == "rope") {

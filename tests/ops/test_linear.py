@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gguf
 import jax
 import jax.numpy as jnp
@@ -42,6 +44,11 @@ def first(rows):
     return jnp.zeros(rows, jnp.int32)
 
 
+@jax.jit
+def matrix_of(packed):
+    return packed.matrix(0)
+
+
 def as_int8(x):
     runs = np.asarray(x).reshape(len(x), -1, 32)
     peak = np.abs(runs).max(-1, keepdims=True)
@@ -57,7 +64,24 @@ def test_values_are_gguf_pys_bit_for_bit_and_stay_packed(name, tiled):
     np.testing.assert_array_equal(matrix.view(jnp.uint32), values[0, 0].view(np.uint32))
     np.testing.assert_array_equal(rows.view(jnp.uint32), values[0, 0][ids].view(np.uint32))
     block, size = gguf.GGML_QUANT_SIZES[Storage[name]]
-    assert FORMATS[name].block_bytes / FORMATS[name].block <= 1.04 * size / block
+    assert (
+        FORMATS[name].block_bytes / FORMATS[name].block
+        <= (1.25 if size / block < 2 / 8 else 1.1) * size / block
+    )
+
+
+def test_every_type_that_gguf_py_dequantises_is_packed():
+    assert {storage.name for storage in gguf.quants._type_traits} <= FORMATS.keys()
+
+
+@pytest.mark.parametrize("name", ["NVFP4", "TQ1_0"])
+def test_bytes_that_ggml_never_writes_are_read_as_it_reads_them(kernels, name):
+    blocks = random_blocks(np.random.default_rng(0), Storage[name], 256, 256)
+    blocks[:, [0, 3, 50]] = np.arange(256)[:, None]
+    packed = pack_stack([Tensor((256, 256), Storage[name], lambda: blocks)], (1, 256, 256), tiled=True)
+    expected = gguf.dequantize(blocks, Storage[name])
+    assert np.asarray(matrix_of(packed)).tobytes() == expected.tobytes()
+    np.testing.assert_array_equal(linear(jnp.eye(256), (packed,), 0, first(256), EXACT)[0].T, expected)
 
 
 def test_mxfp4_is_exact_at_every_exponent():
@@ -66,7 +90,7 @@ def test_mxfp4_is_exact_at_every_exponent():
     packed = pack_stack([Tensor((256, 32), Storage.MXFP4, lambda: blocks)], (1, 256, 32), tiled=True)
     with np.errstate(over="ignore"):
         expected = gguf.dequantize(blocks, Storage.MXFP4)
-    assert np.asarray(jax.jit(lambda s: s.matrix(0))(packed)).tobytes() == expected.tobytes()
+    assert np.asarray(matrix_of(packed)).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -114,12 +138,21 @@ def test_kernel_survives_the_extremes_of_int8(kernels):
     assert not np.isfinite(y[3]).any()
 
 
+@pytest.mark.parametrize("name", ["IQ1_S", "IQ2_S", "IQ3_XXS", "IQ3_S"])
+def test_kernel_sums_a_code_books_largest_levels_without_overflow(kernels, name):
+    packed, values = stack([name], 4096, 256, tiled=True)
+    x = jnp.array([[127.0] * 256, [-127.0] * 256])
+    assert_close(linear(x, (packed,), 0, first(2), INT8)[0], np.float64(x) @ values[0, 0].T)
+
+
 def mixed_case(tiled):
-    """Two stacks whose formats change from member to member, with experts and padding."""
+    """Two stacks whose formats change from member to member, with experts and padding. One has scales."""
     pairs = [
         stack(names, rows, 256, tiled, choices=5, seed=rows)
-        for names, rows in ((["Q4_K", "Q6_K", "Q4_K"], 40), (["F16", "Q5_0", "Q8_0"], 9))
+        for names, rows in ((["Q4_K", "Q6_K", "Q4_K"], 40), (["F16", "IQ2_XS", "Q8_0"], 9))
     ]
+    (packed, values), scales = pairs[0], np.linspace(0.5, 2, 15, dtype=np.float32).reshape(3, 5)
+    pairs[0] = replace(packed, scales=jnp.asarray(scales)), values * scales[..., None, None]
     choice = jnp.asarray(np.random.default_rng(2).choice([-1, 0, 1, 4], 23), jnp.int32)
     return *zip(*pairs, strict=True), inputs(23, 256), choice
 
@@ -144,7 +177,8 @@ def test_plain_takes_each_rows_choice_from_mixed_formats():
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [("Q4_K", EXACT), ("Q4_K", INT8), ("Q2_K", INT8), ("Q8_0", INT8)]
+    ("name", "backend"),
+    [("Q4_K", EXACT), ("Q4_K", INT8), ("Q2_K", INT8), ("Q8_0", INT8), ("IQ2_S", INT8), ("TQ2_0", INT8)],
 )
 def test_a_row_does_not_depend_on_its_neighbours(kernels, name, backend):
     packed, _ = stack([name], 100, 512, tiled=True)

@@ -146,7 +146,14 @@ def random_blocks(rng, storage, rows, columns):
     blocks = rng.integers(256, size=(rows * columns // block, size), dtype=np.uint8)
     if storage.name == "MXFP4":
         blocks[:, 0] = rng.integers(112, 122, len(blocks))
-    halves = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": []}
+    if storage.name == "NVFP4":
+        blocks[:, :4] &= 0x0F
+    if storage.name == "TQ1_0":  # not every byte is one that ggml writes
+        blocks = gguf.quantize(np.float32(rng.integers(-1, 2, (len(blocks), block))), storage)
+    if storage.name == "IQ1_M":  # whose f16 lies in the top nibbles of four words
+        blocks[:, 55] &= 0x8F
+    halves = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "TQ1_0": [52], "TQ2_0": [64]}
+    halves |= {name: [] for name in ("MXFP4", "NVFP4", "IQ1_M")}
     halves |= {name: [0, 2] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")}
     for at in halves.get(storage.name, [0]):
         scales = rng.normal(size=(len(blocks), 1)) * rng.choice([1e-6, 1e-3], (len(blocks), 1), p=[0.2, 0.8])

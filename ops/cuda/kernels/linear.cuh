@@ -1,7 +1,7 @@
 // Rows times packed matrices, on the tensor cores. The matrix is mma's left operand, so a tile has only 8 rows.
 #pragma once
 
-#include "formats.cuh"
+#include "stacks.cuh"
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kStep = 4 * kRun;  // columns that a warp takes at a time: a run for each of a row's four lanes
@@ -137,7 +137,8 @@ struct Product {
       if (within(chosen, stacks.choices)) {
         stacks.open(blockIdx.y, chosen, [&](const Part& part, const auto& matrix) { multiply(part, matrix, batch, sums); });
       }
-      write(stacks.part(blockIdx.y), batch, sums);
+      const Part part = stacks.part(blockIdx.y);
+      write(part, stacks.scale(part, chosen), batch, sums);
     }
   }
 
@@ -199,7 +200,7 @@ struct Product {
   }
 
   // Adds up the warps that shared the columns, in their order.
-  static void write(const Part& part, const Batch& batch, const Sums& sums) {
+  static void write(const Part& part, float scale, const Batch& batch, const Sums& sums) {
     auto& shares = shared<Shared>().sums;
 #pragma unroll
     for (int i = 0; i < kBatch / 2; ++i) {
@@ -212,6 +213,7 @@ struct Product {
       float sum = 0;
 #pragma unroll
       for (int along = 0; along < kAlong; ++along) sum += shares[along][row][i % kBand];
+      sum *= scale;
       const i64 at = i64(batch.row(row)) * part.outputs + output;
       part.out[at] = part.residual ? part.residual[at] + sum : sum;
     }
