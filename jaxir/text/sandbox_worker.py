@@ -137,7 +137,7 @@ class RowSandbox(Sandbox):
         self.trim_blocks, self.lstrip_blocks, self.keep_trailing_newline = False, False, True
         self.undefined, self.finalize = Missing, self._printable
         self.tests["none"] = lambda value: Missing() == value
-        self.filters["fromjson"] = self._counting(lambda text: json.loads(str(text)))
+        self.filters["fromjson"] = self._counting(from_json)
 
     def getattr(self, value: Any, attribute: str) -> Any:
         is_key = isinstance(value, dict) and attribute in value  # though it be "items" or "values"
@@ -173,6 +173,11 @@ def to_json(
     """Unlike Jinja's own filter, this escapes neither HTML nor other alphabets."""
     layout = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
     return json.dumps(value, ensure_ascii=ensure_ascii, default=_unusual, **layout)
+
+
+def from_json(cell: Any) -> Any:
+    """A list or an object stays as it is, so that one template serves both CSV and Parquet."""
+    return cell if isinstance(cell, list | dict) else json.loads(str(cell))
 
 
 def _unusual(value: Any) -> Any:

@@ -93,7 +93,7 @@ def test_bad_rows_name_their_cause_and_stop_nothing(job):
         "not valid JSON": "{oops",
         "has none of these": {"question": "a"},
         "has choices and prompt": {"prompt": "a", "choices": ["b"]},
-        "choices must be a JSON list": {"context": "a", "choices": "['b']"},
+        "choices must be a JSON list": {"context": "a", "choices": "b, c"},
         "each choice must be some text": {"context": "a", "choices": ["b", 3]},
         "temperature must be": {"prompt": "a", "temperature": "hot"},
         "n must be": {"prompt": "a", "n": 0},

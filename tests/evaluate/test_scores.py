@@ -33,6 +33,21 @@ def test_text(gold, right, wrong):
 @pytest.mark.parametrize(
     ("gold", "right", "wrong"),
     [
+        ("42.0", ["42", "42.0"], ["42.1"]),
+        ("007", ["007"], ["7"]),
+        ("2.000", ["2.000"], ["2", "2000"]),
+        ("TRUE", ["TRUE", "true", "yes"], ["no"]),
+        ("['NYC' 'New York']", ["NYC", "New York"], ["NYCNew York"]),
+    ],
+)
+def test_a_cell_of_csv_is_also_what_it_spells(gold, right, wrong):
+    found = Gold("gold").grade(row(gold, "csv"), right + wrong, False)
+    assert found == [True] * len(right) + [False] * len(wrong)
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
         (
             {"a": 1, "b": [True]},
             ['{"b":[true], "a":1.0}'],

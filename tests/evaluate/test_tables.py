@@ -17,6 +17,8 @@ from jaxir.cli import app
 from jaxir.evaluate.batch import order, parquet_output
 from jaxir.evaluate.batch.meter import metered
 from jaxir.evaluate.batch.reading import Rows
+from jaxir.evaluate.batch.rows import Row
+from jaxir.evaluate.batch.templates import Templates
 from jaxir.files import Journal
 from tests.support import models
 from tests.support.jobs import Job
@@ -100,6 +102,7 @@ def test_a_null_is_never_printed(job):
         ({"prompt": "{{ question.title }}"}, "prints a method"),
         ({"prompt": "{{ question.__class__.__mro__ }}"}, "unsafe"),
         ({"prompt": "a", "user": "b"}, "cannot go with"),
+        ({"gold": "question"}, "no row of .* has a prompt, .* with --user or --prompt"),
     ],
 )
 def test_a_slip_is_named_before_any_work(job, options, cause):
@@ -107,6 +110,30 @@ def test_a_slip_is_named_before_any_work(job, options, cause):
     with pytest.raises(JaxirError, match=cause):
         job([{"question": "a", "meta": {}}], **options)
     assert list(job.source.parent.iterdir()) == [job.source]
+
+
+def test_a_missing_column_of_csv_is_named_though_it_hides_the_header(job):
+    job.source = job.source.with_suffix(".csv")
+    with pytest.raises(JaxirError, match="no column 'questoin'; did you mean 'question'"):
+        job("My quiz;;\n;question;answer\n0;a;b\n", user="{{ questoin }}")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for each in options[:9] %}{{ each }}|{% endfor %}",
+        "{{ options | join('|') }}|",
+        "{{ row.options[0] }}|{{ row['options'][1] }}|",
+        "{{ options | fromjson | first }}|{{ options[options.index('b, c')] }}|",
+    ],
+)
+def test_a_list_in_csv_is_a_list_however_it_was_saved(template):
+    saved = [["it's", "b, c"], '["it\'s", "b, c"]', """["it's", 'b, c']""", "['it\\'s'\n 'b, c']"]
+    rows = [Row(1, 1, {"options": each}) for each in saved]
+    filled = [Templates(prompt=template, choices="options").fill(row).fields for row in rows]
+    assert [(each["context"], each["choices"]) for each in filled] == [("it's|b, c|", saved[0])] * 4
+    whole = Templates(prompt="{{ options.strip() }}{{ options[1:] }}{{ options | length }}")
+    assert whole.fill(rows[1]).fields["prompt"] == f"{saved[1]}{saved[1][1:]}{len(saved[1])}"
 
 
 @pytest.mark.parametrize(

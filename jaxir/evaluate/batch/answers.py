@@ -18,6 +18,7 @@ from jaxir.evaluate.batch.gold import Gold
 from jaxir.evaluate.batch.images import conversation_with_images, image_digests
 from jaxir.evaluate.batch.rows import CHAT, SAMPLING, SUBJECTS, Json, Row
 from jaxir.evaluate.batch.settings import implausible, read_settings, with_advice
+from jaxir.evaluate.batch.tables import spelled
 from jaxir.evaluate.pipeline import Admitted, run_in_order
 
 Finish = Callable[[list[Any]], Json]
@@ -106,7 +107,7 @@ class Answerer:
         )
 
     def _admit_scoring(self, admission: Admission, row: Row, given: Json) -> Finish:
-        choices = given["choices"] if "choices" in given else [given["continuation"]]
+        choices = spelled(given["choices"]) if "choices" in given else [given["continuation"]]
         if not isinstance(choices, list) or not 0 < len(choices) <= openai_format.MAX_CHOICES:
             raise JaxirError(
                 f'choices must be a JSON list of 1 to {openai_format.MAX_CHOICES:,} texts, such as ["a", "b"]'

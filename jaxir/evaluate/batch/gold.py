@@ -11,6 +11,7 @@ from typing import Any
 from jaxir.checks import shown
 from jaxir.errors import JaxirError
 from jaxir.evaluate.batch.rows import DECODER, Numeral, Row, Struct
+from jaxir.evaluate.batch.tables import spelled
 from jaxir.evaluate.batch.templates import as_choices
 
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
@@ -75,8 +76,9 @@ class Gold:
             return None
         marks = [self._chosen(row, reply.strip(), as_json) for reply in replies]
         same = _same_value if as_json else _same_text
+        golds = [gold, spelled(gold)] if row.form == "csv" else [gold]  # whose cells have no types
         found = [
-            same(gold, reply.strip()) if mark is None else mark
+            any(same(each, reply.strip()) for each in golds) if mark is None else mark
             for mark, reply in zip(marks, replies, strict=True)
         ]
         return found if len(found) > 1 else found[0]
@@ -96,11 +98,8 @@ class Gold:
 
 def choices_of(row: Row) -> list[Any]:
     """Those that are scored, or else those that are only data."""
-    return (
-        choices
-        if isinstance(choices := as_choices(row.fields.get("choices") or row.data.get("choices")), list)
-        else []
-    )
+    choices = as_choices(row.fields.get("choices") or row.data.get("choices"))
+    return choices if isinstance(choices, list) else []
 
 
 def _listed(gold: Any) -> list[Any]:
@@ -121,9 +120,7 @@ def _whole(gold: Any) -> int | None:
 def _named(gold: Any, choices: Sequence[Any], reading: str) -> list[int]:
     """The indices of the choices that a gold names, under one reading."""
     if reading == TEXT:
-        truth = (
-            _TRUTHS[gold.lower()] if str(gold).lower() in ("true", "false") and type(gold) is str else gold
-        )
+        truth = value if isinstance(value := spelled(gold), bool) else gold
         texts = {index: each.strip() for index, each in enumerate(choices) if isinstance(each, str)}
         same = [index for index, text in texts.items() if _same_text(gold, text)]
         return same or [index for index, text in texts.items() if _same_text(truth, text)]
@@ -154,9 +151,7 @@ def _same_value(gold: Any, reply: str) -> bool:
         return True
     if type(gold) is not str:
         return False
-    return _equal(
-        _parsed(text.lower() if (text := gold.strip()).lower() in ("true", "false") else text), value
-    )
+    return _equal(_parsed(gold.strip()), value) or _equal(spelled(gold), value)
 
 
 def _parsed(text: str) -> Any:

@@ -126,16 +126,10 @@ def open_job(
     # A column that a template reads is no setting, whatever its name. Nor is `body` then a request.
     plain = {name for name in read if field_name(name) in KNOWN - {"id", "choices"}}
     plain |= {"body", *["choices"] * bool(defaults.get("schema"))} if templates else set()
-    needs = [
-        *(("--data", name) for name in data),
-        *templates.needs(),
-        *[("--gold", gold or "")] * (gold is not None),
-    ]
-    headers = (
-        [*(field_name(name).lower() for _, name in needs), *SUBJECTS, "image"] if templates else SUBJECTS
-    )
-    with open_rows(source, {*data, *plain}, tuple(dict.fromkeys(headers))) as rows:
-        survey.check(rows, found := survey.survey(rows, {*data, *read}), needs)
+    needs = [*(("--data", name) for name in data), *templates.needs()]
+    needs += [] if gold is None else [("--gold", gold)]
+    with open_rows(source, {*data, *plain}, (*SUBJECTS, "image") if templates else SUBJECTS, needs) as rows:
+        survey.check(rows, found := survey.survey(rows, {*data, *read}), templates)
         templates.check(rows, rows.name)
         grader = None if gold is None else Gold(gold)
         if grader and (found.scores_choices or "choices" in found.data or templates.choices):

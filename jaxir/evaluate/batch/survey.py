@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import sys
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from jaxir.errors import JaxirError, JaxirWarning
@@ -14,7 +14,8 @@ from jaxir.evaluate.batch.rows import SETTINGS
 from jaxir.evaluate.batch.settings import implausible, with_advice
 from jaxir.evaluate.batch.templates import Templates
 
-_MOST_NAMES, _LISTED_NAMES = 1_000, 20
+_MOST_NAMES = 1_000
+_ASKING = ("prompt", "messages", "context", "body", "image")
 
 
 @dataclass
@@ -24,6 +25,8 @@ class Survey:
     names: set[str] = field(default_factory=set)
     """Of the columns, as they are written. A file with very many has only some, and all that were wanted."""
     data: set[str] = field(default_factory=set)
+    asks: bool = False
+    """Whether some row may have an input for the model, without a template."""
     scores_choices: bool = False
     settings: dict[str, str] = field(default_factory=dict)
     """The heading of each field that some row takes as one."""
@@ -40,6 +43,7 @@ def survey(rows: Rows, wanted: Collection[str] = ()) -> Survey:
         found.settings |= {name: row.heading(name) for name in row.settings}
         names = {*row.fields, *row.data} if not row.headings else {*row.cells, *row.headings.values()}
         found.names |= names if len(found.names) < _MOST_NAMES else names.intersection(wanted)
+        found.asks |= bool(row.problem) or not row.fields.keys().isdisjoint(_ASKING)
         found.scores_choices |= row.fields.get("choices") is not None
         if row.headings and not found.doubt and (problem := implausible(row)):
             found.doubt = f"{rows.name}, {row.place}: {with_advice(row, problem)}"
@@ -47,21 +51,16 @@ def survey(rows: Rows, wanted: Collection[str] = ()) -> Survey:
     return found
 
 
-def check(rows: Rows, found: Survey, needs: Iterable[tuple[str, str]]) -> None:
-    """`needs` has pairs of an option and a column that it names."""
+def check(rows: Rows, found: Survey, templates: Templates) -> None:
+    """Refuse an input of which no row could run."""
     if not found.count:
         raise JaxirError(f"{rows.name} has no rows")
-    for option, name in needs:
-        if name not in found.names:
-            raise JaxirError(f"{option}: {rows.name} has no column {name!r}{_instead(name, found.names)}")
-
-
-def _instead(name: str, names: Collection[str]) -> str:
-    lowered = {each.lower(): each for each in names}
-    for close in difflib.get_close_matches(name.lower(), lowered, n=1):
-        return f"; did you mean {lowered[close]!r}?"
-    listed = list(map(repr, sorted(names)))
-    return f"; it has {', '.join(listed[:_LISTED_NAMES]) or 'none'}{', ...' * (len(listed) > _LISTED_NAMES)}"
+    rows.check_columns(found.names)
+    if not (found.asks or templates.asks):
+        raise JaxirError(
+            f"no row of {rows.name} has a prompt, messages or a context; make them from its columns with "
+            "--user or --prompt, as in --user '{{ question }}'"
+        )
 
 
 def announce(found: Survey, templates: Templates, gold: Gold | None) -> None:

@@ -1,9 +1,10 @@
 """Rows as CSV, the way that spreadsheets save it."""
 
+import ast
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
@@ -18,6 +19,8 @@ _TEXT_OR_JSON = {"stop": list, "tool_choice": dict}
 _FRACTIONS = {name for name, number in NUMBERS.items() if not number.whole}
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+")
 _GROUPED = re.compile(r"\d+\.\d{3}")  # "2.000" may be two, or two thousand
+_QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+_TEXTS = re.compile(rf"\[(?:\s*+(?:{_QUOTED.pattern}),?)++\s*\]")  # NumPy prints no commas
 _NO_DELIMITER = "\x1f"  # in a lone column, a comma is only a comma
 
 
@@ -34,20 +37,29 @@ class Header(NamedTuple):
 
 def read_header(line: str, file_name: str, data: Collection[str], subjects: Collection[str]) -> Header | None:
     """The line as a header, if it names a column that a row needs. Titles above a header do not."""
-    headers = []
+    fitting = (
+        header
+        for header in _as_headers(line, data)
+        if any(field_name(each).lower() in subjects for each in header.headings)
+    )
+    if header := max(fitting, key=lambda each: len(each.names), default=None):
+        check_distinct(list(filter(None, header.names)), file_name)
+    return header
+
+
+def likely_headings(lines: Iterable[str]) -> list[str]:
+    """The cells of the first line that has the most, under any delimiter. A title fills only one."""
+    found = (each.headings for line in lines for each in _as_headers(line, ()))
+    return list(filter(None, max(found, key=lambda each: (len(each), any(each[1:])), default=[])))
+
+
+def _as_headers(line: str, data: Collection[str]) -> Iterator[Header]:
     for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
         with suppress(csv.Error):
-            headings = list(
-                map(_heading, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-            )
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            headings = list(map(_heading, cells))
             names = [each if each in data else field_name(each) for each in headings]
-            if not {field_name(each).lower() for each in headings}.isdisjoint(subjects):
-                spaced = line.count(f"{delimiter} ") == len(names) - 1 > 0
-                headers.append(Header(names, headings, delimiter, spaced, data))
-    if not (header := max(headers, key=lambda each: len(each.names), default=None)):
-        return None
-    check_distinct(list(filter(None, header.names)), file_name)
-    return header
+            yield Header(names, headings, delimiter, line.count(f"{delimiter} ") == len(names) - 1 > 0, data)
 
 
 def check_distinct(names: list[str], file_name: str) -> None:
@@ -136,3 +148,13 @@ def cell_value(name: str, cell: str) -> Any:
         if isinstance(value, _TEXT_OR_JSON.get(name, object)):
             return value
     return cell
+
+
+def spelled(cell: Any) -> Any:
+    """The value that a text spells, as JSON or as pandas saves a list of texts. Any other cell as it is."""
+    if not isinstance(cell, str):
+        return cell
+    if isinstance(value := cell_value("", cell), str) and _TEXTS.fullmatch(cell.strip()):
+        with suppress(SyntaxError, ValueError):
+            return list(map(ast.literal_eval, _QUOTED.findall(cell)))
+    return cell if value is None or isinstance(value, str) else value

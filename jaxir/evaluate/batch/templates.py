@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.evaluate.batch import tables
@@ -15,22 +15,24 @@ from jaxir.text import sandbox
 from jaxir.text.vocabulary import check_text
 
 _WHOLE_ROW = "row"
-_BUILT_IN = {
-    "range",
-    "dict",
-    "lipsum",
-    "cycler",
-    "joiner",
-    "namespace",
-    "loop",
-    "caller",
-    "varargs",
-    "kwargs",
-}
-_BUILT_IN |= {"self", "raise_exception", "strftime_now", _WHOLE_ROW}
+_BUILT_IN = {"range", "dict", "lipsum", "cycler", "joiner", "namespace", "loop", "caller", "varargs"}
+_BUILT_IN |= {"kwargs", "self", "raise_exception", "strftime_now", _WHOLE_ROW}
 _GUARDS = ("defined", "undefined", "default", "d")
+_OF_ITEMS = {"join", "first", "last", "list", "sort", "reverse", "unique", "random"}
+_OF_ITEMS |= {"map", "select", "reject", "selectattr", "rejectattr", "batch", "items", "dictsort"}
+_METHODS_OF_ITEMS = ("index", "get", "keys", "values", "items")
 _IN_BRACES = re.compile(r"\s*\{\{(.*)\}\}\s*", re.DOTALL)
 _TRIED_ROWS = 1_000
+
+
+class Columns(NamedTuple):
+    """What a template does with a table's columns."""
+
+    read: set[str]
+    needed: set[str]
+    """Those that it cannot do without."""
+    opened: set[str]
+    """Those whose items it takes, as from a list or an object."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,7 @@ class Template:
     source: str
 
     @cached_property
-    def names(self) -> tuple[set[str], set[str]]:
-        """All the columns that it may read, and those that it cannot do without."""
+    def columns(self) -> Columns:
         from jinja2 import Environment, TemplateSyntaxError, nodes
 
         try:  # which runs none of it
@@ -53,21 +54,35 @@ class Template:
                 return node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
             return node.name if isinstance(node, nodes.Name) else None
 
-        def columns(found: Iterable[Any]) -> set[str]:
+        def named(found: Iterable[Any]) -> set[str]:
             return {name for name in map(column, found) if isinstance(name, str)}
 
-        read = columns(tree.find_all((nodes.Name, nodes.Getitem, nodes.Getattr)))
-        spared = columns(each for each in tree.find_all(nodes.Name) if each.ctx != "load")
-        spared |= columns(
-            each.node for each in tree.find_all((nodes.Test, nodes.Filter)) if each.name in _GUARDS
-        )
-        spared |= columns(each.node for each in tree.find_all(nodes.Call))
-        return read, read - spared - _BUILT_IN
+        def filtered(filters: Collection[str]) -> set[str]:
+            uses = tree.find_all((nodes.Test, nodes.Filter))
+            return named(each.node for each in uses if each.name in filters)
+
+        def whole(node: Any) -> Any:
+            """What a loop takes its items from, through a slice or a default."""
+            is_part = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+            is_guard = isinstance(node, nodes.Filter) and node.name in _GUARDS
+            return whole(node.node) if is_part or is_guard else node
+
+        read = named(tree.find_all((nodes.Name, nodes.Getitem, nodes.Getattr)))
+        called = [each.node for each in tree.find_all(nodes.Call)]
+        of_text = [each for each in called if getattr(each, "attr", None) not in _METHODS_OF_ITEMS]
+        assigned = named(each for each in tree.find_all(nodes.Name) if each.ctx != "load")
+        holders = [each.iter for each in tree.find_all(nodes.For)]
+        holders += [each.node for each in tree.find_all(nodes.Filter) if each.name in _OF_ITEMS]
+        holders += [each.node for each in tree.find_all(nodes.Getattr) if each not in of_text]
+        holders += [each.node for each in tree.find_all(nodes.Getitem) if whole(each) is each]
+        needed = read - assigned - filtered(_GUARDS) - named(called) - _BUILT_IN
+        return Columns(read, needed, named(map(whole, holders)))
 
     def render(self, row: Row) -> str:
-        cells, (read, _) = row.cells, self.names
-        if isinstance(choices := cells.get("choices"), str):  # CSV's stay text when they are data
-            cells["choices"] = tables.cell_value("choices", choices)
+        cells, (read, _, opened) = row.cells, self.columns
+        for name in cells.keys() & opened:  # or a list in CSV would give its characters
+            if isinstance(value := tables.spelled(cells[name]), list | dict):
+                cells[name] = value
         variables = {name: cells[name] for name in read & cells.keys()}
         if _WHOLE_ROW in read:
             variables.setdefault(_WHOLE_ROW, cells)
@@ -90,6 +105,11 @@ class Templates:
     def __bool__(self) -> bool:
         return bool(self.given)
 
+    @property
+    def asks(self) -> bool:
+        """Whether they make the model's input, in place of the row's own."""
+        return (self.user, self.prompt) != (None, None)
+
     @cached_property
     def given(self) -> dict[str, str]:
         return {name: source for name, source in asdict(self).items() if source is not None}
@@ -105,11 +125,12 @@ class Templates:
     @property
     def columns(self) -> set[str]:
         """All that they may read."""
-        return {name for template in self._parsed.values() for name in template.names[0]}
+        return {name for template in self._parsed.values() for name in template.columns.read}
 
     def needs(self) -> Iterator[tuple[str, str]]:
         """Each option, with each column that it cannot do without."""
-        return ((each.option, name) for each in self._parsed.values() for name in sorted(each.names[1]))
+        for template in self._parsed.values():
+            yield from ((template.option, name) for name in sorted(template.columns.needed))
 
     def check(self, rows: Iterable[Row], name: str) -> None:
         """Refuse templates that fail on each of the first rows."""
@@ -127,7 +148,8 @@ class Templates:
         """Of what is likely to be a slip on the command line."""
         for name, template in self._parsed.items():
             doubts = []
-            if name in ("user", "prompt") and template.names[0].isdisjoint({*columns, _WHOLE_ROW}):
+            varies = "image" in columns or not template.columns.read.isdisjoint({*columns, _WHOLE_ROW})
+            if name in ("user", "prompt") and not varies:
                 doubts += ["reads no column, so it is the same for all rows; write one as {{ name }}"]
             outside = re.sub(r"\{[{%].*?[%}]\}", "", template.source, flags=re.DOTALL)
             if "\\n" in outside and "\n" not in outside:
@@ -139,7 +161,7 @@ class Templates:
         """The row with what the templates make of it. The fields that those replace become data."""
         if not self or row.problem:
             return row
-        replaced = ["prompt", "messages", "context"] if (self.user, self.prompt) != (None, None) else []
+        replaced = ["prompt", "messages", "context"] if self.asks else []
         replaced += ["choices", "continuation"] if self.choices is not None else []
         fields = {name: value for name, value in row.fields.items() if name not in replaced}
         data = {row.heading(name): value for name, value in row.fields.items() if name in replaced} | row.data
@@ -170,10 +192,8 @@ def _asking(fields: Json, made: dict[str, str], scores: bool) -> Json:
 
 
 def as_choices(choices: Any) -> Any:
-    """A cell as a list of texts, if it is a list or the JSON of one. A number stands for its text."""
-    if isinstance(choices, str):
-        choices = tables.cell_value("choices", choices)
-    if not isinstance(choices, list):
+    """A cell as a list of texts, if it is a list or spells one. A number stands for its text."""
+    if not isinstance(choices := tables.spelled(choices), list):
         return choices
     return [json.dumps(each) if isinstance(each, int | float) else each for each in choices]
 
