@@ -163,14 +163,15 @@ def _attention(node: Node) -> Faults:
         yield "15", 'mask "turn_state" cannot be combined with chunk'
 
 
-def _moe_ffn(node: Node) -> Faults:
-    experts, top_k, groups = node["n_experts"], node["top_k"], node["groups"]
+def routing_faults(node: Node, experts: int) -> Faults:
+    """Those of a node that chooses among so many experts."""
+    top_k, groups = node["top_k"], node["groups"]
     if top_k > experts:
-        yield "10", f"top_k, {top_k}, is more than n_experts, {experts}"
+        yield "10", f"top_k, {top_k}, is more than the {experts} experts"
     if not groups:
         return
     if experts % groups["n"]:
-        yield "10", f"groups.n, {groups['n']}, does not divide n_experts, {experts}"
+        yield "10", f"groups.n, {groups['n']}, does not divide the {experts} experts"
     if groups["top"] > groups["n"]:
         yield "10", f"groups.top, {groups['top']}, is more than groups.n, {groups['n']}"
     if (kept := experts // groups["n"] * groups["top"]) < top_k:
@@ -181,6 +182,6 @@ _RELATIONS: Mapping[str, Callable[[Node], Faults]] = {
     "split": _split,
     "rope": _rope,
     "attention": _attention,
-    "moe_ffn": _moe_ffn,
+    "moe_ffn": lambda node: routing_faults(node, node["n_experts"]),
 }
 """What must hold between the attributes of a node, in every application."""

@@ -68,6 +68,11 @@ _FREQ_FACTORS = either(
 _POSITION_BIAS = record({"weight": TENSOR, "buckets": list_of(integer(0), empty=False)})
 _RELATIVE_KV = record({"key": TENSOR, "value": or_null(TENSOR), "max_distance": integer(0)})
 _AFFINE = record({"weight": TENSOR, "bias": or_null(TENSOR)})
+_ROUTING = {
+    "scoring": _choice("softmax", "sigmoid").layered().optional("softmax"),
+    "selection_bias": TENSOR.optional(),
+    "groups": record({"n": integer(1), "top": integer(1)}).under("10").optional(),
+}
 _BODIES = list_of(TEXT).under("31").optional(())
 
 OPS: Mapping[str, Signature] = {
@@ -154,9 +159,7 @@ OPS: Mapping[str, Signature] = {
         top_k=_COUNT.under("10"),
         gate_norm=_choice("renorm", "raw").layered(),
         activation=_choice("silu").layered(),
-        scoring=_choice("softmax", "sigmoid").layered().optional("softmax"),
-        selection_bias=TENSOR.optional(),
-        groups=record({"n": integer(1), "top": integer(1)}).under("10").optional(),
+        **_ROUTING,
         routing=TEXT.optional(),
         tensor_index=_INDEXED,
     ),
@@ -230,6 +233,9 @@ OPS: Mapping[str, Signature] = {
         scales=or_null(TENSOR),
         top_k=_COUNT.under("10"),
         expr=TEXT.under("8"),
+        gated=FLAG.optional(True),
+        gate_norm=_choice("renorm", "raw").layered().optional("renorm"),
+        **_ROUTING,
         tensor_index=_INDEXED,
     ),
 }

@@ -1,18 +1,14 @@
 """The rules for the ops that jaxir adds to the IR."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxir.ir import parse_expr
-from jaxir.ops.mixtures import Routing, choose_experts
 from jaxir.ops.norm import norm
-from jaxir.ops.rowwise import rowwise
 from jaxir.trace import expressions
 from jaxir.trace.frame import Frame, Rule, Value
-from jaxir.trace.mixtures import mix_experts
+from jaxir.trace.mixtures import mix_experts, route
 from jaxir.trace.plan import Step
 
 
@@ -39,7 +35,7 @@ def position(frame: Frame, step: Step, positions: Int[Array, " rows"]) -> Value:
 
 
 def experts(frame: Frame, step: Step, x: Value, routed: Value) -> Value:
-    node, backend = step.node, frame.model.backend
+    node = step.node
 
     def project(rows: Value, part: str, choice: Int[Array, " rows"]) -> Value:
         y = frame.multiply(rows, step, f"{part}.weight", choice)
@@ -48,13 +44,14 @@ def experts(frame: Frame, step: Step, x: Value, routed: Value) -> Value:
 
     def expert(rows: Value, choice: Int[Array, " rows"]) -> Value:
         up = project(rows, "up", choice)
-        halves = [project(rows, "gate", choice), up] if node["gate"] else jnp.split(up, 2, 1)
+        if node["gate"]:
+            halves = [project(rows, "gate", choice), up]
+        else:
+            halves = jnp.split(up, 2, 1) if node["gated"] else [up, up]
         gated = expressions.evaluate_rows(parse_expr(node["expr"], 2), halves)
         return project(expressions.keeping_nan(gated, halves), "down", choice)
 
-    logits = project(routed, "router", frame.choice)
-    routing = Routing(node["top_k"], sigmoid=False, renormalise=True)
-    chosen, gates = rowwise(partial(choose_experts, bias=None, routing=routing), frame.live, backend, logits)
+    chosen, gates = route(frame, step, project(routed, "router", frame.choice))
     if "scales" in step.places:
         gates *= frame.array(step, "scales")[chosen]
     return mix_experts(frame, x, chosen, gates, expert)

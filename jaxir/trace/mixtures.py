@@ -14,17 +14,24 @@ from jaxir.trace.plan import Kind, Step
 
 
 def moe_ffn(frame: Frame, step: Step, x: Value) -> Value:
-    node = step.node
-    groups = (node["groups"]["n"], node["groups"]["top"]) if node["groups"] else ()
-    routing = Routing(node["top_k"], node["scoring"] == "sigmoid", node["gate_norm"] == "renorm", *groups)
-    choose = partial(choose_experts, bias=frame.optional(step, "selection_bias"), routing=routing)
-    chosen, gates = rowwise(choose, frame.live, frame.model.backend, frame.multiply(x, step, "router"))
+    chosen, gates = route(frame, step, frame.multiply(x, step, "router"))
 
     def expert(rows: Value, choice: Int[Array, " rows"]) -> Value:
         gate, up = (frame.multiply(rows, step, f"experts.{role}", choice) for role in ("gate", "up"))
         return frame.multiply(jax.nn.silu(gate) * up, step, "experts.down", choice)
 
     return mix_experts(frame, x, chosen, gates, expert)
+
+
+def route(
+    frame: Frame, step: Step, logits: Value
+) -> tuple[Int[Array, "rows top_k"], Float[Array, "rows top_k"]]:
+    """Each row's experts and their gates."""
+    node = step.node
+    groups = (node["groups"]["n"], node["groups"]["top"]) if node["groups"] else ()
+    routing = Routing(node["top_k"], node["scoring"] == "sigmoid", node["gate_norm"] == "renorm", *groups)
+    choose = partial(choose_experts, bias=frame.optional(step, "selection_bias"), routing=routing)
+    return rowwise(choose, frame.live, frame.model.backend, logits)
 
 
 def mix_experts(

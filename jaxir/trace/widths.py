@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from jaxir.ir import Document, Node, RuleError, parse_recurrence
+from jaxir.ir.nodes import refuse_first, routing_faults
 from jaxir.trace.plan import Kind
 
 Shape = tuple[int, ...]
@@ -104,14 +105,15 @@ def _widths(node: Node, check: "_Checker", document: Document) -> list[int]:
 
 def _experts(node: Node, check: "_Checker") -> int:
     width, (count, _) = check.widths[0], check.matrix("router.weight", columns=check.widths[1])
-    if node["top_k"] > count:
-        raise check.misfit(f"top_k, {node['top_k']}, is more than the {count} experts", "10")
+    refuse_first(routing_faults(node, count), node.where)
+    if node["gate"] and not node["gated"]:
+        raise check.misfit("it has a gate, though gated is false", "10")
     out, inner = check.matrix("down.weight", count)
-    rows = inner if node["gate"] else 2 * inner
+    rows = inner if node["gate"] or not node["gated"] else 2 * inner
     for part in ("gate", "up") if node["gate"] else ("up",):
         check.matrix(f"{part}.weight", count, rows, width)
         check.sizes(**{f"{part}.bias": count * rows})
-    check.sizes(scales=count, **{"router.bias": count, "down.bias": count * out})
+    check.sizes(scales=count, selection_bias=count, **{"router.bias": count, "down.bias": count * out})
     return out
 
 
