@@ -17,7 +17,7 @@ from tests.support.data import hub_folder, reference, shared
 from tests.support.transformers_models import llama_cpp_checkout, llama_cpp_convert
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NAMES = [SMOL, "openai-community/gpt2", "EleutherAI/pythia-70m"]
+NAMES = [SMOL, "openai-community/gpt2", "EleutherAI/pythia-70m", "ibm-granite/granite-4.0-350m"]
 PROMPT = "The lighthouse keeper climbed the 214 steps each night, and each night he wrote in his log:"
 
 

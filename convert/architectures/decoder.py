@@ -36,13 +36,13 @@ def with_post_norms(
     )
 
 
-def self_attention(keys: Keys, positions: list[Json], window: Any = 0) -> list[Json]:
+def self_attention(keys: Keys, positions: list[Json], window: Any = 0, **overrides: Any) -> list[Json]:
     """From h to o, with biases and query and key norms if the file has them. `positions` turns q and k."""
     return [
         *nodes.qkv(keys, bias=keys.has(BLOCK + "attn_q.bias")),
         *(nodes.head_norms(keys) if keys.has(BLOCK + "attn_q_norm.weight") else []),
         *positions,
-        nodes.attention(keys, window),
+        nodes.attention(keys, window, **overrides),
         projection(keys, "a", "attn_output", "o"),
     ]
 

@@ -48,8 +48,7 @@ def _keys(config: Config) -> dict[str, Any]:
     return keys
 
 
-def _moe_keys(config: Config) -> dict[str, Any]:
-    config.require("mlp_only_layers", [])
+def moe_keys(config: Config) -> dict[str, Any]:
     shared = config.count("shared_expert_intermediate_size")
     return {
         **_keys(config.with_defaults({"intermediate_size": int(shared)})),
@@ -59,7 +58,7 @@ def _moe_keys(config: Config) -> dict[str, Any]:
     }
 
 
-def _convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
+def convert_values(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
     """All norms but DeltaNet's multiply by 1 + w, and GGUF stores that sum. The rates are log(-A)."""
     if _UNUSED.fullmatch(name):
         return {}
@@ -69,13 +68,16 @@ def _convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
         return {name: mapped(tensor, lambda w: 1 + w)}
     if name.endswith(".ssm_conv1d.weight"):
         tensor = rearranged(tensor, lambda w: w.squeeze(1))
-    tensor = _with_heads_reordered(
-        config, name.split(".")[-2 if name.endswith(("weight", "bias")) else -1], tensor
-    )
     return {name: mapped(tensor, lambda w: -np.exp(w)) if name.endswith(".ssm_a") else tensor}
 
 
-def _with_heads_reordered(config: Config, kind: str, tensor: Tensor) -> Tensor:
+def _convert(config: Config, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    converted = convert_values(config, name, tensor)
+    return {name: _with_heads_reordered(config, name, each) for name, each in converted.items()}
+
+
+def _with_heads_reordered(config: Config, name: str, tensor: Tensor) -> Tensor:
+    kind = name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
     if kind not in _BY_HEAD:
         return tensor
     sizes = (
@@ -102,5 +104,5 @@ def _in_turn(places: np.ndarray, kind: str, key_heads: int, heads: int, key_size
 
 SOURCES = tuple(Source(name, _keys, _convert, defaults=_DEFAULTS) for name in ("qwen3_5_text", "qwen3_5"))
 MOE_SOURCES = tuple(
-    Source(name, _moe_keys, _convert, defaults=_DEFAULTS) for name in ("qwen3_5_moe_text", "qwen3_5_moe")
+    Source(name, moe_keys, _convert, defaults=_DEFAULTS) for name in ("qwen3_5_moe_text", "qwen3_5_moe")
 )

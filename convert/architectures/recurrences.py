@@ -10,6 +10,11 @@ def recurrence(reads: str, out: str, **fields: Any) -> Json:
     return node("recurrence", reads, out) | fields
 
 
+def softplus(x: str) -> str:
+    """As a sum, for a body. It does not overflow."""
+    return f"relu({x}) + log(1 + exp(-abs({x})))"
+
+
 def slots(block: list[Json]) -> list[Json]:
     """A slot, starting from zeros, for each recurrent node of a block."""
     return [_slot(each) for each in block if each["op"] in ("recurrence", "conv1d_causal")]

@@ -1,6 +1,7 @@
 """Derives tensors from unquantised ones. Nothing is read until the result is."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 
 import gguf
 import numpy as np
@@ -24,6 +25,17 @@ def mapped(tensor: Tensor, function: Function) -> Tensor:
     return Tensor(
         tensor.shape, gguf.GGMLQuantizationType.F32, lambda: function(tensor.values()).view(np.uint8)
     )
+
+
+def renamed(tensors: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
+    """Each by the first pattern that matches its whole name, if any does."""
+
+    def rename(name: str) -> str:
+        return next(
+            (found.expand(new) for old, new in names.items() if (found := re.fullmatch(old, name))), name
+        )
+
+    return {rename(name): tensor for name, tensor in tensors.items()}
 
 
 def stacked(parts: Sequence[Tensor]) -> Tensor:

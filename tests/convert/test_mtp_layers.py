@@ -17,7 +17,7 @@ from jaxir.engine.device.draft_model import DraftPass
 from jaxir.ops.tree import path_to, pick
 from tests.convert.test_architectures import DEEPSEEK_V3, GLM_MOE, tokenizers  # noqa: F401
 from tests.convert.test_hybrids import assert_same_model, tiny_qwen
-from tests.support import hub, models
+from tests.support import hub, hybrid_families, models
 from tests.support.data import reference
 from tests.support.transformers_models import IDS, llama_cpp_convert, tiny_model
 
@@ -28,6 +28,7 @@ FAMILIES = {
     "glm4_moe": lambda **more: tiny_model("glm4_moe", **GLM_MOE | more),
     "qwen3_5": lambda **more: tiny_qwen("qwen3_5", **more),
     "qwen3_5_moe": lambda **more: tiny_qwen("qwen3_5_moe", tie_word_embeddings=True, **more),
+    "qwen3_next": lambda **more: hybrid_families.tiny("qwen3next", **more),
 }
 QWEN_NAMES = {
     "eh_proj": "fc",
@@ -124,7 +125,13 @@ def test_every_drafted_node_has_the_logits_of_transformers(family, offered, tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "apart"),
-    [("deepseek_v3", False), ("glm4_moe", True), ("qwen3_5", False), ("qwen3_5_moe", True)],
+    [
+        ("deepseek_v3", False),
+        ("glm4_moe", True),
+        ("qwen3_5", False),
+        ("qwen3_5_moe", True),
+        ("qwen3_next", False),
+    ],
 )
 def test_so_it_has_from_llama_cpps_files(family, apart, offered, tokenizers, tmp_path):  # noqa: F811
     model, folder = FAMILIES[family](vocab_size=50264), shutil.copytree(tokenizers, tmp_path / "model")

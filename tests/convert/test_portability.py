@@ -10,11 +10,13 @@ from jaxir.convert import hf_reader, to_gguf
 from jaxir.errors import JaxirWarning
 from tests.convert import test_gemma4_and_gpt_oss as later
 from tests.convert.test_architectures import LOST_BY_LLAMA_CPP, MODELS
+from tests.support import hybrid_families
 from tests.support.data import ROOT
 from tests.support.transformers_models import IDS, llama_cpp_checkout, reference_logits, tiny_model
 
 TOLERANCE = 1e-2  # llama.cpp looks GELU up in a table of 16-bit values
 EARLIER = MODELS | LOST_BY_LLAMA_CPP
+NAMES = [*EARLIER, *hybrid_families.MODELS, *(name for name in later.MODELS if "mxfp4" not in name)]
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +36,12 @@ def llama_logits(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*EARLIER, *(name for name in later.MODELS if "mxfp4" not in name)])
+@pytest.mark.parametrize("name", NAMES)
 def test_there_is_a_warning_exactly_where_llama_cpp_differs(name, llama_logits, tmp_path, monkeypatch):
     if name in EARLIER:
         (model := tiny_model(EARLIER[name][0], **EARLIER[name][1])).save_pretrained(tmp_path)
     else:
-        model = later.saved(name, tmp_path)
+        model = (later if name in later.MODELS else hybrid_families).saved(name, tmp_path)
     vocabulary = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": [f"t{n}" for n in range(96)]}
     monkeypatch.setattr(hf_reader, "vocabulary_metadata", lambda *_: vocabulary)
     with warnings.catch_warnings(record=True) as caught:
@@ -47,8 +49,8 @@ def test_there_is_a_warning_exactly_where_llama_cpp_differs(name, llama_logits, 
         path = to_gguf(tmp_path, tmp_path / "model.gguf", type="f32")
 
     run = subprocess.run([llama_logits, path, *map(str, IDS)], capture_output=True)
-    expected, logits = reference_logits(model).ravel(), np.frombuffer(run.stdout, np.float32)
-    agrees = run.returncode == 0 and np.abs(logits - expected).max() < TOLERANCE
+    expected = reference_logits(model).ravel()
+    agrees = not run.returncode and np.abs(np.frombuffer(run.stdout, np.float32) - expected).max() < TOLERANCE
     assert agrees != any("llama.cpp" in str(each.message) for each in caught)
 
 

@@ -40,6 +40,37 @@ OLMO3 = {"max_position_embeddings": 65536} | local_rope(
     5e5, rope("yarn", 5e5, factor=8.0, **{ORIGINAL: 8192})
 )
 TIED, UNTIED = ({"tie_word_embeddings": flag} for flag in (True, False))
+GRANITE_4 = TIED | {
+    "layer_types": ["attention" if layer % 10 == 5 else "mamba" for layer in range(40)],
+    "mamba_d_state": 128,
+}
+GRANITE_MICRO = GRANITE_4 | {"num_local_experts": 0, "shared_intermediate_size": 8192, "mamba_n_heads": 64}
+GRANITE_SMALL = GRANITE_4 | {
+    "num_local_experts": 72,
+    "num_experts_per_tok": 10,
+    "shared_intermediate_size": 1536,
+}
+NEMOTRON_9B = {
+    "hybrid_override_pattern": "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-",
+    "mamba_head_dim": 80,
+}
+NEMOTRON_30B = {
+    "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4,
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
+NEMOTRON_120B = {
+    "hybrid_override_pattern": "MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*E" + "ME" * 4,
+    "n_routed_experts": 512,
+    "num_experts_per_tok": 22,
+    "moe_latent_size": 1024,
+    "moe_intermediate_size": 2688,
+    "moe_shared_expert_intermediate_size": 5376,
+}
+LFM2_8B = {"layer_types": ["full_attention" if i in (2, 6, 10, 14, 18, 21) else "conv" for i in range(24)]}
 PUBLISHED = {  # the model's type, its settings, and its text model's weights in billions
     "Ministral-3-3B": ("mistral3", sizes(26, 3072, 9216, 32, 8, 131072, **MINISTRAL | TIED), 3.4),
     "Ministral-3-14B": ("mistral3", sizes(40, 5120, 16384, 32, 8, 131072, **MINISTRAL | UNTIED), 13.5),
@@ -56,6 +87,20 @@ PUBLISHED = {  # the model's type, its settings, and its text model's weights in
     "SmolLM3-3B": ("smollm3", sizes(36, 2048, 11008, 16, 4, 128256), 3.1),
     "OLMo-2-13B": ("olmo2", sizes(40, 5120, 13824, 40, 40, 100352), 13.7),
     "Olmo-3-32B": ("olmo3", sizes(64, 5120, 27648, 40, 8, 100278, **OLMO3), 32.2),
+    "Qwen3-Next-80B-A3B": ("qwen3_next", {}, 80),
+    "Granite-3.3-8B": ("granite", sizes(40, 4096, 12800, 32, 8, 49159, **TIED), 8.2),
+    "Granite-3.1-3B-A800M": (
+        "granitemoe",
+        sizes(32, 1536, 512, 24, 8, 49155, num_local_experts=40, num_experts_per_tok=8, **TIED),
+        3.3,
+    ),
+    "Granite-4.0-H-Micro": ("granitemoehybrid", sizes(40, 2048, 8192, 32, 8, 100352, **GRANITE_MICRO), 3.2),
+    "Granite-4.0-H-Small": ("granitemoehybrid", sizes(40, 4096, 768, 32, 8, 100352, **GRANITE_SMALL), 32),
+    "Nemotron-Nano-9B-v2": ("nemotron_h", sizes(56, 4480, 15680, 40, 8, 131072, **NEMOTRON_9B), 8.9),
+    "Nemotron-3-Nano-30B": ("nemotron_h", sizes(52, 2688, 1856, 32, 2, 131072, **NEMOTRON_30B), 31.6),
+    "Nemotron-3-Super-120B": ("nemotron_h", sizes(88, 4096, 2688, 32, 2, 131072, **NEMOTRON_120B), 120),
+    "LFM2-1.2B": ("lfm2", sizes(16, 2048, 12288, 32, 8, 65536, full_attn_idxs=[2, 5, 8, 10, 12, 14]), 1.17),
+    "LFM2-8B-A1B": ("lfm2_moe", sizes(24, 2048, 7168, 32, 8, 65536, **LFM2_8B), 8.3),
 }
 
 

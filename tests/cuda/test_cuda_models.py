@@ -15,9 +15,10 @@ from jaxir.convert.packing import pack_model
 from jaxir.convert.sources import open_model
 from jaxir.evaluate import synthetic
 from jaxir.ops.native.backend import CPU
-from tests.support import meshes, models
+from tests.support import hybrid_families, meshes, models
 from tests.support.adapters import random_adapter
 from tests.support.hybrid import hybrid_document
+from tests.support.transformers_models import reference_logits
 
 PROMPT = list(b"abcdabcdabcdab")
 EXACT = CPU.in_f32()
@@ -115,6 +116,16 @@ def test_a_document_with_every_kind_of_state(tmp_path, precision, tolerance):
         [each % 11 for each in range(14)],
     )
     models.assert_close(prefill_then_decode(model, ids), cpu_logits(path, ids), tolerance)
+
+
+@pytest.mark.slow
+def test_mamba_2_runs_on_the_delta_rules_kernel(tmp_path):
+    expected = reference_logits(
+        hybrid_families.saved("nemotron-latent-moe", tmp_path), ids := list(range(14))
+    )
+    model = jaxir.load(tmp_path, backend="cuda", precision="exact", ctx=64).model
+    assert "DeltaRule<8, 4, 0>" in hybrid_families.lowered_step(model)
+    models.assert_close(prefill_then_decode(model, ids), expected, 1e-4)
 
 
 @pytest.mark.slow
