@@ -1,18 +1,20 @@
 """How a matrix of a GGUF file is called, and ordered, in transformers."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from jaxir.convert.adapters.terms import EMBEDDING, HEAD, Base, Term
-from jaxir.convert.architectures import ARCHITECTURES, rwkv7_source
+from jaxir.convert.architectures import ARCHITECTURES, delta_net, qwen3next, rwkv7_source
 from jaxir.convert.architectures.keys import Keys
 from jaxir.convert.hf_reader import gguf_name, name_map
 from jaxir.errors import JaxirError
 
 PREFIX = "base_model.model."
-IN_BLOCK = re.compile(r"blk\.([0-9]+)\.(\w+)\.weight")
+IN_BLOCK = re.compile(r"blk\.([0-9]+)\.([\w.]+)\.weight")
+_IN_LAYER = re.compile(r".*\blayers\.([0-9]{1,9})\.(.*)")
 _PARTS = ("gate", "up", "down")
 _USUAL = {
     EMBEDDING: "model.embed_tokens",
@@ -35,7 +37,39 @@ _QWEN35 = {
     "ssm_out": "linear_attn.out_proj",
 }
 _SHARED_EXPERTS = {f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in _PARTS}
-_MODULES = {
+_GRANITE = {
+    **{f"ssm_{each}": f"mamba.{each}_proj" for each in ("in", "out")},
+    "ffn_gate_inp": "block_sparse_moe.router.weight",
+    **{f"ffn_{each}_exps": f"block_sparse_moe.experts.{each}_proj" for each in ("gate_up", "down")},
+}
+_NEMOTRON: dict[str, str | None] = {
+    EMBEDDING: "model.embeddings",
+    **{f"attn_{each}": f"mixer.{each}_proj" for each in "qkv"},
+    "attn_output": "mixer.o_proj",
+    **{f"ssm_{each}": f"mixer.{each}_proj" for each in ("in", "out")},
+    **{f"ffn_{each}": f"mixer.{each}_proj" for each in ("up", "down")},
+    **{f"ffn_{each}_shexp": f"mixer.shared_experts.{each}_proj" for each in ("up", "down")},
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
+    "ffn_gate_inp": "mixer.gate.weight",
+    **dict.fromkeys(("ffn_gate_up_exps", "ffn_down_exps")),
+}
+_LFM2 = {
+    **{f"shortconv.{each}_proj": f"conv.{each}_proj" for each in ("in", "out")},
+    "attn_output": "self_attn.out_proj",
+    **{f"ffn_{part}": f"feed_forward.w{number}" for part, number in zip(_PARTS, "132", strict=True)},
+    "ffn_gate_inp": "feed_forward.gate.weight",
+    **{f"ffn_{each}_exps": f"feed_forward.experts.{each}_proj" for each in ("gate_up", "down")},
+}
+_MODULES: dict[str, Mapping[str, str | None]] = {
+    **dict.fromkeys(("granite", "granitemoe", "granitehybrid"), _GRANITE),
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _NEMOTRON),
+    **dict.fromkeys(("lfm2", "lfm2moe"), _LFM2),
+    "qwen3next": {
+        "ssm_in": "linear_attn.in_proj_qkvz",
+        "ssm_ba": "linear_attn.in_proj_ba",
+        "ssm_out": "linear_attn.out_proj",
+    },
     "qwen35": _QWEN35,
     "qwen35moe": _QWEN35,
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
@@ -88,17 +122,39 @@ def matrix_names(modules: list[str], base: Base) -> dict[str, str]:
     if base.architecture == "rwkv7":
         return {module: rwkv7_source.gguf_name(name) for module, name in weights.items()}
     names = name_map(base.architecture, _keys(base).stored_layers)
-    return {module: gguf_name(names, name) for module, name in weights.items()}
+    kinds = {module.removesuffix(".weight"): kind for kind, module in _own_modules(base).items() if module}
+
+    def matrix(module: str) -> str:
+        if (layer := _IN_LAYER.fullmatch(module)) and layer[2] in kinds:
+            return f"blk.{layer[1]}.{kinds[layer[2]]}.weight"
+        return EMBEDDING if kinds.get(module) == EMBEDDING else gguf_name(names, weights[module])
+
+    return {module: matrix(module) for module in modules}
 
 
 def module_name(matrix: str, base: Base, path: Path) -> str:
     """The module in the family's text model, or the parameter where PEFT has no module to wrap."""
     if (is_own := base.architecture not in ARCHITECTURES) and base.matrices.get(matrix, (0,))[0] == 1:
         return matrix.removesuffix(".weight")
-    table, block = _USUAL | _MODULES.get(base.architecture, {}), IN_BLOCK.fullmatch(matrix)
-    if is_own or base.architecture.startswith("rwkv") or (block[2] if block else matrix) not in table:
+    table, block = {**_USUAL, **_own_modules(base)}, IN_BLOCK.fullmatch(matrix)
+    module = table.get(block[2] if block else matrix)
+    if is_own or base.architecture.startswith("rwkv") or not module:
         raise JaxirError(f"cannot write {path}: PEFT has no name for {matrix}; write a .gguf file")
-    return f"{table['blk']}.{block[1]}.{table[block[2]]}" if block else table[matrix]
+    return f"{table['blk']}.{block[1]}.{module}" if block else module
+
+
+def cut_matrices(base: Base) -> dict[str, dict[str, np.ndarray]]:
+    """The matrices of transformers that the converter cuts up, and for each part the rows that it gets."""
+    cuts, modules = {}, _own_modules(base)
+    for name, (_, rows, _) in base.matrices.items():
+        kind = block[2] if (block := IN_BLOCK.fullmatch(name)) else ""
+        if kind == "attn_gate" and base.architecture == "qwen3next":
+            whole = name.replace("attn_gate", "ssm_in")
+            cuts[whole] = qwen3next.rows_by_matrix(whole, delta_net.sizes(_keys(base)))
+        elif kind in ("ffn_up", "ffn_up_shexp") and kind.replace("up", "gate_up") in modules:
+            halves = {name.replace("up", "gate"): np.arange(rows), name: rows + np.arange(rows)}
+            cuts[name.replace("up", "gate_up")] = halves
+    return cuts
 
 
 def reordered(name: str, term: Term, base: Base, back: bool = False) -> Term:
@@ -109,6 +165,24 @@ def reordered(name: str, term: Term, base: Base, back: bool = False) -> Term:
     orders = architecture.order(_keys(base), block[2], *map(np.arange, term.matrix[1:]))
     rows, columns = map(np.argsort, orders) if back else orders
     return Term(term.a[..., columns], term.b[..., rows], term.scale)
+
+
+def _own_modules(base: Base) -> Mapping[str, str | None]:
+    """Where the family's names differ from the usual ones. None stands for a matrix that PEFT cannot take."""
+    modules = _MODULES.get(base.architecture, {})
+    if modules is not _GRANITE:
+        return modules
+    if _keys(base).integer("expert_count", 0):
+        suffix = "_shexp"
+    elif _keys(base).declares("ssm.conv_kernel"):  # Granite 4, even if it has no such layer
+        suffix = ""
+    else:
+        return modules
+    shared = {
+        f"ffn_gate_up{suffix}": "shared_mlp.input_linear",
+        f"ffn_down{suffix}": "shared_mlp.output_linear",
+    }
+    return _GRANITE | shared
 
 
 def _keys(base: Base) -> Keys:

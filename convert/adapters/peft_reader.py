@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxir.convert.adapters.peft_config import read_peft_config, scale_of, swaps_experts
-from jaxir.convert.adapters.peft_names import PREFIX, matrix_names, reordered
+from jaxir.convert.adapters.peft_names import PREFIX, cut_matrices, matrix_names, reordered
 from jaxir.convert.adapters.terms import EMBEDDING, Base, Term, Terms, paired, stacked
 from jaxir.convert.architectures.config import Config
 from jaxir.convert.checkpoint import Tensor
@@ -38,6 +38,7 @@ def read_terms(folder: Path, base: Base) -> Terms:
     terms: Terms = {}
     experts: dict[str, dict[int, Term]] = defaultdict(dict)
     names = matrix_names([_ONE_EXPERT.sub(r"\1.\3", module) for module in pairs], base)
+    cuts = cut_matrices(base)
     for module, (first, second) in pairs.items():
         a, b, name = first.values(), second.values().T, names[_ONE_EXPERT.sub(r"\1.\3", module)]
         if not 0 < len(a) == len(b):
@@ -51,6 +52,8 @@ def read_terms(folder: Path, base: Base) -> Terms:
             terms[name] = Term(term.b, term.a, term.scale)
         elif name.endswith(".attn_kv_b.weight") and name not in base.matrices:
             terms |= _keys_and_values(name, term, base)
+        elif name in cuts:
+            terms |= _cut(name, term, cuts[name], base)
         elif not name.startswith(base.spare):
             base.check(name, term)
             terms[name] = reordered(name, term, base)
@@ -115,6 +118,15 @@ def _fused_experts(
         halves = (b[..., ::2], b[..., 1::2]) if in_turn else np.split(b, 2, axis=2)
         for part, half in zip(("gate", "up"), halves, strict=True):
             yield f"{block}ffn_{part}_exps.weight", Term(a, half, scale)
+
+
+def _cut(name: str, term: Term, rows: dict[str, np.ndarray], base: Base) -> Terms:
+    if term.matrix[1] != sum(map(len, rows.values())):
+        raise JaxirError(f"it is for another model: its {name} does not fit this one's")
+    parts = {part: Term(term.a, term.b[..., at], term.scale) for part, at in rows.items()}
+    for part, each in parts.items():
+        base.check(part, each)
+    return parts
 
 
 def _keys_and_values(name: str, term: Term, base: Base) -> Terms:

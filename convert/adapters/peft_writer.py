@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jaxir.convert.adapters.peft_names import PREFIX, module_name, reordered
+from jaxir.convert.adapters.peft_names import PREFIX, cut_matrices, module_name, reordered
 from jaxir.convert.adapters.terms import Base, Term, Terms
 from jaxir.convert.hf_reader import ADAPTER, ADAPTER_WEIGHTS, INDEX, WEIGHTS
 from jaxir.convert.orbax_reader import MANIFEST
@@ -52,13 +52,16 @@ def targets_of(terms: Terms, base: Base, folder: Path) -> Terms:
 
 def _fused(terms: Terms, base: Base) -> Terms:
     """With one term for each pair of matrices that transformers keeps as one."""
-    fused = {}
+    fused, cuts = {}, cut_matrices(base)
+    wholes = {part: whole for whole, parts in cuts.items() for part in parts}
     for name, term in terms.items():
-        if part := re.fullmatch(r"(blk\.\d+\.ffn_)(?:gate|up)(_exps\.weight)", name):
-            halves = (terms.get(each.join(part.groups())) for each in ("gate", "up"))
-            fused["gate_up".join(part.groups())] = _gate_and_up(
-                *halves, in_turn=base.architecture == "gpt-oss"
-            )
+        if name in wholes:
+            fused[wholes[name]] = _joined(terms, cuts[wholes[name]])
+        elif part := re.fullmatch(r"(blk\.\d+\.ffn_)(?:gate|up)(_exps\.weight)", name):
+            gate, up, both = (each.join(part.groups()) for each in ("gate", "up", "gate_up"))
+            rows = np.arange(2 * term.matrix[1])
+            halves = rows.reshape(-1, 2).T if base.architecture == "gpt-oss" else rows.reshape(2, -1)
+            fused[both] = _joined(terms, {gate: halves[0], up: halves[1]})
         elif part := re.fullmatch(r"(blk\.\d+\.attn_)[kv](_b\.weight)", name):
             keys, values, both = (each.join(part.groups()) for each in ("k", "v", "kv"))
             fused[both] = _keys_and_values(terms, base, keys, values)
@@ -67,17 +70,16 @@ def _fused(terms: Terms, base: Base) -> Terms:
     return fused
 
 
-def _gate_and_up(gate: Term | None, up: Term | None, *, in_turn: bool) -> Term:
-    """Where their first factors differ, each has ranks of its own."""
-    given = {half: term for half, term in enumerate((gate, up)) if term}
-    first, *others = given.values()
-    shared = all(np.array_equal(first.a, each.a) for each in others)
-    a = first.a if shared else np.concatenate([each.a for each in given.values()], 1)
-    b = np.zeros((*a.shape[:2], 2, first.b.shape[2]), np.float32)
-    for half, term in given.items():
-        ranks = slice(-term.rank, None) if half else slice(term.rank)
-        b[:, ranks, half] = term.rescaled(first.scale).b
-    return Term(a, (b.swapaxes(2, 3) if in_turn else b).reshape(*a.shape[:2], -1), first.scale)
+def _joined(terms: Terms, rows: dict[str, np.ndarray]) -> Term:
+    """For the matrix in which two have these rows. If their first factors differ, each has its own ranks."""
+    given = [(terms[name], at) for name, at in rows.items() if name in terms]
+    first, last = given[0][0], given[-1][0]
+    a = first.a if np.array_equal(first.a, last.a) else np.concatenate([first.a, last.a], 1)
+    b = np.zeros((*a.shape[:2], sum(map(len, rows.values()))), np.float32)
+    for second, (term, at) in enumerate(given):
+        ranks = slice(-term.rank, None) if second else slice(term.rank)
+        b[:, ranks, at] = term.rescaled(first.scale).b
+    return Term(a, b, first.scale)
 
 
 def _keys_and_values(terms: Terms, base: Base, *names: str) -> Term:

@@ -15,6 +15,7 @@ from jaxir.convert import to_gguf
 from tests.convert import test_architectures as architectures
 from tests.convert import test_gemma4_and_gpt_oss as newer
 from tests.convert.test_hybrids import tiny_qwen
+from tests.support import hybrid_families
 from tests.support.adapters import random_adapter
 from tests.support.data import hub_folder, reference
 from tests.support.models import assert_close, quick_and_slow
@@ -30,6 +31,7 @@ PATTERNS = {
     "rank_pattern": {"k_proj": 2, "layers.1.self_attn.q_proj": 6},
     "alpha_pattern": {r"layers\.0\..*down_proj": 1},
 }
+GRANITE_4 = ("q_proj", "in_proj", "input_linear", "output_linear")
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}  # half the width
 
 
@@ -39,6 +41,12 @@ def tiny(model_type, **settings):
 
 def listed(table, name):
     return tiny(table.MODELS[name][0], **table.MODELS[name][1])
+
+
+def hybrid(name, *targets, **settings):
+    return lambda: hybrid_families.tiny(name), (
+        ({"target_modules": targets} if targets else LINEAR) | settings
+    )
 
 
 CASES = {
@@ -60,6 +68,15 @@ CASES = {
     "gemma4": (listed(newer, "gemma4-shared-keys-own-embeddings"), LINEAR),
     "gemma4-experts": (listed(newer, "gemma4-experts-keys-as-values"), FUSED),
     "gpt-oss": (listed(newer, "gpt-oss"), FUSED),
+    "granite": hybrid("granite"),
+    "granite-4-attention": hybrid("granite-4-attention-only"),
+    "granite-4": hybrid("granite-hybrid-groups", *GRANITE_4),
+    "granite-4-experts": hybrid("granite-hybrid-moe", *GRANITE_4, target_parameters=EXPERTS),
+    "nemotron": hybrid(
+        "nemotron-mixed-biased", "k_proj", "in_proj", "up_proj", "fc2_latent_proj", "embeddings"
+    ),
+    "lfm2": hybrid("lfm2-moe", "in_proj", "out_proj", "q_proj", "w1", "w2", target_parameters=EXPERTS),
+    "qwen3next": hybrid("qwen3next", "in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"),
 }
 
 
@@ -115,7 +132,9 @@ def test_logits_are_pefts_in_both_directions(tmp_path, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["experts", "qwen2moe", "gpt-oss", "deepseek"])
+@pytest.mark.parametrize(
+    "case", ["experts", "qwen2moe", "gpt-oss", "deepseek", "granite-4-attention", "qwen3next"]
+)
 def test_peft_runs_an_adapter_that_began_here(tmp_path, case):
     """Unlike PEFT's, it has separate factors for the experts' gates, and for each head's keys."""
     model, _, _ = prepared(case, tmp_path)
