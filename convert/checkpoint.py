@@ -57,3 +57,8 @@ class Checkpoint:
         """Whether it holds a model's MTP layer without the model's other layers."""
         names = self.tensors
         return any(".nextn." in name for name in names) and not any(n.startswith("blk.0.") for n in names)
+
+
+def without_empty(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """transformers saves matrices of no size for a part that is absent, such as a shared expert."""
+    return {name: tensor for name, tensor in tensors.items() if all(tensor.shape)}

@@ -16,7 +16,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, quant_shape_to_byte_shape
 from jaxtyping import UInt8
 
-from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor
+from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor, without_empty
 from jaxir.errors import JaxirError
 
 MAX_KEYS = 65_536
@@ -37,7 +37,7 @@ def read_gguf(path: Path) -> Checkpoint:
     given = _read_part(path)
     count = given.metadata.get("split.count", 1)
     if not isinstance(count, int | np.integer) or count <= 1:
-        return given
+        return Checkpoint(path, given.metadata, without_empty(given.tensors))
     name = _SPLIT_NAME.fullmatch(path.name)
     if not name or int(name[2]) != count:
         raise JaxirError(
@@ -59,7 +59,7 @@ def read_gguf(path: Path) -> Checkpoint:
             f"but hold {len(tensors)} different ones"
         )
     metadata = {key: value for key, value in parts[0].metadata.items() if not key.startswith("split.")}
-    return Checkpoint(paths[0], metadata, tensors)
+    return Checkpoint(paths[0], metadata, without_empty(tensors))
 
 
 def _read_part(path: Path) -> Checkpoint:
@@ -204,7 +204,7 @@ class _Header:
         if (code := self.integer(4)) not in GGML_QUANT_SIZES:
             raise JaxirError(f"tensor {name!r} has the unknown storage type {code}")
         storage = GGMLQuantizationType(code)
-        if 0 in shape or shape[-1] % GGML_QUANT_SIZES[storage][0]:
+        if shape[-1] % GGML_QUANT_SIZES[storage][0]:
             raise JaxirError(f"tensor {name!r} has the shape {shape}, which {storage.name} cannot store")
         return name, shape, storage, self.integer(8)
 

@@ -19,7 +19,7 @@ from jaxir.convert.architectures import ARCHITECTURES, unsupported
 from jaxir.convert.architectures.config import Config, Source
 from jaxir.convert.architectures.mtp_source import mtp_as_first_layer, with_mtp_block
 from jaxir.convert.architectures.weights import rearranged, stacked
-from jaxir.convert.checkpoint import ONLY_AN_ADAPTER, Checkpoint, Tensor
+from jaxir.convert.checkpoint import ONLY_AN_ADAPTER, Checkpoint, Tensor, without_empty
 from jaxir.convert.embedding_recipe import recipe_keys
 from jaxir.convert.gguf_reader import describe_non_model
 from jaxir.convert.hf_vocabulary import MAX_TOKENS, vocabulary_metadata
@@ -46,8 +46,7 @@ _EXPERT = re.compile(r"(?P<layer>.*\.experts)\.(?P<number>[0-9]{1,9})\.(?P<part>
 
 def read_folder(folder: Path) -> Checkpoint:
     architecture, source, config = _language_model(folder)
-    # transformers saves an empty matrix for a part of no size, such as a shared expert where there is none.
-    stored = {name: tensor for name, tensor in stored_tensors(folder, _MEDIA).items() if all(tensor.shape)}
+    stored = without_empty(stored_tensors(folder, _MEDIA))
     config = config.with_defaults(source.implied(stored) if source.implied else {})
     keys = source.keys(config)
 
