@@ -1,7 +1,7 @@
 // AVX2 with FMA and F16C: Intel from Haswell, AMD from Zen.
 #include <immintrin.h>
 
-constexpr int kLanes = 8, kFloatDepth = 4, kInt8Vectors = 1, kInt8Rows = 1;
+constexpr int kLanes = 8, kFloatDepth = 4, kInt8Vectors = 1, kInt8Rows = 1, kMostPermuted = 0;
 constexpr bool kDotTakesUnsignedBytes = false;
 #include "vectors.h"
 
@@ -45,13 +45,7 @@ INLINE Words look_up(const uint8_t* table, Words codes) {
 // Not the gather instruction, which is microcoded on Zen 3 and before, and slowed by a fix on many of Intel's.
 template <class Fetch>
 INLINE Words gather(Fetch fetch) {
-  const auto four = [&](int lane) {
-    __m128i v = _mm_cvtsi32_si128(fetch(lane));
-    v = _mm_insert_epi32(v, fetch(lane + 1), 1);
-    v = _mm_insert_epi32(v, fetch(lane + 2), 2);
-    return _mm_insert_epi32(v, fetch(lane + 3), 3);
-  };
-  return Words(_mm256_set_m128i(four(4), four(0)));
+  return Words(_mm256_set_m128i(__m128i(gather_four(fetch, 4)), __m128i(gather_four(fetch, 0))));
 }
 
 template <int Bits, int N, int Rows>

@@ -98,7 +98,9 @@ def _codebook(format: Format) -> UInt8[np.ndarray, " bytes"]:
     if not isinstance(format, CodebookFormat):
         return np.zeros(0, np.uint8)
     levels = (np.array(format.levels) + format.zero).astype(np.uint8)
-    return np.concatenate([levels, codebooks.packed(format.name).view(np.uint8)])
+    entries = codebooks.packed(format.name)
+    folded = np.resize((entries | entries >> 16 << 16 // format.entry).astype(np.uint16), 512)
+    return np.concatenate([folded.view(np.uint8), levels, entries.view(np.uint8)])
 
 
 def _conv2d(

@@ -1,5 +1,5 @@
 // Reads one block of a tile, in the layout that packed.py describes. `column` is a row of the matrix,
-// and so a column of the product. A run must be opened before its codes are read. `strip` gives a function of
+// and so a column of the product. Runs must be opened before their codes are read. `strip` gives a function of
 // (k, column), for the values of eight of the matrix's columns.
 #pragma once
 
@@ -57,7 +57,7 @@ struct QuantizedBlock : L {
   const uint8_t* bytes;
 
   INLINE QuantizedBlock(const Tile& tile, int64_t number) : bytes(tile.bytes + number * kBytes) {}
-  INLINE void open(int) {}
+  INLINE void open(unsigned, unsigned) {}
 
   INLINE Floats scale(int group, int column) const {
     if constexpr (L::kFloatFactors) return half_of_e4m3(load_signed_bytes(bytes + group * kTile + column));

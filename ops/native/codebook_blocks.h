@@ -20,6 +20,8 @@ struct CodebookBlock : L {
   static constexpr bool kHasBase = false;
   static constexpr int kSize = 256, kBits = __builtin_ctz(L::kZero) + 1;
   static constexpr int kIndexWords = kRun / L::kEntry / 4;  // for a run
+  static constexpr int kEntries = 256 << L::kHighBits;
+  static constexpr bool kPermutes = kEntries <= kMostPermuted;
   static constexpr int kFactorsAt = 2 * kTile;
   static constexpr int kLowAt = kFactorsAt + kSize / L::kGroup / 2 * kTile;
   static constexpr int kHighAt = kLowAt + kSize / L::kEntry * kTile;
@@ -29,19 +31,24 @@ struct CodebookBlock : L {
 
   INLINE CodebookBlock(const Tile& tile, int64_t number) : bytes(tile.bytes + number * kBytes), book(tile.codebook) {}
 
-  // Joins the low and high bits of a run's indices with vectors, so that one scalar load fetches each.
-  INLINE void open(int run) {
-    if constexpr (L::kHighBits > 0) {
-      UNROLL for (int word = 0; word < kIndexWords; ++word) {
-        const unsigned number = run * kIndexWords + word;
-        UNROLL for (int column = 0; column < kTile; column += kLanes) {
-          const Words low = load<Words>(bytes + kLowAt + (number * kTile + column) * 4);
-          const Words high = plane<L::kHighBits>(bytes + kHighAt, number / 8, number % 8, column, 0);
-          store(indices[word][0] + column, (low & 0x00ff00ff) | (high << 8 & 0xff00ff00));
-          store(indices[word][1] + column, (low >> 8 & 0x00ff00ff) | (high & 0xff00ff00));
+  // Joins the low and high bits of these runs' indices, so that one scalar load fetches each. If permutations can look
+  // them up, their folded entries take their place.
+  INLINE void open(unsigned first_run, unsigned runs) {
+    if constexpr (L::kHighBits == 0 && !kPermutes) return;
+    ROLLED for (unsigned word = first_run * kIndexWords; word < (first_run + runs) * kIndexWords; ++word) {
+      ROLLED for (int column = 0; column < kTile; column += kLanes) {
+        const Words low = load<Words>(bytes + kLowAt + (word * kTile + column) * 4);
+        Words high = {};
+        if constexpr (L::kHighBits > 0) high = plane<L::kHighBits>(bytes + kHighAt, word / 8, word % 8, column, 0);
+        Words even = (low & 0x00ff00ff) | (high << 8 & 0xff00ff00);
+        Words odd = (low >> 8 & 0x00ff00ff) | (high & 0xff00ff00);
+        if constexpr (kPermutes) {
+          even = look_up_pairs<kEntries>(book->folded, even);
+          odd = look_up_pairs<kEntries>(book->folded, odd);
         }
+        store(pairs[word][0] + column, even);
+        store(pairs[word][1] + column, odd);
       }
-      asm("" : "+m"(indices));  // or the compiler would take them out of the registers, which is slower
     }
   }
 
@@ -51,12 +58,12 @@ struct CodebookBlock : L {
     return load_halves(bytes + 2 * column) * fma(factor, splat(2.f / L::kDivisor), splat(1.f / L::kDivisor));
   }
 
-  // The levels 4 * word .. 4 * word + 3 of the open run, plus kZero, one to a byte.
+  // The levels 4 * word .. 4 * word + 3 of an open run, plus kZero, one to a byte.
   INLINE Words codes(int run, int word, int column) const { return levels(run, word / 2, word % 2, column); }
 
   // Looked up once, and not wherever a value is wanted.
   __attribute__((noinline)) LookedUpStrip strip(unsigned number) {
-    open(number / 4);
+    if (opened != number / 4) open(opened = number / 4, 1);
     LookedUpStrip found;
     ROLLED for (int column = 0; column < kTile; column += kLanes) {
       const Floats step = scale(number * kStrip / L::kGroup, column);
@@ -72,7 +79,8 @@ struct CodebookBlock : L {
 
  private:
   const Codebook* book;
-  alignas(64) uint16_t indices[kIndexWords][2][kTile][2];  // a word's even ones, then its odd ones
+  unsigned opened = -1;                                      // by `strip`
+  alignas(64) uint16_t pairs[8 * kIndexWords][2][kTile][2];  // for a word's even indices, then for its odd ones
 
   INLINE Words levels(int run, unsigned strip, int half, int column) const {
     Words nibbles = entries(run, L::kEntry == 8 ? strip : 2 * strip + half, column);
@@ -86,12 +94,20 @@ struct CodebookBlock : L {
 
   // The entry that each column's index `number` of the run names.
   INLINE Words entries(int run, unsigned number, int column) const {
-    if constexpr (L::kHighBits > 0) {
-      const auto* joined = indices[number / 4][number % 2] + column;
-      return gather([&](int lane) { return book->entries[joined[lane][number / 2 % 2]]; });
+    const unsigned word = run * kIndexWords + number / 4, half = number / 2 % 2;
+    const auto* own = pairs[word][number % 2] + column;
+    if constexpr (kPermutes) {
+      constexpr int kBitsEach = 16 / L::kEntry;
+      constexpr uint32_t kMask = L::kEntry == 8 ? 0x3333 : 0x0707;
+      const Words pair = load<Words>(own);
+      const Words lower = half ? pair >> 16 : pair, upper = half ? pair >> kBitsEach : pair << (16 - kBitsEach);
+      return (lower & kMask) | (upper & kMask << 16);
+    } else if constexpr (L::kHighBits > 0) {
+      return gather([&](int lane) { return book->entries[own[lane][half]]; });
+    } else {
+      const uint8_t* low = bytes + kLowAt + (word * kTile + column) * 4 + number % 4;
+      return gather([&](int lane) { return book->entries[low[4 * lane]]; });
     }
-    const uint8_t* low = bytes + kLowAt + (run * kIndexWords + number / 4) * kTile * 4 + column * 4 + number % 4;
-    return gather([&](int lane) { return book->entries[low[4 * lane]]; });
   }
 };
 

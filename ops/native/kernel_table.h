@@ -6,6 +6,7 @@
 //   dot<Bits>(codes, x, at, sums)  sums[row][v] += each lane's codes[v] times x[row].codes[at ..], exactly
 //   look_up(table, codes)          for each byte, that entry of a table of 16
 //   gather(fetch)                  the word fetch(lane) in each lane
+//   look_up_pairs<Size>(table, at) for each half of a lane, that entry of a table of Size, up to kMostPermuted
 //   fma, largest, total            a * b + c, and reductions over the lanes
 //   load_halves, load_shorts, load_signed_bytes, store_bytes    widening loads and a narrowing store
 #pragma once

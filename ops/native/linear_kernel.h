@@ -113,7 +113,7 @@ struct DecodedRun {
 // Under four bits a weight, a single row is bound by instructions and not by memory. So it gets a copy of this
 // with no loop over the rows.
 template <class Block, bool OneRow = false>
-void multiply_int8(Tile tile, const Chunk& x, float* __restrict sums) {
+void multiply_int8(Tile tile, const Chunk& x, float* sums) {
   if constexpr (!OneRow && Block::kBytes < kTile * Block::kSize / 2) {
     if (x.rows == 1) return multiply_int8<Block, true>(tile, x, sums);
   }
@@ -123,10 +123,10 @@ void multiply_int8(Tile tile, const Chunk& x, float* __restrict sums) {
   const int64_t blocks = x.columns / Block::kSize;
   for (int64_t b = 0; b < blocks; ++b) {
     Block block(tile, b);
-    ROLLED for (int run = 0; run < kRuns; ++run, a += rows) {
+    block.open(0, kRuns);
+    for (int run = 0; run < kRuns; ++run, a += rows) {
       prefetch<Block, kRuns>(block, run, rows);
-      block.open(run);
-      ROLLED for (int column = 0; column < kTile; column += kInt8Vectors * kLanes) {
+      for (int column = 0; column < kTile; column += kInt8Vectors * kLanes) {
         const DecodedRun<Block> weights(block, run, column);
         uint64_t row = 0;
         ROLLED for (; row < rows % kInt8Rows; ++row) {

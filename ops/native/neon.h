@@ -3,7 +3,7 @@
 
 #include <arm_neon.h>
 
-constexpr int kLanes = 4, kFloatDepth = 8, kInt8Vectors = 2, kInt8Rows = 2;
+constexpr int kLanes = 4, kFloatDepth = 8, kInt8Vectors = 2, kInt8Rows = 2, kMostPermuted = 0;
 constexpr bool kDotTakesUnsignedBytes = false;
 #include "vectors.h"
 
@@ -27,7 +27,7 @@ INLINE void store_bytes(void* to, Ints x) {
 }
 
 template <class Fetch>
-INLINE Words gather(Fetch fetch) { return lane_by_lane(fetch); }
+INLINE Words gather(Fetch fetch) { return gather_four(fetch, 0); }
 
 INLINE Words look_up(const uint8_t* table, Words codes) {
   return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));

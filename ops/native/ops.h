@@ -21,8 +21,9 @@ enum class Format : int32_t {
 // In the order of CACHE_FORMATS in cache.py.
 enum class CacheFormat : int32_t { F32, F16, BF16, Q8, Q4, Count };
 
-// As codebooks.py makes it.
+// codebooks.py describes the levels and the entries.
 struct Codebook {
+  uint16_t folded[512];  // if it has no more entries: each with its upper 16 bits in the gaps of the lower
   uint8_t levels[16];
   uint32_t entries[4096];  // or fewer
 };

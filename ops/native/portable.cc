@@ -1,5 +1,5 @@
 // Any little-endian processor, lane by lane.
-constexpr int kLanes = 4, kFloatDepth = 4, kInt8Vectors = 1, kInt8Rows = 1;
+constexpr int kLanes = 4, kFloatDepth = 4, kInt8Vectors = 1, kInt8Rows = 1, kMostPermuted = 0;
 constexpr bool kDotTakesUnsignedBytes = false;
 #include "half.h"
 #include "vectors.h"
@@ -36,7 +36,7 @@ INLINE void store_bytes(int8_t* to, Ints x) {
 }
 
 template <class Fetch>
-INLINE Words gather(Fetch fetch) { return lane_by_lane(fetch); }
+INLINE Words gather(Fetch fetch) { return gather_four(fetch, 0); }
 
 // A copy of this loop for each use would take longer to compile than all the rest.
 __attribute__((noinline, pure)) Words look_up(const uint8_t* table, Words codes) {

@@ -39,11 +39,15 @@ INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 
 template <class Fetch>
-INLINE Words lane_by_lane(Fetch fetch) {
-  Words words = {};
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) words[lane] = fetch(lane);
+INLINE auto gather_four(Fetch fetch, int first) {
+  typedef uint32_t Four __attribute__((vector_size(16)));
+  Four words = {fetch(first)};
+  UNROLL for (int lane = 1; lane < 4; ++lane) words[lane] = fetch(first + lane);
   return words;
 }
+
+template <int Size>
+INLINE Words look_up_pairs(const uint16_t* table, Words indices);  // defined where kMostPermuted is not 0
 
 }  // namespace
 }  // namespace jaxir
