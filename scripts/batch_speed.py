@@ -1,4 +1,4 @@
-"""Measure five-shot, four-choice scoring beside the harness's hf back end, and how a job grows with its rows.
+"""Measure five-shot scoring beside the harness's hf back end, and what a job costs by its size and order.
 
 python scripts/batch_speed.py FOLDER Q8_0.gguf
 
@@ -7,7 +7,6 @@ machine, after `make references`. Its task and its tiny model come from the test
 """
 
 import argparse
-import json
 import os
 import random
 import subprocess
@@ -16,15 +15,20 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 sys.path.append(str(Path(__file__).parents[1]))
 
 from tests.support import models, tasks
 
 _WARM_UP = 4 * 2  # requests, of two further questions
+_DOCUMENTS, _DOCUMENT_TOKENS = 20, 1_024
+_CACHE_BYTES = 2**21  # for 8 of the documents
 
 
 def back_ends(source: str, files: list[str]) -> Iterator[tuple[str, Any]]:
@@ -62,41 +66,65 @@ def five_shot(source: str, files: list[str], count: int, folder: Path) -> None:
     print(f"a context has about {len(model.tok_encode(task.instances[0].args[0]))} tokens")
 
 
+def job_cost(rows: list[dict[str, Any]], folder: Path, *options: str) -> tuple[float, int]:
+    """The CPU seconds and the peak bytes of the whole command, from one row group of Parquet to Parquet."""
+    pq.write_table(pa.Table.from_pylist(rows), folder / "in.parquet")
+    job = ["batch", "in.parquet", "-o", "out.parquet", "--overwrite", "--gold", "answer", "--max-tokens", "4"]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "jaxir", *job, *options],
+        cwd=folder,
+        env=os.environ | {"JAXIR_CACHE": str(folder)},
+        stdout=subprocess.DEVNULL,
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert not status, "the job failed"
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def question(rng: random.Random) -> dict[str, Any]:
+    a, b = rng.randrange(1_000), rng.randrange(1_000)
+    return {"question": f"{a} + {b}", "answer": a + b}
+
+
 def growth(counts: list[int], folder: Path) -> None:
-    """The whole command, on a model so small that the job's own costs show. The first run compiles."""
+    """On a model so small that the job's own costs show. The first run compiles."""
     model, rng = models.write_llama(folder / "tiny.gguf"), random.Random(0)
-    for label, count in [("cold", counts[0]), *(("warm", count) for count in counts)]:
-        with (folder / "in.jsonl").open("w") as file:
-            for number in range(count):
-                each = tasks.document(rng)
-                row = {"context": each["question"], "choices": each["choices"]}
-                print(json.dumps(row if number % 4 else {"prompt": each["question"]}), file=file)
-        arguments = ["batch", "in.jsonl", "-o", "out.jsonl", "-m", str(model), "-n", "8", "--overwrite"]
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "jaxir", *arguments],
-            cwd=folder,
-            env=os.environ | {"JAXIR_CACHE": str(folder)},
-            stderr=subprocess.DEVNULL,
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        assert not status, "the job failed"
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(f"{count:,} rows, {label}: {time.perf_counter() - start:.1f} s, {peak / 1e6:.0f} MB at peak")
+    for label, count in [("cold", 1_000), *(("warm", count) for count in counts)]:
+        rows = [question(rng) for _ in range(count)]
+        seconds, peak = job_cost(rows, folder, "-m", str(model), "--prompt", "{{ question }} = ")
+        print(f"{count:,} rows, {label}: {seconds:.1f} CPU s, {peak / 1e6:.0f} MB at peak", flush=True)
+
+
+def order(count: int, rounds: int, folder: Path) -> None:
+    """Rows over long documents, of which the cache holds only a few. The first run compiles."""
+    rng, metadata = random.Random(0), {"llama.context_length": np.uint32(2 * _DOCUMENT_TOKENS)}
+    model = models.write_llama(folder / "long.gguf", metadata=metadata)
+    documents = ["".join(rng.choices(ascii_lowercase, k=_DOCUMENT_TOKENS)) for _ in range(_DOCUMENTS)]
+    rows = [{"document": documents[n * _DOCUMENTS // count]} | question(rng) for n in range(count)]
+    prompt = "{{ document }} {{ question }} = "
+    options = ["-m", str(model), "--cache-bytes", str(_CACHE_BYTES), "--prompt", prompt]
+    job_cost(rows, folder, *options)
+    for _ in range(rounds):
+        first, second = (job_cost(each, folder, *options)[0] for each in (rows, rng.sample(rows, count)))
+        print(f"{count:,} rows: {first:.1f} CPU s sorted, {second:.1f} shuffled, {second / first:.2f} times")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("source", help="a Hugging Face folder or hub name")
+    parser.add_argument("source", nargs="?", help="a Hugging Face folder or hub name; without it, only jobs")
     parser.add_argument("files", nargs="*", help="GGUF files of the same model")
-    parser.add_argument("--questions", type=int, default=8, help="how many to time; 0 for none")
-    parser.add_argument("--rows", type=int, nargs="*", default=[1_000, 10_000], help="sizes of job")
+    parser.add_argument("--questions", type=int, default=8, help="how many to time")
+    parser.add_argument("--rows", type=int, nargs="*", default=[10_000, 100_000], help="sizes of job")
+    parser.add_argument("--shuffled", type=int, default=2_000, help="rows to run in two orders; 0 for none")
+    parser.add_argument("--rounds", type=int, default=3, help="of the two orders")
     given = parser.parse_args()
     os.environ.update(tasks.OFFLINE)
     with tempfile.TemporaryDirectory() as folder:
         if given.rows:  # first, as a child's peak memory starts from its parent's
             growth(given.rows, Path(folder))
-        if given.questions:
+        if given.shuffled:
+            order(given.shuffled, given.rounds, Path(folder))
+        if given.source and given.questions:
             five_shot(given.source, given.files, given.questions, Path(folder))
 
 
