@@ -39,16 +39,15 @@ def mla_attention(
 
 def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads, chunks: Value | None = None) -> Heads:
     name, layer = step.places["state"]
-    state, attributes = frame.state, step.node.attributes
-    by_turns = attributes.get("mask") == "turn_state"
-    cells = _turn_cells(frame) if by_turns else _window_cells(frame, step)
+    state = frame.state
+    cells = _turn_cells(frame) if step.by_turns else _window_cells(frame, step)
     if frame.wanted is not None:
         cells = cells._replace(
             first=jnp.where(frame.wanted.reshape(cells.own.shape), cells.first, cells.own + 1)
         )
     if chunks is not None:
         cells = cells._replace(chunks=chunks.reshape(*cells.own.shape, -1) > 0)
-    table, extras = state.table, _extras(frame, step, by_turns)
+    table, extras = state.table, _extras(frame, step)
     if name not in state.pools:
         return dense.over_sequences(frame, step, q, k, v, cells, extras)
     if len(frame.model.plan.page_groups) > 1:
@@ -57,6 +56,7 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads, chunks: Valu
     if extras:  # which have an entry for each group of rows
         table = table[cells.sequence[:, 0]]
         cells = cells._replace(sequence=jnp.arange(len(table), dtype=jnp.int32)[:, None])
+    scale, softcap, sink_logits = dense.scoring(frame, step)
     out, pool = attend(
         q,
         k,
@@ -65,15 +65,15 @@ def _attend(frame: Frame, step: Step, q: Heads, k: Heads, v: Heads, chunks: Valu
         frame.number(layer),
         table,
         cells,
-        frame.number(attributes["scale"]),
-        frame.number(attributes.get("softcap")),
+        scale,
+        softcap,
         extras,
         frame.model.backend,
-        sink_logits=frame.optional(step, "sink_logits"),
-        chunk=attributes.get("chunk") or 0,
+        sink_logits,
+        step.chunk,
     )
     frame.state = replace(state, pools=state.pools | {name: pool})
-    if "tapped" in attributes:
+    if "tapped" in step.node.attributes:
         return dense.over_pool(frame, step, q, v.shape[2], table, cells, extras)
     return out
 
@@ -127,14 +127,14 @@ def _turn_starts(tokens: Int[Array, "batch ctx"], vocab: int, block: int) -> Int
 
 def reads_history(plan: Plan, step: Step) -> bool:
     """Whether each group of rows looks at all of its sequence's ids or positions."""
-    return plan.routes_depth or _by_distance(step) or step.node.attributes.get("mask") == "turn_state"
+    return plan.routes_depth or _by_distance(step) or step.by_turns
 
 
 def _by_distance(step: Step) -> bool:
     return any(role.startswith(("position_bias", "relative_kv")) for role in step.places)
 
 
-def _extras(frame: Frame, step: Step, by_turns: bool) -> Extras | None:
+def _extras(frame: Frame, step: Step) -> Extras | None:
     node, state, slot = step.node, frame.state, frame.rows.slot
     if frame.level is None and not _by_distance(step):
         return None
@@ -147,7 +147,7 @@ def _extras(frame: Frame, step: Step, by_turns: bool) -> Extras | None:
 
     bias = frame.optional(step, "position_bias.weight")
     return Extras(
-        _positions(state.tokens[slot] >= frame.model.plan.vocab, state.table.shape[1] * PAGE, by_turns),
+        _positions(state.tokens[slot] >= frame.model.plan.vocab, state.table.shape[1] * PAGE, step.by_turns),
         None if frame.level is None else state.depths[slot] > frame.level,
         relative("relative_kv.key"),
         relative("relative_kv.value"),

@@ -42,6 +42,16 @@ class Step:
     def outputs(self) -> dict[str, Kind]:
         return {n: k for s in (self, *self.siblings) for n, k in zip(s.node.outputs, s.writes, strict=True)}
 
+    @property
+    def by_turns(self) -> bool:
+        """Whether its attention sees only the row's own turn and the earlier state rows."""
+        return self.node.attributes.get("mask") == "turn_state"
+
+    @property
+    def chunk(self) -> int:
+        """The length of the chunks that its attention chooses among, or 0."""
+        return self.node.attributes.get("chunk") or 0
+
     def adapter_key(self, role: str) -> str:
         """The name of its stack, unless that stands in for a matrix that the file lacks."""
         name, tensors = self.places[role].name, self.node.tensors
@@ -112,7 +122,6 @@ class Plan:
     """The most positions that the document, its slots and its position tables allow."""
     state_tokens: int = field(compare=False)
     """The length of a state block, whose ids follow the vocabulary's; 0 without state tokens."""
-    masks: frozenset[str] = field(compare=False)
     rope_switches: tuple[int, ...] = field(compare=False)
     """Lengths past which LongRoPE changes its factors, so that a sequence has to be run again."""
     sections: tuple[tuple[Step, ...], ...] = field(compare=False)
@@ -140,6 +149,10 @@ class Plan:
     def reads_hidden(self) -> bool:
         """Whether it drafts from another model's final hidden states."""
         return any(node.op == "previous_hidden" for node in self.document.nodes)
+
+    @property
+    def has_turns(self) -> bool:
+        return any(group.by_turns for group in self.page_groups)
 
     @property
     def has_state(self) -> bool:

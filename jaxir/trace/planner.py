@@ -51,7 +51,6 @@ def make_plan(document: Document, shapes: Mapping[str, Shape]) -> Plan:
         recurrent=binder.recurrent(),
         ctx=binder.ctx,
         state_tokens=widths.as_matrices(shapes[embeddings[0]["state_weight"]])[1] if embeddings else 0,
-        masks=frozenset(n.attributes.get("mask", "causal") for n in nodes if n.op in _ATTENTION),
         rope_switches=tuple(sorted(set(switches))),
         sections=tuple(map(tuple, (*trunk, head))),
     )

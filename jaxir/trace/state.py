@@ -111,7 +111,7 @@ def next_rows(state: State, tokens: Int[Array, "batch span"], lengths: Int[Array
 
 def table_width(plan: Plan, ctx: int) -> int:
     """With turns, a table has two halves: the state rows in order, then every row by its position."""
-    return -(-ctx // PAGE) * (2 if "turn_state" in plan.masks else 1)
+    return -(-ctx // PAGE) * (2 if plan.has_turns else 1)
 
 
 def whole_pages(plan: Plan, ctx: int) -> dict[str, int]:

@@ -27,7 +27,7 @@ class Layout:
         self.plan = plan
         self.half = len(pages_of(range(ctx)))
         """The entries in half a table."""
-        self.has_turns = any(group.by_turns for group in plan.page_groups)
+        self.has_turns = plan.has_turns
         self.has_windows = any(group.window for group in plan.page_groups)
         self._evicts = self.has_turns and all(
             slot["evict"] for slot in plan.document.slots.values() if slot.kind == "kv"

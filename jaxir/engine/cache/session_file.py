@@ -95,7 +95,7 @@ def _read_contents(arrays: Arrays, model: Model, ctx: int) -> Contents:
     places = [(table, index) for table, index in arrays["entries"].reshape(-1, 2).tolist()]
     one = jax.eval_shape(lambda model: Slots.empty(model, 1, length, dict.fromkeys(plan.pools, 1)), model)
     page = {name: jax.eval_shape(read_page, pool, 0) for name, pool in one.pools.items()}
-    halves = 1 + ("turn_state" in plan.masks)
+    halves = 1 + plan.has_turns
     expected, structure = jax.tree.flatten(
         (*one.states, [page[plan.page_groups[table // halves].pool] for table, _ in places])
     )
