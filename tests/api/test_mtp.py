@@ -9,8 +9,10 @@ from typer.testing import CliRunner
 
 import jaxir
 from jaxir.cli import app
+from jaxir.engine.device import programs
 from jaxir.errors import JaxirError
-from tests.support import engines, hub, models
+from jaxir.trace import hidden_states
+from tests.support import engines, hub, meshes, models
 from tests.support.compilations import compilations
 
 pytestmark = pytest.mark.filterwarnings("error::jaxir.errors.JaxirWarning")
@@ -181,6 +183,21 @@ def test_other_caches_and_back_ends_draft_alike(path, keywords):
     assert out == llm.generate(PROMPTS[1], draft=False, **SEEDED)
     expected = load(path, precision="exact").generate(PROMPTS[1], **SEEDED)
     assert fate(out) == fate(expected) if "kv_format" not in keywords else out.usage.accepted > 5
+
+
+@pytest.mark.slow
+def test_only_rows_of_hidden_states_pass_between_devices(path, monkeypatch):
+    llm, calls = load(path, precision="exact", mesh="data=2,tensor=2"), []
+
+    def spy(*operands, prefill=programs.prefill):
+        calls.append(meshes.collectives(prefill.lower(*operands).compile()))
+        return prefill(*operands)
+
+    monkeypatch.setattr(programs, "prefill", spy)
+    llm.generate(PROMPTS[1], **SEEDED)
+    pool = llm._engine._runner.stores[0].slots.pools[hidden_states.POOL]
+    assert len(calls) == 2  # the model's, which writes them, and the layer's
+    assert max(size for moved in calls for _, _, size in moved) < pool.keys.size / 8
 
 
 @pytest.mark.slow

@@ -136,6 +136,7 @@ def test_every_drafted_node_has_the_logits_of_transformers(family, offered, tmp_
 def test_so_it_has_from_llama_cpps_files(family, apart, offered, tokenizers, tmp_path):  # noqa: F811
     model, folder = FAMILIES[family](vocab_size=50264), shutil.copytree(tokenizers, tmp_path / "model")
     drafter = save_with_mtp(model, folder)
+    ours = to_gguf(folder, tmp_path / "ours.gguf", type="f32")
     config = json.loads((folder / "config.json").read_text())
     if family == "deepseek_v3":  # the converter keeps the layer only for GLM's models of this architecture
         config["architectures"] = ["Glm4MoeLiteForCausalLM"]
@@ -147,13 +148,11 @@ def test_so_it_has_from_llama_cpps_files(family, apart, offered, tokenizers, tmp
         llama_cpp_convert(folder, tmp_path / "mtp-model.gguf", options=["--mtp"])
     check_drafts(path, model, drafter, offered)
     if not apart:
-        ours = to_gguf(folder, tmp_path / "ours.gguf", type="f32")
         assert_same_model(ours, path)
-        assert open_checkpoint(ours).metadata.items() >= {
-            (key, value)
-            for key, value in open_checkpoint(path).metadata.items()
-            if key.endswith((".block_count", ".nextn_predict_layers"))
-        }
+        written, expected = (open_checkpoint(each).metadata for each in (ours, path))
+        for key in "block_count", "nextn_predict_layers":
+            name = f"{expected['general.architecture']}.{key}"
+            assert written[name] == expected[name]
 
 
 def test_a_layer_with_its_own_embedding_and_head_uses_those(tmp_path):
