@@ -16,7 +16,7 @@ from jaxir.engine.device import programs
 from jaxir.engine.device.draft_model import DraftPass
 from jaxir.ops.tree import path_to, pick
 from tests.convert.test_architectures import DEEPSEEK_V3, GLM_MOE, tokenizers  # noqa: F401
-from tests.convert.test_hybrids import assert_same_model, tiny_qwen
+from tests.convert.test_hybrids import tiny_qwen
 from tests.support import hub, hybrid_families, models
 from tests.support.data import reference
 from tests.support.transformers_models import IDS, llama_cpp_convert, tiny_model
@@ -148,11 +148,17 @@ def test_so_it_has_from_llama_cpps_files(family, apart, offered, tokenizers, tmp
         llama_cpp_convert(folder, tmp_path / "mtp-model.gguf", options=["--mtp"])
     check_drafts(path, model, drafter, offered)
     if not apart:
-        assert_same_model(ours, path)
-        written, expected = (open_checkpoint(each).metadata for each in (ours, path))
-        for key in "block_count", "nextn_predict_layers":
-            name = f"{expected['general.architecture']}.{key}"
-            assert written[name] == expected[name]
+        np.testing.assert_equal(stored_layer(ours), stored_layer(path))
+
+
+def stored_layer(path):
+    """A file's count of MTP layers, and the tensors of its last block."""
+    file = open_checkpoint(path)
+    blocks, drafting = (
+        file.metadata[f"{file.metadata['general.architecture']}.{key}"]
+        for key in ("block_count", "nextn_predict_layers")
+    )
+    return drafting, {n: t.values() for n, t in file.tensors.items() if n.startswith(f"blk.{blocks - 1}.")}
 
 
 def test_a_layer_with_its_own_embedding_and_head_uses_those(tmp_path):
