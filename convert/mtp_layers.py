@@ -1,6 +1,6 @@
 """Finds a model's multi-token prediction layer: in its own file or folder, or in an mtp- file beside it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxir import ir
@@ -65,7 +65,7 @@ def _candidates(model: Checkpoint, source: ModelSource | Checkpoint) -> Iterator
                 yield open_checkpoint(path)
 
 
-def _layer(holder: Checkpoint, model: Checkpoint) -> Mapping[str, Tensor]:
+def _layer(holder: Checkpoint, model: Checkpoint) -> dict[str, Tensor]:
     """The tensors of its first MTP layer as those of block 0, if it has one that suits the model."""
     if holder.metadata.get(_ARCHITECTURE) not in mtp.ARCHITECTURES or _form(holder) != _form(model):
         return {}
