@@ -338,6 +338,33 @@ def test_the_first_version_of_the_manifest_stays_readable(tmp_path):
             Manifest.read(path)
 
 
+def test_a_job_that_the_first_release_began_resumes(job, tiny_file, ran):
+    """The manifest and the first answer are that release's, and so are the texts that are expected."""
+    job.source.write_text(
+        "id,prompt,max_tokens,note\n" + "".join(f"q{n},{n} + {n} =,2,x\n" for n in (1, 2, 3))
+    )
+    job.target.with_suffix(".jsonl.manifest").write_text("""{
+        "format": "jaxir batch", "version": 1, "rows": 3, "answered": null,
+        "input": "1d008f4e087a13d21ace33b99e02bed4914e698b86d0234b1432ebffcfe6eca4",
+        "model": "2722510498fd1c51a0fb0ad8292ca6e629238f8e1053b440e77424d2c8c155a8",
+        "settings": {
+            "max_tokens": 1024, "temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0,
+            "repeat_penalty": 1.0, "repeat_window": 64, "presence_penalty": 0.0, "frequency_penalty": 0.0,
+            "stop": null, "ignore_eos": false, "schema": null,
+            "ctx": 320, "activations": "f32", "kv_format": "f32", "overflow": "error"
+        }
+    }""")
+    job.target.write_text(
+        '{"id": "q1", "text": "\ufffd\ufffd", "finish_reason": "length", "prompt_tokens": 7, '
+        '"completion_tokens": 2, "completion_bytes": 6, "note": "x"}\n{"id": "q2", "te',
+        encoding="utf-8",
+    )
+    arguments = ["batch", job.source, "-o", job.target, "-m", tiny_file, "--precision", "exact"]
+    CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    texts = [json.loads(line)["text"] for line in job.target.read_bytes().splitlines()]
+    assert (texts, ran) == (["\ufffd\ufffd", "\ufffd\ufffd", "A\x0e"], [2, 3])
+
+
 def test_rows_that_need_no_step(job):
     assert [answer["text"] for answer in job([{"prompt": "a", "max_tokens": 0}] * 200)] == [""] * 200
 
