@@ -56,7 +56,7 @@ def compare(
         raise JaxirError("--num-fewshot, --limit and --apply-chat-template apply only to --tasks")
     check_limit(limit)
     check_outputs(report.files_in(output), [text, rows, asked.schema, *files_of(load), *model_files(*models)])
-    plots, content = _can_plot(), text and read_text(text)
+    plots, content = _can_plot(), read_text(text) if text else None
 
     with ExitStack() as stack:
         asks: list[Questions] = []

@@ -71,7 +71,7 @@ class Template:
         called = [each.node for each in tree.find_all(nodes.Call)]
         of_text = [each for each in called if getattr(each, "attr", None) not in _METHODS_OF_ITEMS]
         assigned = named(each for each in tree.find_all(nodes.Name) if each.ctx != "load")
-        holders = [each.iter for each in tree.find_all(nodes.For)]
+        holders: list[Any] = [each.iter for each in tree.find_all(nodes.For)]
         holders += [each.node for each in tree.find_all(nodes.Filter) if each.name in _OF_ITEMS]
         holders += [each.node for each in tree.find_all(nodes.Getattr) if each not in of_text]
         holders += [each.node for each in tree.find_all(nodes.Getitem) if whole(each) is each]
