@@ -2,17 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Storage
-from gguf import GGUFValueType, LlamaFileType
-from jaxtyping import UInt8
+from gguf import GGUFValueType
 
 from jaxir import ir
 from jaxir.convert.adapters.files import AdapterSource
@@ -20,34 +19,18 @@ from jaxir.convert.architectures import build_document
 from jaxir.convert.checkpoint import Checkpoint, Metadata, Tensor
 from jaxir.convert.documents import DOCUMENT_KEY, DocumentSource
 from jaxir.convert.gguf_reader import NUMBER_TYPES
-from jaxir.convert.model_files import model_files
-from jaxir.convert.mtp_layers import open_mtp, stored_name
+from jaxir.convert.model_files import model_files, paths_among
 from jaxir.convert.packing import packed_bytes
 from jaxir.convert.portability import llama_cpp_differences
-from jaxir.convert.scales import apply_scales, find_scales
-from jaxir.convert.sources import ModelSource, open_stored
+from jaxir.convert.quantise.windows import TOKENS, Calibration
+from jaxir.convert.sources import ModelSource, open_model
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.files import as_path, check_outputs, replacing
 from jaxir.progress import track
 from jaxir.trace.model import Model
-from jaxir.trace.plan import Plan
 
-TYPES = {
-    "f32": (Storage.F32, LlamaFileType.ALL_F32),
-    "f16": (Storage.F16, LlamaFileType.MOSTLY_F16),
-    "bf16": (Storage.BF16, LlamaFileType.MOSTLY_BF16),
-    "q8_0": (Storage.Q8_0, LlamaFileType.MOSTLY_Q8_0),
-    "q4_0": (Storage.Q4_0, LlamaFileType.MOSTLY_Q4_0),
-}
 _ARCHITECTURE = "general.architecture"
 _VALUE_TYPES = {dtype: GGUFValueType(kind) for kind, dtype in NUMBER_TYPES.items()}
-_KEPT_EXACT = {
-    ("pos_embedding", "weight"),
-    ("moe_ffn", "router"),
-    ("experts", "router.weight"),
-    ("depth_route", "weight"),
-}
-_CHUNK_VALUES = 2**20
 
 
 def to_gguf(
@@ -55,66 +38,75 @@ def to_gguf(
     output: str | os.PathLike[str],
     *,
     type: str | None = None,
+    size: int | str | None = None,
+    calibrate: Calibration | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
+    calibration_tokens: int = TOKENS,
     embed_ir: bool = False,
     ir: DocumentSource | None = None,
     adapter: AdapterSource | None = None,
 ) -> Path:
     """Convert a GGUF file, a folder or a hub model, or save a `Model`, one tensor at a time.
 
-    Without `type`, a `Model` keeps its storage types, and any other source becomes Q8_0.
-    `embed_ir` stores the document in the file. A document given as `ir`, or one that the source came
-    with, is always stored. `adapter` is merged into the matrices before they are rounded.
+    Args:
+        type: A storage type or one of llama.cpp's mixes, such as "q4_k_m". Without it or `size`, a `Model`
+            keeps its storage types, and any other source becomes Q8_0.
+        size: The most that the file may take, in bytes or as in "2.5GB". Each matrix's type is chosen to fit.
+        calibrate: A file of text or JSONL, or rows of text or messages, on which the rounding is fitted.
+        imatrix: An importance matrix that llama.cpp made, in place of `calibrate`.
+        calibration_tokens: The most of `calibrate` that is used.
+        embed_ir: Stores the document in the file. One given as `ir`, or that the source came with, always is.
+        adapter: Is merged into the matrices before they are rounded.
     """
-    if type is None and not isinstance(source, Model):
+    from jaxir.convert.quantise.recipe import Recipe  # slow to import, and loading does not need it
+
+    if all(each is None for each in (type, size, calibrate, imatrix)) and not isinstance(source, Model):
         type = "q8_0"
-    if type is not None and str(type).lower() not in TYPES:
-        raise JaxirError(f"the type {type!r} cannot be written; these can: {', '.join(TYPES)}")
+    recipe = Recipe(type, size, calibrate, imatrix, calibration_tokens)
     origin = source.lexicon if isinstance(source, Model) else source
-    inputs = model_files(getattr(origin, "path", origin), ir, adapter)
+    inputs = *model_files(getattr(origin, "path", origin), ir, adapter), *paths_among(calibrate, imatrix)
     check_outputs([path := as_path("output", output)], inputs)
-    checkpoint, plan = open_stored(source, ir, adapter)
+    checkpoint, plan = open_model(source, ir, adapter)
     packed_bytes(checkpoint.tensors, plan)
-    scales = find_scales(checkpoint, plan.document)
-    checkpoint = replace(checkpoint, tensors=apply_scales(checkpoint.tensors, scales))
     metadata = {k: v for k, v in checkpoint.metadata.items() if not k.startswith(DOCUMENT_KEY)}
-    storages: dict[str, Storage] = {}
-    if type is not None:
-        storage, file_type = TYPES[type.lower()]
-        metadata["general.file_type"] = np.uint32(file_type)
-        # Models come in MXFP4 as they were trained, so that any other type would only be larger or worse.
-        targets = (_mtp_storages(checkpoint, storage) | _storages(plan, storage)).items()
-        storages = {name: to for name, to in targets if checkpoint.tensors[name].storage != Storage.MXFP4}
     metadata["general.quantization_version"] = np.uint32(gguf.GGML_QUANT_VERSION)
     if embed_ir or DOCUMENT_KEY in checkpoint.metadata or not _builds(checkpoint, plan.document):
         metadata = _with_document(metadata, checkpoint, plan.document)
-    write_gguf(path, metadata, checkpoint.tensors, storages)
+    with recipe.applied(replace(checkpoint, metadata=metadata), plan, path, _header_bytes) as result:
+        write_gguf(path, result.metadata, result.tensors)
     if _builds(checkpoint, plan.document) and (differences := "; ".join(llama_cpp_differences(checkpoint))):
         message = f"llama.cpp will not run {path.name} as jaxir does: it {differences}"
         warnings.warn(message, JaxirWarning, stacklevel=2)
     return path
 
 
-def write_gguf(
-    path: Path, metadata: Metadata, tensors: Mapping[str, Tensor], storages: Mapping[str, Storage]
-) -> None:
-    """Tensors that `storages` does not name keep their type."""
-    with replacing(path) as temporary:
-        writer = gguf.GGUFWriter(temporary, str(metadata.get(_ARCHITECTURE)))
+def write_gguf(path: Path, metadata: Metadata, tensors: Mapping[str, Tensor]) -> None:
+    with replacing(path) as temporary, _after_header(temporary, metadata, tensors) as writer:
+        for tensor in track(tensors.values(), f"Writing {path.name}", len(tensors)):
+            writer.write_tensor_data(tensor.read())
+
+
+@contextmanager
+def _after_header(path: Path, metadata: Metadata, tensors: Mapping[str, Tensor]) -> Iterator[gguf.GGUFWriter]:
+    with closing(gguf.GGUFWriter(path, str(metadata.get(_ARCHITECTURE)))) as writer:
         for key, value in metadata.items():
             if key not in (_ARCHITECTURE, "general.alignment") and not _is_empty_array(value):
                 writer.add_key_value(key, *_typed(value))
-        targets = {name: storages.get(name, tensor.storage) for name, tensor in tensors.items()}
         for name, tensor in tensors.items():
-            shape = gguf.quant_shape_to_byte_shape(tensor.shape, targets[name])
-            writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), targets[name])
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for name, tensor in track(tensors.items(), f"Writing {path.name}", len(tensors)):
-                writer.write_tensor_data(_converted(tensor, targets[name]))
-        finally:
-            writer.close()
+            shape = gguf.quant_shape_to_byte_shape(tensor.shape, tensor.storage)
+            writer.add_tensor_info(name, shape, np.dtype(np.uint8), tensor.nbytes, tensor.storage)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        yield writer
+
+
+def _header_bytes(checkpoint: Checkpoint) -> int:
+    with (
+        NamedTemporaryFile() as file,
+        _after_header(Path(file.name), checkpoint.metadata, checkpoint.tensors) as writer,
+    ):
+        return writer.ggml_pad(os.fstat(file.fileno()).st_size, writer.data_alignment)
 
 
 def _builds(checkpoint: Checkpoint, document: ir.Document) -> bool:
@@ -149,43 +141,6 @@ def _with_document(metadata: Metadata, checkpoint: Checkpoint, document: ir.Docu
         }
         return renamed | {_ARCHITECTURE: "paperkiln"} | keys
     return {**metadata, **keys}
-
-
-def _storages(plan: Plan, storage: Storage) -> dict[str, Storage]:
-    """As llama.cpp chooses: vectors, positions and routers in F32, and the head in no fewer than 8 bits."""
-    storages: dict[str, Storage] = {}
-    for step, finest in [(step, storage) for step, _ in plan.steps()] + [
-        (step, Storage.Q8_0 if storage == Storage.Q4_0 else storage) for step in plan.head
-    ]:
-        for each in (step, *step.siblings):
-            for role, (name, _) in each.places.items():
-                if role in ("state", "table"):
-                    continue
-                spec, target = plan.stacks[name], finest
-                if not spec.matrix or (each.node.op, role) in _KEPT_EXACT:
-                    target = Storage.F32
-                elif spec.matrix[2] % gguf.GGML_QUANT_SIZES[target][0]:
-                    target = Storage.F16
-                storages |= dict.fromkeys(spec.tensors, target)
-    return storages
-
-
-def _mtp_storages(checkpoint: Checkpoint, storage: Storage) -> dict[str, Storage]:
-    """Those of its MTP layer. One that cannot run stays as it is."""
-    try:
-        _, plan = open_mtp(checkpoint, checkpoint)
-    except JaxirError:
-        return {}
-    return {stored_name(name, checkpoint): to for name, to in _storages(plan, storage).items()}
-
-
-def _converted(tensor: Tensor, storage: Storage) -> UInt8[np.ndarray, "rows row_bytes"]:
-    rows = (stored := tensor.read()).reshape(-1, stored.shape[-1])
-    if storage == tensor.storage:
-        return rows
-    step = max(_CHUNK_VALUES // tensor.shape[-1], 1)
-    chunks = (gguf.dequantize(rows[at : at + step], tensor.storage) for at in range(0, len(rows), step))
-    return np.concatenate([gguf.quantize(chunk, storage).view(np.uint8) for chunk in chunks])
 
 
 def _is_empty_array(value: Any) -> bool:

@@ -9,11 +9,11 @@ from typing import Any
 
 from jaxir.convert import hub_cache
 from jaxir.convert.checkpoint import ONLY_AN_ADAPTER
-from jaxir.convert.gguf_writer import TYPES
 from jaxir.convert.hf_reader import ADAPTER, ADAPTER_WEIGHTS, INDEX, WEIGHTS, read_config, shard_names
 from jaxir.convert.hub_files import choose_gguf, choose_voice, gguf_models, mtp_files
 from jaxir.convert.hub_names import HubName
 from jaxir.convert.projectors import choose_projector
+from jaxir.convert.quantise.mixes import MIXES
 from jaxir.convert.tasks import task_of
 from jaxir.errors import JaxirError, JaxirWarning
 
@@ -32,7 +32,7 @@ def download(name: HubName, weights: bool, check: Callable[[Path], object] = rea
 
     `check` sees the folder of settings before any safetensors are fetched.
     """
-    if (tag := name.tag) and tag.lower() in TYPES:
+    if (tag := name.tag) and tag.lower() in MIXES:
         if (converted := hub_cache.conversion(name, tag)).exists():
             return converted
         if older := hub_cache.older_conversions(name, tag):
@@ -44,7 +44,7 @@ def download(name: HubName, weights: bool, check: Callable[[Path], object] = rea
     if (tag or not has_safetensors) and (parts := choose_gguf(files, tag)):
         sidecar = parts[0].removesuffix(".gguf") + ".ir.json"
         return _fetch(name, [*parts, sidecar] if sidecar in files else parts) / parts[0]
-    if not has_safetensors or (tag and tag.lower() not in TYPES):
+    if not has_safetensors or (tag and tag.lower() not in MIXES):
         raise _nothing_to_load(name, files, has_safetensors)
     return _from_safetensors(name, name.revision, files, weights, check)
 
@@ -101,7 +101,7 @@ def _renew(name: HubName, older: Path, weights: bool, check: Callable[[Path], ob
 
 
 def _nothing_to_load(name: HubName, files: Sequence[str], has_safetensors: bool) -> JaxirError:
-    offered = [*sorted(gguf_models(files)), *(kind.upper() for kind in TYPES if has_safetensors)]
+    offered = [*sorted(gguf_models(files)), *(kind.upper() for kind in MIXES if has_safetensors)]
     if offered:
         cause = f"has no {name.tag or 'default'} file; after a colon, name one of: {', '.join(offered)}"
     elif ADAPTER in files:

@@ -72,7 +72,7 @@ def _write(folder: Path, checkpoint: Checkpoint, plan: Plan) -> None:
     manifest = {"format": layout.FORMAT, "version": layout.VERSION, "tensors": tensors}
     metadata = {key: value for key, value in checkpoint.metadata.items() if not key.startswith(DOCUMENT_KEY)}
 
-    write_gguf(folder / layout.METADATA, metadata, {}, {})
+    write_gguf(folder / layout.METADATA, metadata, {})
     (folder / layout.DOCUMENT).write_bytes(plan.document.text.encode())
     (folder / layout.MANIFEST).write_text(json.dumps(manifest))
     orbax = from_extra("orbax.checkpoint", "orbax")

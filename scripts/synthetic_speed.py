@@ -153,7 +153,7 @@ def write(path: Path, m: Shape) -> None:
     }
     for i in range(m.layers):
         tensors |= layer(m, i)
-    write_gguf(path, metadata(m), tensors, {})
+    write_gguf(path, metadata(m), tensors)
 
 
 def compare(name: str, path: Path, given: argparse.Namespace) -> None:

@@ -69,7 +69,7 @@ def write_terms(terms: Terms, base: Base, path: Path) -> None:
         "adapter.type": "lora",
         "adapter.lora.alpha": alpha,
     }
-    write_gguf(path, metadata, tensors, {})
+    write_gguf(path, metadata, tensors)
     tied = () if HEAD in base.checkpoint.tensors else (EMBEDDING, HEAD)
     if names := [
         name for name in terms if name in tied or name.endswith(("attn_k_b.weight", "attn_v_b.weight"))

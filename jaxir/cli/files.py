@@ -18,6 +18,7 @@ from jaxir.convert.checkpoint import Checkpoint
 from jaxir.convert.documents import read_document
 from jaxir.convert.own_names import is_of_unknown_family, read_as_stored
 from jaxir.convert.packing import packed_bytes
+from jaxir.convert.quantise.windows import TOKENS
 from jaxir.convert.sources import open_checkpoint, open_model
 from jaxir.engine.batch import CPU_CAPACITY
 from jaxir.engine.cache.layout import peak_pages
@@ -40,20 +41,44 @@ def convert(
         Literal["gguf", "orbax"], Option(case_sensitive=False, help="The format to write.")
     ] = "gguf",
     type: Annotated[
-        Literal["f32", "f16", "bf16", "q8_0", "q4_0"] | None,
+        str | None,
         Option(
-            case_sensitive=False, help="How to store the matrices. [default: q8_0; for orbax, as they are]"
+            help="How to store the matrices: a type, such as f16 or q4_0, or a mix, such as q4_k_m or iq3_m. "
+            "[default: q8_0; for orbax, as they are]"
         ),
     ] = None,
+    size: Annotated[str | None, Option(help="Choose each matrix's type to fit this, such as 2.5GB.")] = None,
+    calibrate: Annotated[
+        Path | None, Option(help="Fit the rounding to this text, or to these JSONL rows of messages.")
+    ] = None,
+    calibration_tokens: Annotated[int, Option(help="The most tokens to calibrate on.")] = TOKENS,
+    imatrix: Annotated[Path | None, Option(help="An importance matrix that llama.cpp made.")] = None,
     embed_ir: Annotated[bool, Option("--embed-ir", help="Store the document in the file.")] = False,
     ir: Annotated[Path | None, Option(help="A document to store in place of the model's own.")] = None,
     adapter: Annotated[str | None, Option(help="A LoRA adapter to merge into the weights.")] = None,
 ) -> None:
     """Write a standard GGUF file, or an Orbax checkpoint."""
     if to == "orbax":
+        if size or calibrate or imatrix:
+            raise JaxirError(
+                "--size, --calibrate and --imatrix write GGUF; convert that file to Orbax afterwards"
+            )
         files = list(to_orbax(source, output, type=type, ir=ir, adapter=adapter).rglob("*"))
     else:
-        files = [to_gguf(source, output, type=type or "q8_0", embed_ir=embed_ir, ir=ir, adapter=adapter)]
+        files = [
+            to_gguf(
+                source,
+                output,
+                type=type,
+                size=size,
+                calibrate=calibrate,
+                calibration_tokens=calibration_tokens,
+                imatrix=imatrix,
+                embed_ir=embed_ir,
+                ir=ir,
+                adapter=adapter,
+            )
+        ]
     print(f"{output} ({describe_bytes(sum(each.stat().st_size for each in files if each.is_file()))})")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxir.ir import parse_expr
-from jaxir.ops.fused import Gated, Normed, fused_linear, fuses
+from jaxir.ops.fused import Gated, Normed, fuses
 from jaxir.ops.norm import norm
 from jaxir.ops.rope import rope as rotate
 from jaxir.ops.rowwise import rowwise
@@ -54,10 +54,7 @@ def pos_embedding(frame: Frame, step: Step, x: Value, positions: Int[Array, " ro
 
 def linear(frame: Frame, step: Step, x: Value | Normed | Gated) -> tuple[Value, ...] | Product:
     steps = (step, *step.siblings)
-    stacks = tuple(frame.model.matrices[each.places["weight"].name] for each in steps)
-    member = frame.number(step.places["weight"].member)
-    adapted = frame.adapted(steps, "weight", len(frame.choice))
-    multiply = partial(fused_linear, x, stacks, member, frame.choice, frame.model.backend, adapted=adapted)
+    multiply = partial(frame.products, x, steps, "weight", frame.choice)
     if _defers(frame, step):
         return Product(multiply)
     return tuple(_add_bias(frame, each, y) for each, y in zip(steps, multiply(), strict=True))

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.ir import PerLayer
-from jaxir.ops.fused import fused_linear
-from jaxir.ops.linear import linear
+from jaxir.ops.fused import Products, fused_linear
 from jaxir.ops.low_rank import Adapted, low_rank_rows
 from jaxir.ops.packed import Index
 from jaxir.trace.model import Model
@@ -49,10 +48,10 @@ class Frame:
     level: Index | None = None
     """Under `depth_route`: this layer holds only the positions that are deeper."""
 
-    @staticmethod
-    def over(model: Model, state: State, rows: Rows) -> "Frame":
+    @classmethod
+    def over(cls, model: Model, state: State, rows: Rows) -> Self:
         extent = jnp.broadcast_to(rows.extent[rows.sequence[:, None]], rows.positions.shape)
-        frame = Frame(model, jnp.where(rows.positions >= 0, 0, -1).ravel(), extent.ravel(), rows, state)
+        frame = cls(model, jnp.where(rows.positions >= 0, 0, -1).ravel(), extent.ravel(), rows, state)
         if state.adapter is not None:
             frame.adapter = state.adapter[rows.sequence].repeat(rows.positions.shape[1])
         return frame
@@ -99,11 +98,20 @@ class Frame:
 
     def multiply(self, x: Value, step: Step, role: str, choice: Int[Array, " rows"] | None = None) -> Value:
         """`x` times the matrix in that role of the step, or the one that each row chooses."""
-        name, index = step.places[role]
-        choice = self.choice if choice is None else choice
-        operands = x, (self.model.matrices[name],), self.number(index), choice, self.model.backend
-        adapted = self.adapted([step], role, len(x))
-        return (fused_linear(*operands, adapted=adapted) if adapted else linear(*operands))[0]
+        return self.products(x, [step], role, self.choice if choice is None else choice)[0]
+
+    def products(
+        self,
+        x: Any,
+        steps: Sequence[Step],
+        role: str,
+        choice: Int[Array, " rows"],
+        residual: Value | None = None,
+    ) -> Products:
+        """`fused_linear` with the matrix in that role of each step."""
+        stacks = tuple(self.model.matrices[step.places[role].name] for step in steps)
+        member, adapted = self.number(steps[0].places[role].member), self.adapted(steps, role, len(choice))
+        return fused_linear(x, stacks, member, choice, self.model.backend, residual, adapted)
 
 
 Rule = Callable[..., Any]

@@ -11,7 +11,7 @@ from jaxir.trace.page_groups import PageGroups
 from jaxir.trace.plan import Kind, PageGroup, Place, Plan, PoolSpec, RecurrentSpec, StackSpec, Step
 from jaxir.trace.widths import Shape
 
-_MATRICES = {
+MATRICES = {
     "embedding": ("weight", "state_weight"),
     "pos_embedding": ("weight",),
     "linear": ("weight",),
@@ -20,6 +20,7 @@ _MATRICES = {
     "depth_route": ("weight",),
     "experts": ("router.weight", "gate.weight", "up.weight", "down.weight"),
 }
+"""The roles of each op's matrices, in the order of their use."""
 _INPUTS = {"tokens": Kind(1), "pos": Kind(1)}
 
 
@@ -126,7 +127,7 @@ class _Binder:
             self.ctx = min(self.ctx, chunk * reads[-1].width)
 
         places = {
-            role: self._stacks.add(patterns[role], (shapes[role], role in _MATRICES.get(node.op, ())), name)
+            role: self._stacks.add(patterns[role], (shapes[role], role in MATRICES.get(node.op, ())), name)
             for role, name in names.items()
         }
         if application is not None and "state" in node.attributes:

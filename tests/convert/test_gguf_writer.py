@@ -6,7 +6,7 @@ import pytest
 from gguf import GGMLQuantizationType as Storage
 
 import jaxir
-from jaxir.convert import gguf_writer, to_gguf
+from jaxir.convert import to_gguf
 from tests.support import models
 
 IDS = [5, 9, 200, 17]
@@ -69,7 +69,7 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(source, tmp_path, monkey
         raise OSError(28, "No space left on device")
 
     (tmp_path / "out.gguf").write_text("old")
-    monkeypatch.setattr(gguf_writer, "_converted", full_disk)
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", full_disk)
     with pytest.raises(jaxir.JaxirError, match=r"cannot write .*out.gguf: No space left"):
         to_gguf(source, tmp_path / "out.gguf")
     assert {path.name for path in tmp_path.iterdir()} == {"source.gguf", "out.gguf"}

@@ -1,0 +1,1 @@
+"""Turns matrices of floats into ggml's blocks, and chooses the type of each."""

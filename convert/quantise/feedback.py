@@ -1,0 +1,119 @@
+"""Rounds a matrix a group of columns at a time, each making up for the errors before it (GPTQ, LDLQ)."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gguf import GGMLQuantizationType as Storage
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Float, Int
+
+from jaxir.convert.quantise.encoding import Blocks, encode
+from jaxir.convert.quantise.grids import Codes, Grid, Scaling, grid_of
+from jaxir.convert.quantise.matrices import Matrix
+from jaxir.convert.quantise.moments import Moments
+from jaxir.convert.quantise.plain import round_plainly
+from jaxir.convert.quantise.search import Metric, block_units, search
+from jaxir.ops.formats import FORMATS, RUN
+
+
+class Factored(NamedTuple):
+    """The damped second moment, with its columns in `order`, is `upper @ upper.T`."""
+
+    order: Int[Array, " columns"]
+    upper: Float[Array, "columns columns"]
+    damping: Float[Array, " columns"]
+
+
+def round_with_feedback(matrix: Matrix, storage: Storage, moments: Moments) -> Blocks:
+    """With `moments.cross`, towards the matrix that gives the wanted outputs from its new inputs."""
+    if not jnp.trace(moments.second) > 0:
+        return round_plainly(matrix, storage)
+    grid = grid_of(FORMATS[storage.name])
+    factored = _factor(moments.second, moments.rows, grid.group, grid.vector == 1)
+    feedback = _feedback(factored.upper, grid.group)
+    cross = None if moments.cross is None else np.asarray(moments.cross)
+
+    def rounded(rows: slice, values: Float[np.ndarray, "rows columns"]) -> Blocks:
+        x = np.pad(values, ((0, size - len(values)), (0, 0))).T
+        if cross is not None:
+            x = _corrected(x, np.pad(cross[:, rows], ((0, 0), (0, size - len(values)))), factored)
+        return encode(grid, *jax.device_get(_round(grid, x, factored.order, *feedback)))[: len(values)]
+
+    size = matrix.even_step(256 if jax.default_backend() == "cpu" else 8192)
+    return matrix.map(rounded, size)
+
+
+def importance_after_feedback(moments: Moments) -> Float[np.ndarray, " columns"]:
+    """What a unit of squared error costs in each column, once the later ones have made up for it."""
+    if not jnp.trace(moments.second) > 0:
+        return np.zeros(len(moments.second), np.float32)
+    order, upper, _ = _factor(moments.second, moments.rows, RUN, True)
+    return np.square(jnp.diagonal(upper))[np.argsort(order)]
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _factor(second: Float[Array, "columns columns"], count: int, group: int, reorder: bool) -> Factored:
+    """The columns that matter most go first, while the most are left to make up for them. Groups stay whole.
+
+    Other text takes directions that these rows did not, so the damping is far above GPTQ's usual hundredth,
+    and grows as rows get fewer. Its numbers were tuned on SmolLM2-135M, with news against prose and code.
+    """
+    diagonal = jnp.diagonal(second)
+    typical = jnp.maximum(jnp.median(diagonal), 1e-6 * diagonal.mean())
+    damping = (0.12 + 0.3 * len(second) / jnp.float32(count)) * (diagonal + 10 * typical)
+    groups = diagonal.reshape(-1, group)
+    within = jnp.argsort(-groups, 1) if reorder else jnp.indices(groups.shape)[1]
+    ranked = jnp.argsort(-jnp.log(groups + typical).sum(1))
+    order = (ranked[:, None] * group + within[ranked]).ravel()
+    backwards = (second + jnp.diag(damping))[order[::-1]][:, order[::-1]]
+    return Factored(order, jnp.linalg.cholesky(backwards, symmetrize_input=False)[::-1, ::-1], damping)
+
+
+@partial(jax.jit, static_argnums=1)
+def _feedback(
+    upper: Float[Array, "columns columns"], group: int
+) -> tuple[Float[Array, "groups group columns"], Metric]:
+    """How much of every earlier error each group should make up for, and the metric within it."""
+    diagonal, count = jnp.diagonal(upper), len(upper) // group
+    lower = (upper.T / diagonal[:, None]).reshape(count, group, -1)
+    own = lower.reshape(count, group, count, group)[jnp.arange(count), :, jnp.arange(count)]
+    importance = jnp.square(diagonal / diagonal.max()).reshape(count, group, 1)
+    return solve_triangular(own, lower, lower=True), Metric(importance, jnp.tril(own, -1))
+
+
+@jax.jit
+def _corrected(
+    x: Float[Array, "columns rows"], cross: Float[Array, "columns rows"], factored: Factored
+) -> Float[Array, "columns rows"]:
+    """By ridge regression towards the weights as they are."""
+    order, upper, damping = factored
+    fitted = cho_solve((upper[::-1, ::-1], True), (cross + damping[:, None] * x)[order[::-1]])
+    return fitted[jnp.argsort(order[::-1])]
+
+
+@partial(jax.jit, static_argnums=0)
+def _round(
+    grid: Grid,
+    x: Float[Array, "columns rows"],
+    order: Int[Array, " columns"],
+    shares: Float[Array, "groups group columns"],
+    metrics: Metric,
+) -> tuple[Codes, Scaling, Scaling]:
+    """The arguments of `encode`."""
+    units, groups = block_units(grid, x), order[:: grid.group] // grid.group
+
+    def step(errors: Array, operands: tuple) -> tuple[Array, tuple[Codes, Scaling]]:
+        start, own, share, metric, unit = operands
+        codes, scaling, values = search(
+            grid, own + jnp.matmul(share, errors, precision="highest"), metric, unit
+        )
+        return jax.lax.dynamic_update_slice_in_dim(errors, own - values, start, 0), (codes, scaling)
+
+    starts, ordered = jnp.arange(0, len(x), grid.group), x[order].reshape(len(groups), grid.group, -1)
+    operands = starts, ordered, shares, metrics, jax.tree.map(lambda a: a[groups], units)
+    codes, scaling = jax.lax.scan(step, jnp.zeros_like(x), operands)[1]
+    scaling = jax.tree.map(lambda a: a[jnp.argsort(groups)], scaling)
+    return jax.tree.map(jnp.transpose, (codes.reshape(x.shape)[jnp.argsort(order)], scaling, units))
