@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from scripts import hlo_costs
+from scripts.bench import hlo_costs
 from tests.support.data import ROOT, shared
 
 MODELS = ["llama-8b:Q4_K_M", "llama-8b:Q8_0", "qwen3-30b-a3b:Q4_K_M", "qwen3.5-9b:Q4_K_M"]
@@ -65,7 +65,8 @@ def compiled(*arguments):
         each.name.startswith("xla_cuda") for each in importlib.metadata.entry_points(group="jax_plugins")
     ):
         pytest.skip("needs JAX's CUDA plug-in: install jaxir[cuda]")
-    command = [sys.executable, ROOT / "scripts/gpu_programs.py", shared("gpu/h100.txtpb"), "--show", "json"]
+    script = ROOT / "scripts/bench/gpu_programs.py"
+    command = [sys.executable, script, shared("gpu/h100.txtpb"), "--show", "json"]
     printed = subprocess.run([*command, *arguments], stdout=subprocess.PIPE, check=True).stdout
     return [json.loads(line) for line in printed.splitlines()]
 

@@ -1,6 +1,6 @@
 """What `jaxir speculate` does not time: a tree's rows, copying, long keys, and llama.cpp's speculation.
 
-python scripts/speculation_speed.py TARGET.gguf [--llama-cpp FOLDER --draft DRAFT.gguf --prompts FILE]
+python scripts/bench/speculation_speed.py TARGET.gguf [--llama-cpp FOLDER --draft DRAFT.gguf --prompts FILE]
 """
 
 import argparse

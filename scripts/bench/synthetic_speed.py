@@ -3,7 +3,7 @@
 Each model has its published width and Q4_K_M's mix of types. It keeps some of its experts, some of its
 layers, and as much of its vocabulary, so that the head takes its usual part of the time.
 
-python scripts/synthetic_speed.py --llama-bench llama.cpp/build/bin/llama-bench [Qwen3.5-4B ...]
+python scripts/bench/synthetic_speed.py --llama-bench llama.cpp/build/bin/llama-bench [Qwen3.5-4B ...]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How long costly requests delay small ones and /health, on a server of tiny random models.
 
-PYTHONPATH=. python scripts/server_delay.py
+PYTHONPATH=. python scripts/bench/server_delay.py
 
 The models are those of the tests, so it needs what `make test REFERENCES=1` installs.
 """

@@ -1,6 +1,6 @@
 """Measure what should not grow: start-up, peak memory, compile time with depth, and a step with length.
 
-python scripts/costs.py model.gguf
+python scripts/bench/costs.py model.gguf
 
 Run it from the checkout, on an otherwise idle machine. Its synthetic models come from the tests.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 
 import jaxir
 from jaxir.evaluate.speed import decode_rate

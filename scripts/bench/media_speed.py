@@ -1,6 +1,6 @@
 """Time each media task beside transformers on torch, in alternation, from the input to the result.
 
-python scripts/media_speed.py [embed transcribe describe detect speak]
+python scripts/bench/media_speed.py [embed transcribe describe detect speak]
 
 Run it from the checkout, on an otherwise idle machine, after `make references`. It needs espeak-ng.
 """
@@ -20,7 +20,7 @@ import torch
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 
 import jaxir
 from jaxir.convert.sources import locate

@@ -1,6 +1,6 @@
 """Time jaxir, llama.cpp and ik_llama.cpp in alternating runs, with equal threads. Use an idle machine.
 
-python scripts/compare_llama_cpp.py --llama-bench llama.cpp/build/bin/llama-bench \\
+python scripts/bench/compare_llama_cpp.py --llama-bench llama.cpp/build/bin/llama-bench \\
     --ik ik_llama.cpp/build/bin --json speed.json --plot speed.svg model.gguf ...
 
 It prints a Markdown table. A size of 0 leaves that work out.

@@ -1,6 +1,6 @@
 """Decode beside streaming, and beside the rate at which memory can be read at that moment.
 
-python scripts/decode_share.py model.gguf ...
+python scripts/bench/decode_share.py model.gguf ...
 
 On a shared host that rate drifts within seconds, so many short runs alternate.
 """

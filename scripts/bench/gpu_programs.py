@@ -1,6 +1,7 @@
 """Compiles decoding for a GPU that need not be there, and counts what each program would do on it.
 
-python scripts/gpu_programs.py h100.txtpb [--backend xla] [--model llama-8b:Q8_0] [--program step] [--batch 1]
+python scripts/bench/gpu_programs.py h100.txtpb [--backend xla] [--model llama-8b:Q8_0] \\
+    [--program step] [--batch 1]
 
 It needs jax[cuda13], and XLA's description of the device. The counts say nothing of speed.
 """

@@ -1,6 +1,6 @@
 """Measure five-shot scoring beside the harness's hf back end, and what a job costs by its size and order.
 
-python scripts/batch_speed.py FOLDER Q8_0.gguf
+python scripts/bench/batch_speed.py FOLDER Q8_0.gguf
 
 FOLDER is the model in Hugging Face's form, or its hub name. Run it from the checkout, on an otherwise idle
 machine, after `make references`. Its task and its tiny model come from the tests.
@@ -22,7 +22,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.append(str(Path(__file__).parents[2]))
 
 from tests.support import models, tasks
 

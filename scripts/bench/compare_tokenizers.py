@@ -1,6 +1,6 @@
 """Compares jaxir's ids with llama-tokenize's on awkward text.
 
-    python scripts/compare_tokenizers.py LLAMA_TOKENIZE [VOCABULARY.gguf ...]
+    python scripts/bench/compare_tokenizers.py LLAMA_TOKENIZE [VOCABULARY.gguf ...]
 
 With no vocabulary it checks every pre-tokenizer, on merges that were learnt across word boundaries, so
 that a cut in another place changes the ids.

@@ -1,6 +1,6 @@
 """Time constrained decode beside free decode, in alternating runs. Use an otherwise idle machine.
 
-python scripts/grammar_speed.py model.gguf
+python scripts/bench/grammar_speed.py model.gguf
 """
 
 import argparse

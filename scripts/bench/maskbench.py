@@ -1,7 +1,7 @@
 """Pass rates, compile times and mask times over MaskBench.
 
-python scripts/maskbench.py maskbench.jsonl.gz -m MODEL
-python scripts/maskbench.py JSON-Schema-Test-Suite/tests/draft2020-12
+python scripts/bench/maskbench.py maskbench.jsonl.gz -m MODEL
+python scripts/bench/maskbench.py JSON-Schema-Test-Suite/tests/draft2020-12
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Decoding with an adapter of its own for each request, beside decoding with none.
 
-python scripts/adapter_speed.py HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0
+python scripts/bench/adapter_speed.py HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0
 
 The adapters are on all of the blocks' projections, unless --targets names some. Short runs alternate.
 """

@@ -1,6 +1,6 @@
 """The processor time that a vocabulary takes to load, and to encode a quarter of a megabyte and a whole one.
 
-    python scripts/tokenizer_speed.py TEXT_FILE VOCABULARY ...
+    python scripts/bench/tokenizer_speed.py TEXT_FILE VOCABULARY ...
 
 Each figure is the least of three runs, in seconds, over all threads. Loading includes reading the file.
 """

@@ -1,7 +1,7 @@
 """Sets jaxir's GGUF files beside llama-quantize's, by their KL divergence as llama-perplexity measures it.
 
-    python scripts/quantisation_quality.py LLAMA_CPP/build/bin F16.gguf calibration.txt held-out.txt WORK \\
-        --peer q4_0 q4_k_m --calibrated q4_0 q4_k_m 95MB --plain q4_k_m --plot quality.png
+    python scripts/bench/quantisation_quality.py LLAMA_CPP/build/bin F16.gguf calibration.txt held-out.txt \\
+        WORK --peer q4_0 q4_k_m --calibrated q4_0 q4_k_m 95MB --plain q4_k_m --plot quality.png
 
 WORK keeps every file and figure, so nothing is made twice. The plot has a panel for each model in it.
 """

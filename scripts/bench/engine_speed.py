@@ -1,6 +1,6 @@
 """Measure what the engine adds to a model's own time, beside another checkout of jaxir, in alternating runs.
 
-python scripts/engine_speed.py 360M-Q8_0.gguf [--recurrent Qwen3.5-0.8B.gguf] [--against CHECKOUT]
+python scripts/bench/engine_speed.py 360M-Q8_0.gguf [--recurrent Qwen3.5-0.8B.gguf] [--against CHECKOUT]
 
 Run it from the checkout, on an otherwise idle machine. Its tiny model comes from the tests.
 """
@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LONG = {"ignore_eos": True}
 RNG = np.random.default_rng(0)
 

@@ -1,6 +1,6 @@
 """A LoRA training step beside PEFT's on torch, with gradient checkpointing and the same threads.
 
-python scripts/training_speed.py HuggingFaceTB/SmolLM2-360M-Instruct --type Q4_0
+python scripts/bench/training_speed.py HuggingFaceTB/SmolLM2-360M-Instruct --type Q4_0
 
 Both adapt the blocks' seven projections and step with AdamW. torch has the weights in f32. Each side runs in
 a process of its own, whose peak memory includes loading and compiling. Needs optax, torch and peft.

@@ -1,6 +1,6 @@
 """Times streaming clients against `jaxir serve` and llama-server, beside the engine without HTTP.
 
-python scripts/server_speed.py MODEL.gguf --llama-cpp FOLDER
+python scripts/bench/server_speed.py MODEL.gguf --llama-cpp FOLDER
 """
 
 import argparse
