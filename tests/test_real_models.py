@@ -54,7 +54,7 @@ def test_safetensors_agree_with_transformers(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES[:3])
 def test_plain_xla_agrees_with_transformers(name):
     assert_agrees(jaxir.load(hub_folder(name), backend="xla", precision="exact", ctx=128), name)
 

@@ -159,7 +159,7 @@ def test_batches_sessions_and_speculation_give_plain_decodings_tokens(name, tmp_
     saved(name, tmp_path)
     llm, prompts, options = load(tmp_path), [IDS[:5] * 3, IDS[5:12], IDS], {"max_tokens": 8, "min_tokens": 8}
     alone = [llm.generate(prompt, **options).tokens for prompt in prompts]
-    assert [each.tokens for each in load(tmp_path).generate(prompts, **options)] == alone
+    assert [each.tokens for each in load(tmp_path).generate_batch(prompts, **options)] == alone
 
     def half_right(ids):
         done = len(ids) - len(IDS)

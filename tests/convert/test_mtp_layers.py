@@ -19,6 +19,7 @@ from tests.convert.test_architectures import DEEPSEEK_V3, GLM_MOE, tokenizers  #
 from tests.convert.test_hybrids import tiny_qwen
 from tests.support import hub, hybrid_families, models
 from tests.support.data import reference
+from tests.support.hybrid_families import A, M
 from tests.support.transformers_models import IDS, llama_cpp_convert, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error::jaxir.errors.JaxirWarning")  # no tensor may go unread
@@ -28,7 +29,8 @@ FAMILIES = {
     "glm4_moe": lambda **more: tiny_model("glm4_moe", **GLM_MOE | more),
     "qwen3_5": lambda **more: tiny_qwen("qwen3_5", **more),
     "qwen3_5_moe": lambda **more: tiny_qwen("qwen3_5_moe", tie_word_embeddings=True, **more),
-    "qwen3_next": lambda **more: hybrid_families.tiny("qwen3next", **more),
+    # MtpModel takes its kind of norm from the last layer, which must therefore attend.
+    "qwen3_next": lambda **more: hybrid_families.tiny("qwen3next", layer_types=[M, M, A], **more),
 }
 QWEN_NAMES = {
     "eh_proj": "fc",
