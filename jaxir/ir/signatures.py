@@ -1,7 +1,7 @@
 """What each op, slot and section may hold, and the rule that a fault in each field breaks."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxir.ir.fields import (
     ANY,
@@ -68,7 +68,7 @@ _FREQ_FACTORS = either(
 _POSITION_BIAS = record({"weight": TENSOR, "buckets": list_of(integer(0), empty=False)})
 _RELATIVE_KV = record({"key": TENSOR, "value": or_null(TENSOR), "max_distance": integer(0)})
 _AFFINE = record({"weight": TENSOR, "bias": or_null(TENSOR)})
-_ROUTING = {
+_ROUTING: dict[str, Any] = {
     "scoring": _choice("softmax", "sigmoid").layered().optional("softmax"),
     "selection_bias": TENSOR.optional(),
     "groups": record({"n": integer(1), "top": integer(1)}).under("10").optional(),

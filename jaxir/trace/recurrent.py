@@ -122,7 +122,7 @@ def _by_delta_rule(
     def terms(*rows: Row) -> Terms:
         tensors = prepare(*rows)
         found = {term: tensors[name].reshape(-1, width) for term, (name, width) in rule.terms.items()}
-        return Terms(**dict.fromkeys(Terms._fields) | found)
+        return Terms._make(map(found.get, Terms._fields))
 
     def finish(recalled: Array, *rows: Row) -> Array:
         tensors = prepare(*rows) | {rule.recalled.name: recalled.reshape(rule.recalled.shape)}
