@@ -70,6 +70,26 @@ def _on_mesh(
     return stack.scaled(run(x, replace(stack, scales=None), jnp.int32(member), choice), member, choice)
 
 
+def look_up(
+    stack: Stack, member: Index, ids: Int[Array, " n"], backend: Backend
+) -> Float[Array, "n columns"]:
+    """`Stack.rows`, from the devices that have them. For one id, XLA alone would gather the whole table."""
+    if not backend.mesh or stack.split != Split.ROWS:
+        return stack.rows(member, ids)
+    choices, rows, columns = stack.shape
+    own = rows // backend.mesh.shape[TENSOR]
+
+    def local(share: Stack, member: Array, ids: Array) -> Array:
+        found = replace(share, shape=(choices, own, columns)).rows(member, ids % own)
+        return jax.lax.psum(jnp.where(ids[:, None] // own == jax.lax.axis_index(TENSOR), found, 0), TENSOR)
+
+    by_row = PartitionSpec(along(backend.mesh, DATA, len(ids)))
+    specs = PartitionSpec(*stack_axes(stack.split)), PartitionSpec(), by_row
+    run = jax.shard_map(local, mesh=backend.mesh, in_specs=specs, out_specs=by_row, check_vma=False)
+    found = run(replace(stack, scales=None), jnp.int32(member), jnp.clip(ids, 0, rows - 1))
+    return stack.scaled(found, member, 0)
+
+
 def _local(
     x: Float[Array, "rows columns"],
     stacks: tuple[Stack, ...],

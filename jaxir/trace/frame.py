@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxir.ir import PerLayer
 from jaxir.ops.fused import Products, fused_linear
+from jaxir.ops.linear import look_up
 from jaxir.ops.low_rank import Adapted, low_rank_rows
 from jaxir.ops.packed import Index
 from jaxir.trace.model import Model
@@ -80,7 +81,7 @@ class Frame:
 
     def look_up(self, step: Step, role: str, ids: Int[Array, " rows"]) -> Value:
         name, index = step.places[role]
-        x = self.model.matrices[name].rows(member := self.number(index), ids)
+        x = look_up(self.model.matrices[name], member := self.number(index), ids, self.model.backend)
         if adapted := self.adapted([step], role, len(ids)):
             return x + low_rank_rows(
                 self.model.adapters[step.adapter_key(role)], member, ids, adapted.adapter

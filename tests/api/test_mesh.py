@@ -148,7 +148,12 @@ def test_what_does_not_divide_is_replicated(tiny_file):
 def test_neither_weights_nor_cache_pass_between_devices(on):
     moved = meshes.collectives(compiled_step(on(GRID), 4, 1))
     assert max(size for _, _, size in moved) <= 4 * 256  # the rows; the smallest matrix has 32 times as many
-    assert moved.count(("all-reduce", "f32", 2 * 256)) == 2  # each layer sums two rows twice
+    assert moved.count(("all-reduce", "f32", 2 * 256)) == 3  # two rows: once embedded, twice a layer
+
+
+@slow
+def test_nor_do_they_for_one_sequence(on):
+    assert max(size for _, _, size in meshes.collectives(compiled_step(on(GRID), 1, 1))) <= 264  # the logits
 
 
 @pytest.mark.parametrize(("batch", "rows"), [(4, 1), pytest.param(1, 64, marks=slow)])
