@@ -103,3 +103,16 @@ def test_the_engines_loop_on_the_kernels_waits_once_a_token(model, program):
     (loop,) = compiled("--model", model, "--program", program)
     assert loop["waits"] <= 1, loop
     assert loop["widened_bytes"] == 0, loop
+
+
+@pytest.mark.slow
+def test_llama_70b_fits_eight_h100s_and_moves_only_activations():
+    mesh = "--model", "llama-70b:Q4_K_M", "--tensor", "8", "--ctx", "8192"
+    steps = compiled(*mesh, "--program", "step", "--batch", "1", "64")
+    assert len(steps) == 2
+    for step in steps:
+        assert step["device_weight_bytes"] == pytest.approx(42.5e9 / 8, rel=0.03), step  # the file's size
+        assert step["device_bytes"] < 0.75 * 80e9, step  # what JAX takes by default
+        assert step["collectives"] == 1 + 2 * 80, step  # a sum for the embedding, and two for each layer
+        assert step["moved_bytes"] == step["collectives"] * step["batch"] * 8192 * 4, step
+        assert (step["widened_bytes"], step["copied_bytes"], step["waits"]) == (0, 0, 0), step

@@ -43,6 +43,7 @@ class Shape(NamedTuple):
 
 
 LLAMA_8B = Shape("llama", 32, 4096, 14336, heads=32, kv_heads=8, head_dim=128, vocab=128256, ctx=8192)
+LLAMA_70B = LLAMA_8B._replace(layers=80, width=8192, inner=28672, heads=64)
 QWEN3_30B_A3B = Shape(
     "qwen3moe",
     48,
@@ -172,14 +173,17 @@ def _delta_net(shape: Shape) -> Shapes:
 
 def _storage(type: str, role: str, layer: int, layers: int) -> Storage:
     """As in llama.cpp, routers stay in F32. Its Q4_K_M has Q6_K for the output, and for the values and the
-    down projection of the first and last eighth of the layers and of every third between."""
+    down projection of the first and last eighth of the layers and of every third between. The other values of
+    a 70B model are in Q5_K."""
     if role == "ffn_gate_inp.weight":
         return Storage.F32
     if type != "Q4_K_M":
         return Storage[type]
     favoured = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
     sensitive = role.startswith(("attn_v", "attn_qkv", "ffn_down"))
-    return Storage.Q6_K if role == "output.weight" or (favoured and sensitive) else Storage.Q4_K
+    if role == "output.weight" or (favoured and sensitive):
+        return Storage.Q6_K
+    return Storage.Q5_K if role.startswith("attn_v") and layers == LLAMA_70B.layers else Storage.Q4_K
 
 
 def _tensor(name: str, shape: tuple[int, ...], storage: Storage) -> Tensor:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from hlo_costs import Event, launches, read_events, waits, walk, weight_bytes
+from hlo_costs import Event, exchanges, launches, read_events, waits, walk, weight_bytes
 from jax.experimental.topologies import get_topology_desc
 from jax.sharding import Mesh
 
@@ -38,14 +38,19 @@ from jaxir.ops.mesh import DATA, TENSOR, placement
 from jaxir.ops.packed import stack_axes
 from jaxir.schema import Vocabulary
 from jaxir.trace.model import Model
-from jaxir.trace.sharding import pool_placements
+from jaxir.trace.sharding import state_placements
 
+SHAPES = synthetic.SHAPES | {"llama-70b": synthetic.LLAMA_70B}
 MODELS = ["llama-8b:Q4_K_M", "llama-8b:Q8_0", "qwen3-30b-a3b:Q4_K_M", "qwen3.5-9b:Q4_K_M"]
 BATCHES = {"step": [1, 8, 128], "loop": [8], "grammar": [8]}
 """`step` is `forward` on one token of each sequence. The others are the engine's loop, which also samples."""
 HEADINGS = (
     *("Model", "Program", "Sequences", "Launches a layer", "Launches a token", "Host waits a token"),
     *("Weights widened, MiB", "Weights copied, MiB", "Temporaries, MiB", "The largest, MiB", "Its shape"),
+)
+MESH_HEADINGS = (
+    *("Weights on a device, MiB", "All on a device, MiB", "Collectives a token", "Moved, MiB"),
+    *("The largest moved, MiB", "Its shape"),
 )
 _SLOTS = ACCELERATOR_CAPACITY.sequences
 
@@ -65,7 +70,7 @@ def compile_case(case: Case, options: argparse.Namespace) -> tuple[Model, jax.st
     shared = mesh if len(devices) > 1 else None
     backend = on_mesh(shared) if options.backend == "cuda" else replace(XLA, activations="bf16", mesh=shared)
     name, _, type = case.model.partition(":")
-    model = synthetic.abstract_model(synthetic.SHAPES[name], type or "Q4_K_M", backend)
+    model = synthetic.abstract_model(SHAPES[name], type or "Q4_K_M", backend)
     state = jax.eval_shape(lambda model: jaxir.init_state(model, case.batch, options.ctx), model)
 
     def on(arrays: Any, *axes: str | None) -> Any:
@@ -73,17 +78,16 @@ def compile_case(case: Case, options: argparse.Namespace) -> tuple[Model, jax.st
 
     matrices = {name: on(stack, *stack_axes(stack.split)) for name, stack in model.matrices.items()}
     model = replace(on(model), matrices=matrices)
-    pools = jax.tree.map(_abstract, state.pools, pool_placements(state.pools, mesh))
     if case.program == "step":
         tokens = on(np.zeros((case.batch, 1), np.int32))
-        lowered = jax.jit(jaxir.forward, donate_argnums=1).lower(
-            model, replace(on(state), pools=pools), tokens
-        )
+        state = jax.tree.map(_abstract, state, state_placements(state, mesh))
+        lowered = jax.jit(jaxir.forward, donate_argnums=1).lower(model, state, tokens)
     else:
         pages = {name: pool.keys.shape[1] for name, pool in state.pools.items()}
         slots = jax.eval_shape(lambda model: Slots.empty(model, _SLOTS, options.ctx, pages), model)
+        slots = jax.tree.map(_abstract, slots, slots.placements(mesh))
         decoding = _decoding(model, case.batch, case.program == "grammar")
-        lowered = jax.jit(_loop, donate_argnums=1).lower(model, on(slots)._replace(pools=pools), on(decoding))
+        lowered = jax.jit(_loop, donate_argnums=1).lower(model, slots, on(decoding))
     return model, lowered.compile()
 
 
@@ -144,6 +148,25 @@ def figures(model: Model, compiled: jax.stages.Compiled, events: list[Event]) ->
     }
 
 
+def mesh_figures(model: Model, compiled: jax.stages.Compiled, events: list[Event]) -> dict[str, Any]:
+    """For one device. What a collective moves is taken to be its result."""
+    memory, moves = compiled.memory_analysis(), exchanges(events)
+    moved = [(each, times) for results, times in moves for each in results]
+    largest = max((each for each, _ in moved), key=lambda each: each.nbytes)
+    fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+    return {
+        "device_weight_bytes": sum(
+            math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize
+            for each in jax.tree.leaves(model)
+        ),
+        "device_bytes": memory.argument_size_in_bytes + fresh,
+        "collectives": sum(times for _, times in moves),
+        "moved_bytes": sum(times * each.nbytes for each, times in moved),
+        "largest_moved_bytes": largest.nbytes,
+        "largest_moved": str(largest),
+    }
+
+
 def listing(events: list[Event], indent: str = "") -> Iterator[str]:
     for event in events:
         each = event.instruction
@@ -174,9 +197,7 @@ def main() -> None:
     )
     parser.add_argument("device", type=Path, help="XLA's GpuTargetConfigProto, as text")
     parser.add_argument("--backend", choices=["cuda", "xla"], default="cuda")
-    parser.add_argument(
-        "--model", nargs="+", default=MODELS, help=f"SHAPE:TYPE, of {', '.join(synthetic.SHAPES)}"
-    )
+    parser.add_argument("--model", nargs="+", default=MODELS, help=f"SHAPE:TYPE, of {', '.join(SHAPES)}")
     parser.add_argument("--program", nargs="+", choices=BATCHES, default=list(BATCHES))
     parser.add_argument(
         "--batch", nargs="+", type=int, help="sequences; 1, 8 and 128 for a step, 8 for a loop"
@@ -196,7 +217,8 @@ def main() -> None:
     jax.devices()  # which loads the CUDA plug-in
 
     if options.show == "table":
-        print(f"| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|")
+        headings = HEADINGS + MESH_HEADINGS * (options.data * options.tensor > 1)
+        print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for name, program in itertools.product(options.model, options.program):
         for case in (Case(name, program, batch) for batch in options.batch or BATCHES[program]):
             model, compiled = compile_case(case, options)
@@ -205,6 +227,8 @@ def main() -> None:
                 continue
             events = events_of(case, model, compiled.as_text())
             found = figures(model, compiled, events)
+            if model.backend.mesh:
+                found |= mesh_figures(model, compiled, events)
             if options.show in ("layer", "token"):
                 print(*listing(layer_loop(model, events)[0] if options.show == "layer" else events), sep="\n")
             print(

@@ -13,6 +13,7 @@ _ARRAY = re.compile(r"([a-z]\w*)\[([\d,]*)\]")
 # These only name memory.
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "add-dependency"}
 _CONTROL = {"while", "conditional", "call"}
+_COLLECTIVES = {"all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"}
 _IN_PLACE = {"dynamic-update-slice", "scatter"}
 
 
@@ -96,6 +97,12 @@ def weight_bytes(events: list[Event], dtypes: Collection[str] | None = None) -> 
     )
 
 
+def exchanges(events: list[Event]) -> list[tuple[list[Buffer], int]]:
+    """The results of each collective, and how often it runs."""
+    instructions = ((event.instruction, times) for event, times in walk(events))
+    return [(each.results, times) for each, times in instructions if each.opcode in _COLLECTIVES]
+
+
 class _Value(NamedTuple):
     is_weight: bool = False
     in_place: bool = False
@@ -116,6 +123,9 @@ def read_events(
     for is_entry, name, body in _COMPUTATION.findall(text):
         entry = name if is_entry else entry
         computations[name] = _synchronous([_instruction(*each) for each in _INSTRUCTION.findall(body)])
+        for each in (each for each in computations[name] if each.opcode == "async"):
+            if (wrapped := computations[each.called("calls")[0]][-1].opcode) in _COLLECTIVES:
+                each.opcode = wrapped
 
     def run(name: str, arguments: list[Any] | None) -> tuple[Any, list[Event]]:
         values: dict[str, Any] = {}
