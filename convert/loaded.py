@@ -9,6 +9,7 @@ import gguf
 import jax
 import numpy as np
 from gguf import GGMLQuantizationType as Storage
+from jax.sharding import Mesh
 from jaxtyping import Float32
 
 from jaxir.convert.blocks import Fields
@@ -18,6 +19,7 @@ from jaxir.convert.packing import pack_stack
 from jaxir.convert.scales import ScaledTensor
 from jaxir.errors import JaxirError
 from jaxir.ir.errors import show, suggest
+from jaxir.ops.mesh import placement, put, to_host
 from jaxir.ops.packed import Planar, Stack, deinterleave
 from jaxir.trace.model import Model
 
@@ -66,7 +68,7 @@ def replace_weights(model: Model, weights: Mapping[str, Any], *, type: str | Non
     if type is not None and str(type).lower() not in _ROUNDED_TO:
         raise JaxirError(f"the type {type!r} cannot be written; these can: {', '.join(_ROUNDED_TO)}")
     values = {name: _checked(name, given, tensors) for name, given in weights.items()}
-    matrices, arrays = dict(model.matrices), dict(model.arrays)
+    matrices, arrays, mesh = dict(model.matrices), dict(model.arrays), model.backend.mesh
     for key, spec in model.plan.stacks.items():
         if values.keys().isdisjoint(spec.tensors):
             continue
@@ -74,11 +76,12 @@ def replace_weights(model: Model, weights: Mapping[str, Any], *, type: str | Non
             members = [
                 _rounded(n, values[n], tensors[n], type) if n in values else tensors[n] for n in spec.tensors
             ]
-            backend, split = model.backend, matrices[key].split
-            matrices[key] = pack_stack(members, spec.matrix, backend.tiled, mesh=backend.mesh, split=split)
+            matrices[key] = pack_stack(
+                members, spec.matrix, model.backend.tiled, mesh=mesh, split=matrices[key].split
+            )
         else:
             rows = [(values[n] if n in values else tensors[n].values()).ravel() for n in spec.tensors]
-            arrays[key] = jax.device_put(np.stack(rows), arrays[key].sharding if model.backend.mesh else None)
+            arrays[key] = put(np.stack(rows), mesh and placement(mesh))
     return replace(model, matrices=matrices, arrays=arrays)
 
 
@@ -89,7 +92,7 @@ def as_checkpoint(model: Model) -> Checkpoint:
     for key, spec in model.plan.stacks.items():
         for member, name in enumerate(spec.tensors):
             if spec.matrix:
-                tensors[name] = _matrix(model.matrices[key], member, spec.shape)
+                tensors[name] = _matrix(model.matrices[key], member, spec.shape, model.backend.mesh)
             elif name not in tensors:
                 tensors[name] = _array(model.arrays[key], member, spec.shape)
     return Checkpoint(model.lexicon.path or Path("the model"), model.lexicon._metadata, tensors)
@@ -110,13 +113,13 @@ def _array(stack: jax.Array, member: int, shape: tuple[int, ...]) -> Tensor:
     )
 
 
-def _matrix(stack: Stack, member: int, shape: tuple[int, ...]) -> Tensor:
+def _matrix(stack: Stack, member: int, shape: tuple[int, ...], mesh: Mesh | None) -> Tensor:
     number, index = stack.places[member]
     format = (part := stack.parts[number]).format
 
     def fields(share: Share) -> Fields:
         if isinstance(part, Planar):
-            whole = {name: np.asarray(array[index]) for name, array in part.fields.items()}
+            whole = to_host({name: array[index] for name, array in part.fields.items()}, mesh)
         else:
             whole = deinterleave(format, np.asarray(part.tiles)[index])
         return {name: share.of(array[:, : stack.shape[1]]) for name, array in whole.items()}

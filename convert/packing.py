@@ -17,7 +17,7 @@ from jaxir.convert.scales import ScaledTensor
 from jaxir.errors import JaxirError
 from jaxir.ops.backend import Backend
 from jaxir.ops.formats import FORMATS, Format
-from jaxir.ops.mesh import TENSOR, along, placement
+from jaxir.ops.mesh import TENSOR, along, placement, put
 from jaxir.ops.native.backend import CPU
 from jaxir.ops.packed import TILE, Planar, Split, Stack, Tiled, interleave, stack_axes
 from jaxir.progress import track
@@ -52,7 +52,7 @@ def pack_model(
             )
         else:
             values = np.stack([tensor.values().ravel() for tensor in tensors])
-            arrays[name] = jax.device_put(values, placement(mesh) if mesh else None)
+            arrays[name] = put(values, placement(mesh) if mesh else None)
     lexicon = Lexicon(checkpoint.metadata, plan.vocab, checkpoint.path.absolute())
     return Model(matrices, arrays, plan, backend, kv_format, lexicon)
 
@@ -110,7 +110,7 @@ def pack_stack(
             return _tiled(format, members, shape)
         if sharding and split is not None:
             return _divided(format, members, shape, sharding, split)
-        return Planar(jax.device_put(_fields(format, members, shape), sharding, may_alias=True), format)
+        return Planar(put(_fields(format, members, shape), sharding), format)
 
     parts = tuple(part(*each) for each in by_format.items())
     return Stack(parts, tuple(places), shape, split, _scales(scales, (len(tensors), shape[0]), mesh))
@@ -122,7 +122,7 @@ def _scales(given: Mapping[int, Tensor], shape: tuple[int, int], mesh: Mesh | No
     scales = np.ones(shape, np.float32)
     for member, scale in given.items():
         scales[member] = scale.values()
-    return jax.device_put(scales, placement(mesh) if mesh else None)
+    return put(scales, placement(mesh) if mesh else None)
 
 
 def _stored(tensor: Tensor) -> Tensor:
@@ -185,13 +185,14 @@ def _fields(
 def _divided(
     format: Format, tensors: Sequence[Tensor], shape: Shape, sharding: NamedSharding, split: Split
 ) -> Planar:
-    """One share at a time, so that neither a device nor the host ever holds the whole stack."""
+    """This process's shares, one at a time, so that no device or host ever holds the whole stack."""
     mesh = sharding.mesh
     assert isinstance(mesh, Mesh)
     groups, shards = np.moveaxis(mesh.devices, mesh.axis_names.index(TENSOR), 0), []
     for number, devices in enumerate(groups):
-        fields = _fields(format, tensors, shape, Share(split, number, len(groups)))
-        shards += jax.block_until_ready([jax.device_put(fields, each, may_alias=True) for each in devices])
+        if own := [each for each in devices if each in sharding.addressable_devices]:
+            fields = _fields(format, tensors, shape, Share(split, number, len(groups)))
+            shards += jax.block_until_ready([jax.device_put(fields, each, may_alias=True) for each in own])
 
     def join(*arrays: jax.Array) -> jax.Array:
         whole = [

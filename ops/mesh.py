@@ -1,7 +1,6 @@
 """The two axes of a mesh of devices, and where on it an array lies."""
 
-from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -98,11 +97,17 @@ def put(arrays: Any, place: NamedSharding | None) -> Any:
     )
 
 
-@partial(jax.jit, static_argnames="mesh")
-def gathered(arrays: Any, mesh: Mesh) -> Any:
-    """Whole on every device, and so readable by every process."""
-    return constrain(arrays, mesh)
+def spans_processes(mesh: Mesh | None) -> TypeGuard[Mesh]:
+    return mesh is not None and mesh.is_multi_process
+
+
+def readable(arrays: Any, mesh: Mesh | None) -> Any:
+    """A process can read only its own devices. So on a mesh of several, each device gets the whole."""
+    return _gathered(arrays, mesh) if spans_processes(mesh) else arrays
+
+
+_gathered = jax.jit(constrain, static_argnames="mesh")
 
 
 def to_host(arrays: Any, mesh: Mesh | None) -> Any:
-    return jax.device_get(gathered(arrays, mesh) if mesh and mesh.is_multi_process else arrays)
+    return jax.device_get(readable(arrays, mesh))

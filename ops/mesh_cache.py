@@ -49,8 +49,10 @@ def divided(kernel: Kernel) -> Kernel:
                 return kernel(q, k, v, pool, layer, table, *rest, chunk=chunk, backend=backend)
             (cells, scoring, extras), table = rest, own_index(table, pool.keys.shape[1])
             rest = cells, scoring._replace(sink_logits=None), extras
-            share, pool = kernel(q, k, v, pool, layer, table, *rest, chunk=chunk, backend=backend, share=True)
-            out = _weighted(*share, scoring.sink_logits)
+            (out, log_total), pool = kernel(
+                q, k, v, pool, layer, table, *rest, chunk=chunk, backend=backend, share=True
+            )
+            out = _weighted(out, log_total, scoring.sink_logits)
             return jax.lax.psum_scatter(out, DATA, tiled=True) if rows else jax.lax.psum(out, DATA), pool
 
         by_head, new, pools = PartitionSpec(None, heads), PartitionSpec(None, kv_heads), PartitionSpec(*axes)

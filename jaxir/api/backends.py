@@ -22,7 +22,7 @@ def choose_backend(precision: str, mesh: Mesh | None = None, name: BackendName |
         raise JaxirError(f'precision must be "fast" or "exact", not {precision!r}')
     if name not in (None, *get_args(BackendName)):
         raise JaxirError(f"backend must be one of {', '.join(get_args(BackendName))}, not {name!r}")
-    device = mesh.devices.flat[0] if mesh else jax.local_devices()[0]
+    device = mesh.local_devices[0] if mesh else jax.local_devices()[0]
     plain = replace(XLA, activations="f32" if device.platform == "cpu" else "bf16", mesh=mesh)
     if name == "cuda" or (name is None and _is_nvidia(device)):
         backend = _cuda(device, plain)

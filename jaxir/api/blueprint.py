@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxir.api.adapters import Adapters
 from jaxir.convert.checkpoint import Checkpoint
+from jaxir.convert.noise import Noise
 from jaxir.convert.packing import pack_model, stack_bytes
 from jaxir.engine.memory import Footprint
 from jaxir.ops.backend import Backend
@@ -18,6 +19,8 @@ from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
 from jaxir.trace.sharding import saved_placements
 from jaxir.trace.state import empty_pools, page_bytes, recurrent_bytes
+
+_SAMPLED = 16
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,18 @@ class Blueprint:
             state = _shard_bytes(states, saved_placements(states, mesh))
         weights = sum(stacks) + (self.adapters.nbytes if self.adapters else 0)
         return Footprint(self.plan, weights, page, state, whole_page, max(stacks))
+
+    def outline(self) -> list[Any]:
+        """Enough to tell it from another model: the graph, the tensors' types, and the start of a few."""
+        tensors = [
+            self.checkpoint.tensors[name] for spec in self.plan.stacks.values() for name in spec.tensors
+        ]
+        sample = [each for each in tensors[:: -(-len(tensors) // _SAMPLED)] if not isinstance(each, Noise)]
+        return [
+            self.plan.document.json,
+            [(each.shape, each.storage.name) for each in tensors],
+            [each.read().flat[:1024].tobytes() for each in sample],
+        ]
 
     def build(self, target: Model | None = None) -> Model:
         shared = {name: target.matrices[name] for name in self.shared} if target else None

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-import secrets
+import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -100,7 +100,7 @@ def chat_requests(
     def request(options: Options) -> GenerateRequest:
         after = ids[-2:] if form.continues else ()
         text = TextStream(tokenizer, after, special=has_markers, verbatim=bool(form.schema), marks=marks)
-        reader = ReplyReader(form, _call_ids(ids, options, short_ids))
+        reader = ReplyReader(form, _call_ids(ids, options, short_ids, prompts.engine.entropy))
         reply = Reply(reader, budget, tokenizer.encode(closing, special=True), chat.stops)
         made = prompts.request_with(ids, options, Output(options, chat.end_ids, text, reply), streaming)
         made.inserts = inserts
@@ -152,13 +152,15 @@ def _prompt(prompts: Prompts, messages: Messages, ctx: float, keywords: Mapping[
     return _Prompt(ids, pictures, variables, form)
 
 
-def _call_ids(prompt: list[int], options: Options, short: bool) -> Callable[[int], str]:
+def _call_ids(
+    prompt: list[int], options: Options, short: bool, entropy: random.Random
+) -> Callable[[int], str]:
     """Gives each call of a reply its id, which is the same only where the same reply is asked for again."""
 
     @cache
     def origin() -> str:
         is_random = options.seed is None and options.sampling["temperature"] > 0
-        return f"{prompt} {secrets.token_hex() if is_random else options.seed}"
+        return f"{prompt} {entropy.getrandbits(128) if is_random else options.seed}"
 
     def call_id(index: int) -> str:
         digest = hashlib.sha256(f"{origin()} {index}".encode()).hexdigest()

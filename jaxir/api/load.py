@@ -23,6 +23,7 @@ from jaxir.convert.hf_vocabulary import vocabulary_metadata
 from jaxir.convert.model_files import paths_among
 from jaxir.convert.projectors import locate_projector, projector_beside
 from jaxir.convert.sources import ModelSource, locate, named_type, open_model
+from jaxir.engine import peers
 from jaxir.engine.engine import Engine, Loaded
 from jaxir.engine.memory import admit, has_room
 from jaxir.engine.speculation.drafters import DraftFunction, request_draft
@@ -30,6 +31,7 @@ from jaxir.engine.speculation.policy import Policy
 from jaxir.errors import JaxirError
 from jaxir.media.vision.tiling import TILE_MARKER
 from jaxir.ops.cache import CACHE_FORMATS
+from jaxir.ops.mesh import spans_processes
 from jaxir.text import Tokenizer
 from jaxir.text.vocabulary import PREFIX
 
@@ -69,7 +71,8 @@ def load(
             "ngram", or a function. See docs/speculation.md.
         draft_policy: How large a draft is: "auto", "adaptive" or "fixed", as in "fixed:width=2,depth=3".
         mesh: Devices to share the work: a `jax.sharding.Mesh` with the axes "data" and "tensor" or one of
-            them, or their sizes as a mapping or as text such as "data=2,tensor=2".
+            them, or their sizes as a mapping or as text such as "data=2,tensor=2". After
+            `jax.distributed.initialize` it may span processes, which must then all make the same calls.
         weights: "bf16" widens quantised matrices as they are loaded. "packed" keeps them as stored,
             as does the default, except on an accelerator that runs plain XLA and has room to spare.
         mmproj: The image encoder: llama.cpp's projector file, or a folder or hub name that has it. A model
@@ -99,6 +102,11 @@ def load(
         models = with_draft_model(models[0], source, draft)
     else:
         drafter = request_draft(draft)
+
+    if spans_processes(chosen.mesh):
+        settings = chosen.name, precision, cache_format, ctx, cache_bytes, weights, policy, loras.digests
+        facts = {"model": [each.outline() for each in models], "settings": settings}
+        peers.agree(chosen.mesh, facts, "all that share a mesh must load the same")
 
     vision = _vision(source, mmproj, target)  # which takes its memory before the cache is sized
     widened, stored = [each.in_bf16(tables=weights == "bf16") for each in models], None

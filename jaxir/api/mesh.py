@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import jax
@@ -18,24 +19,57 @@ _AXES = (DATA, TENSOR)
 _ENTRY = re.compile(r"\s*(\w+)\s*=\s*(\d{1,9})\s*", re.ASCII)
 
 
-def make_mesh(source: MeshSource) -> Mesh:
-    """A mesh with both axes, on which XLA may place whatever the ops leave open."""
+def make_mesh(source: MeshSource, one_team: bool = False) -> Mesh:
+    """A mesh with both axes, on which XLA may place whatever the ops leave open.
+
+    Sizes take this process's devices if they are enough, and else those of the fewest neighbouring processes.
+    With `one_team`, the data axis then leaves out the processes that would hold other copies of the model.
+    """
     if isinstance(source, Mesh):
         _check_names(names := source.axis_names)
-        if source.is_multi_process or not source.local_devices:
-            raise JaxirError("the mesh must hold only this process's devices; see jax.local_devices()")
+        if not source.local_devices:
+            raise JaxirError("the mesh has none of this process's devices; see jax.local_devices()")
         missing = tuple(axis for axis in _AXES if axis not in names)
         devices, names = source.devices.reshape(source.devices.shape + (1,) * len(missing)), names + missing
     else:
-        shape, local = _shape(source), jax.local_devices()
-        if (count := math.prod(shape)) > len(local):
-            advice = f"; JAX_NUM_CPU_DEVICES={count} simulates them" if local[0].platform == "cpu" else ""
-            raise JaxirError(f"the mesh needs {count} devices, but this process has {len(local)}{advice}")
-        devices, names = (
-            mesh_utils.create_device_mesh(shape, local[:count], allow_split_physical_axes=True),
-            _AXES,
+        data, tensor = _shape(source)
+        processes = _processes_for(data * tensor)
+        copies = math.gcd(data, processes) if one_team else 1
+        chosen = _devices_of(processes // copies, data * tensor // processes)
+        devices = mesh_utils.create_device_mesh(
+            (data // copies, tensor), chosen, allow_split_physical_axes=True
         )
+        names = _AXES
     return Mesh(devices, names, axis_types=(AxisType.Auto, AxisType.Auto))
+
+
+def _processes_for(count: int) -> int:
+    """How many give the devices, an equal number each. The job must consist of whole such groups."""
+    if count <= len(local := jax.local_devices()):
+        return 1
+    has = list(Counter(device.process_index for device in jax.devices()).values())
+    if len(has) == 1:
+        advice = f"; JAX_NUM_CPU_DEVICES={count} simulates them" if local[0].platform == "cpu" else ""
+        raise JaxirError(f"the mesh needs {count} devices, but this process has {len(local)}{advice}")
+    for processes in range(2, len(has) + 1):
+        if (
+            count % processes == len(has) % processes == 0
+            and count // processes <= min(has) <= max(has) < count
+        ):
+            return processes
+    each = min(has) if min(has) == max(has) else f"{min(has)} to {max(has)}"
+    raise JaxirError(
+        f"the mesh needs {count} devices, which {len(has)} processes with {each} each cannot share equally"
+    )
+
+
+def _devices_of(processes: int, each: int) -> list[jax.Device]:
+    """The first devices of each process in this one's group of so many."""
+    first = jax.process_index() // processes * processes
+    by_process = (
+        [d for d in jax.devices() if d.process_index == index] for index in range(first, first + processes)
+    )
+    return [device for devices in by_process for device in devices[:each]]
 
 
 def _shape(source: Mapping[str, int] | str) -> tuple[int, ...]:

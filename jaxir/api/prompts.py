@@ -122,7 +122,7 @@ class Prompts:
             raise JaxirError("a schema needs an end token to finish on, and the model has none")
         if options.draft == MTP and not self.model.plan.keeps_hidden:
             raise JaxirError('the MTP layer is not loaded: give draft="mtp" to load, or --draft mtp')
-        request = GenerateRequest(prompt, options, output, self.engine.ctx, streaming)
+        request = GenerateRequest(prompt, options, output, self.engine.ctx, streaming, self.engine.entropy)
         if not isinstance(prompt, SessionSequence):
             request.sequence.adapter = self.weights.adapters.index(options.adapter)
         return request

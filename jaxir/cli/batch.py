@@ -69,7 +69,7 @@ def batch(
 
     The sampling options are defaults, which a row's own fields override.
     """
-    with processes_joined as hosts:
+    with processes_joined(load) as (hosts, load):
         if load.keywords["ctx"] is None and not overwrite:
             ctx = hosts.gather(begun_with_ctx(output, retry_errors) if hosts.leads else None)[0]
             load = partial(load, ctx=ctx)

@@ -111,7 +111,7 @@ def evaluate(
         _check_replaceable(output)
     arguments = read_model_args(model_args)
     answers = output and output.with_name(f"{output.name}.answers")
-    with processes_joined as hosts:
+    with processes_joined(load) as (hosts, load):
         found = find_tasks(task_names(tasks), include_path or ())
         results = run_tasks(
             JaxirLM(load(), seed=seed, answers=answers, hosts=hosts, **arguments),

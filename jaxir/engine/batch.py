@@ -139,6 +139,28 @@ class Batch:
     predictable: bool = False
     """Whether the next batch can be scheduled before this one's outputs are known."""
 
+    def outline(self) -> list[Any]:
+        """What decides the programs and their operands, as values whose `repr` is the same in any process."""
+        prefills = [
+            (p.slot, p.start, p.stop, p.wanted, _keys(p)) for p in self.prefills + self.draft_prefills
+        ]
+        decodes = [
+            (d.slot, d.start, d.stop, d.passes, d.bias, d.forced, bool(d.request.grammar), _draws(d.request))
+            for d in self.decodes
+        ]
+        changes = [(each.ids, each.pages, each.copies, each.adapters) for each in self.changes]
+        return [prefills, decodes, changes, bool(self.drafts)]
+
+
+def _keys(prefill: Prefill) -> list[int]:
+    return [int(each.embeddings.keys[0]) for each in prefill.inserts if each.embeddings.count]
+
+
+def _draws(request: "GenerateRequest") -> list[float]:
+    """A seed counts only where it is used."""
+    sampling = request.options.sampling
+    return [*map(float, sampling.values()), int(request.options.seed or 0) * bool(sampling["temperature"])]
+
 
 @dataclass
 class Outputs:

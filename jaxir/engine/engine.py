@@ -11,11 +11,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from jaxir.engine import peers
 from jaxir.engine.batch import Batch, Capacity, Outputs
 from jaxir.engine.cache import snapshot
 from jaxir.engine.cache.manager import Cache, CacheSize
 from jaxir.engine.cache.sequence import Sequence
 from jaxir.engine.cache.snapshot import Contents, Snapshot
+from jaxir.engine.inserts import set_salt
 from jaxir.engine.options import Options
 from jaxir.engine.request import GenerateRequest, LogitsRequest, Request
 from jaxir.engine.results import Chunk
@@ -28,6 +30,7 @@ from jaxir.engine.store import Store
 from jaxir.engine.warmup import Warmup
 from jaxir.errors import ContextError, JaxirError, NonFiniteError
 from jaxir.host import check_not_forked
+from jaxir.ops.mesh import spans_processes
 from jaxir.progress import track
 from jaxir.trace.model import Model
 from jaxir.trace.tiles import needs_tiles
@@ -53,6 +56,10 @@ class Engine:
     ) -> None:
         """`draft` and `policy` are for the requests that name none."""
         self.model, self.ctx = target.model, target.size.ctx
+        self.entropy = peers.common_entropy(self.model.backend.mesh)
+        """For whatever a request leaves to chance."""
+        if spans_processes(self.model.backend.mesh):
+            set_salt(self.entropy.randbytes(16))
         self.draft = draft if isinstance(draft, Loaded) else None
         models = [target, *filter(None, [self.draft])]
         capacity = capacity._replace(tiled=any(needs_tiles(each.model) for each in models))

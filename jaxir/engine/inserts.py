@@ -10,7 +10,12 @@ from jaxtyping import Float32, Int
 
 Vectors = Float32[np.ndarray, "count width"]
 
-_SALT = secrets.token_bytes(16)  # so that nobody can search for an image that begins with another's key
+_SALT = bytearray(secrets.token_bytes(16))  # so that nobody can search for an image with another's first keys
+
+
+def set_salt(salt: bytes) -> None:
+    """Processes that share a mesh need the same keys, since those order the prefix cache."""
+    _SALT[:] = salt
 
 
 class Embeddings:

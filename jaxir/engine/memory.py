@@ -10,6 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxir import host
+from jaxir.engine import peers
 from jaxir.engine.batch import ACCELERATOR_CAPACITY, CPU_CAPACITY, Capacity
 from jaxir.engine.cache.layout import peak_pages
 from jaxir.engine.cache.manager import CacheSize
@@ -156,7 +157,7 @@ def admit(
             f"its weights take {describe_bytes(weights)} and its cache {describe_bytes(needed - weights)}, "
             f"but {where} has {describe_bytes(free)} free. Use {advice}",
         )
-    if (staging := max(each.staging for each in models)) > (on_host := host.free_memory()):
+    if (staging := max(each.staging for each in models)) > (on_host := peers.least(mesh, host.free_memory())):
         raise _denied(
             Admission("denied", configured, 0, staging, on_host, 0),
             f"loading it takes {describe_bytes(staging)} of host memory, but this machine has "
@@ -216,14 +217,18 @@ def has_room(
     pools = _Pools(models, ctx, cache_bytes, mesh)
     cache = pools.bytes(pools.ctx if ctx or cache_bytes else min(pools.ctx, USABLE_CTX), pools.extra)
     needed = cache + sum(each.weights + ENOUGH_STATES * each.state for each in models)
-    return (
-        needed <= free_memory(mesh)[0] * 2 // 3 and sum(each.staging for each in models) <= host.free_memory()
-    )
+    free, on_host = free_memory(mesh)[0], peers.least(mesh, host.free_memory())
+    return needed <= free * 2 // 3 and sum(each.staging for each in models) <= on_host
 
 
 def free_memory(mesh: Mesh | None) -> tuple[int, str]:
     """The bytes that the fullest device can still give, and what to call it."""
-    devices = _devices(mesh)
+    own, name = _free_on(_devices(mesh))
+    free = peers.least(mesh, own)
+    return free, name if free == own else "a device of another process"
+
+
+def _free_on(devices: list[jax.Device]) -> tuple[int, str]:
     stats = [device.memory_stats() or {} for device in devices]
     if all("bytes_limit" in each for each in stats) and devices[0].platform != "cpu":
         return min(
@@ -235,7 +240,7 @@ def free_memory(mesh: Mesh | None) -> tuple[int, str]:
 
 
 def _devices(mesh: Mesh | None) -> list[jax.Device]:
-    return list(mesh.devices.flat) if mesh else jax.local_devices()[:1]
+    return mesh.local_devices if mesh else jax.local_devices()[:1]
 
 
 def _most(limit: int, cost: Callable[[int], int], room: int) -> int:

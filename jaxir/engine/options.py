@@ -2,8 +2,8 @@
 
 import json
 import math
+import random
 import re
-import secrets
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -160,9 +160,9 @@ class Options:
     def stops_at_text(self) -> bool:
         return any(isinstance(stop, str) for stop in self.stop)
 
-    def seeded(self) -> "Options":
+    def seeded(self, entropy: random.Random) -> "Options":
         """The same with a seed, chosen at random if there was none."""
-        return self if self.seed is not None else replace(self, seed=secrets.randbits(64))
+        return self if self.seed is not None else replace(self, seed=entropy.getrandbits(64))
 
     def draws(self, count: int) -> list["Options"]:
         """For several completions of one prompt."""

@@ -1,5 +1,6 @@
 """What was asked, and how far it has come."""
 
+import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -147,7 +148,13 @@ class GenerateRequest(Request):
     """Only decoding samples, so prefill leaves the newest id to that."""
 
     def __init__(
-        self, prompt: list[int] | Sequence, options: Options, output: Output, ctx: int, streaming: bool
+        self,
+        prompt: list[int] | Sequence,
+        options: Options,
+        output: Output,
+        ctx: int,
+        streaming: bool,
+        entropy: random.Random | None = None,
     ) -> None:
         super().__init__(prompt)
         self.prompt_length = len(self.sequence.ids)
@@ -156,7 +163,7 @@ class GenerateRequest(Request):
             ctx if options.max_tokens is None else min(ctx, self.prompt_length + options.max_tokens)
         )
         self.unseeded = options.seed is None
-        self.options, self.grammar = options.seeded(), options.schema
+        self.options, self.grammar = options.seeded(entropy or random.SystemRandom()), options.schema
         self.output = output
         self.streaming = streaming
         self.grammar_state: Int[np.ndarray, " grammar_state"] | None = None

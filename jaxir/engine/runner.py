@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxir.engine import operands
+from jaxir.engine import operands, peers
 from jaxir.engine.batch import BATCH_BUCKETS, DRAW_BUCKETS, Batch, Capacity, Decode, Outputs, Prefill, bucket
 from jaxir.engine.cache.sequence import Changes
 from jaxir.engine.device import programs
@@ -23,7 +23,7 @@ from jaxir.engine.options import Bias
 from jaxir.engine.speculation.costs import Costs, measure
 from jaxir.engine.store import Store
 from jaxir.ops.grammar import Tables
-from jaxir.ops.mesh import placement
+from jaxir.ops.mesh import placement, spans_processes
 from jaxir.ops.sampling import Logprobs
 from jaxir.schema import Grammar
 from jaxir.trace.step import Hidden
@@ -57,7 +57,9 @@ class Runner:
             store.apply(own)
 
     def execute(self, batch: Batch) -> Outputs:
-        start = time.perf_counter()
+        start, mesh = time.perf_counter(), self.model.backend.mesh
+        if spans_processes(mesh):
+            peers.agree(mesh, {"requests": batch.outline()}, "all must make the same calls in the same order")
         self.apply(batch.changes)
         outputs, decoded = Outputs(), None
         if batch.draft_prefills:
@@ -73,6 +75,8 @@ class Runner:
         if decoded:
             _read(decoded, batch.decodes, outputs)
         outputs.seconds = time.perf_counter() - start
+        if any(each.request.streaming for each in batch.decodes):  # whose next burst is sized by it
+            outputs.seconds = peers.common_seconds(mesh, outputs.seconds)
         return outputs
 
     def measure(self, batch: Batch) -> Costs:
@@ -89,7 +93,7 @@ class Runner:
             seconds = time.perf_counter() - start
             self.apply(loads)
             jax.block_until_ready([store.slots for store in self.stores])
-            return seconds
+            return peers.common_seconds(self.model.backend.mesh, seconds)
 
         return measure(batch.drafts.drafting, batch.drafts.computed is not None, trial)
 

@@ -1,29 +1,30 @@
-"""Shares rows among the processes of a `jax.distributed` job. Each runs its own on its local devices.
+"""Shares rows among the processes of a `jax.distributed` job.
 
+The processes that hold one copy of the model between them are a team, and all of a team run the same rows.
 Results go through the coordinator's key-value store. Unlike a collective it needs no device, and a wait on
 it can be given up. So the hosts need no common file system either.
 """
 
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import chain, islice, zip_longest
 from typing import Any, TypeVar
 
 import jax
+from jax.sharding import Mesh
 
+from jaxir.api.mesh import make_mesh
 from jaxir.errors import JaxirError
+from jaxir.ops.mesh import spans_processes
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_ROUND = 32  # results from each process between two exchanges
-_SILENT_SECONDS = 10  # after which a process counts as dead, and JAX ends the others
+GONE = "another process of the job has died; the same commands resume the job"
+_ROUND = 32  # results from each team between two exchanges
 _POLL_MILLISECONDS = 1_000
 _FAILURES = "jaxir/failures"
-_ADDRESS = re.compile(r"(?P<host>.+):(?P<port>\d{1,5})")
-_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
 
 
 class Hosts:
@@ -35,6 +36,18 @@ class Hosts:
         self.leads = index == 0
         self._store = store
         self._exchanges = 0
+        self._teams = list(range(count))
+        """For each process, the first of its team."""
+
+    def arrange(self, source: str | None) -> Mesh | None:
+        """Forms the teams, and gives this one's mesh. Every process must call it."""
+        jax.devices()  # which waits for every process to call it
+        mesh = None if source is None else make_mesh(source, one_team=True)
+        first = min(each.process_index for each in mesh.devices.flat) if mesh else self.index
+        if any(self.gather(spans_processes(mesh))):
+            self.agree({"mesh": mesh and dict(mesh.shape)})
+        self._teams = self.gather(first)
+        return mesh
 
     def gather(self, value: Any) -> list[Any]:
         """Every process's value."""
@@ -59,64 +72,37 @@ class Hosts:
     def share(
         self, items: Iterable[Item], run: Callable[[Iterable[Item]], Iterator[Result]]
     ) -> Iterator[Result]:
-        """What `run(items)` gives, one result for each and in order. Items are dealt out in turn."""
-        own = run(islice(items, self.index, None, self.count))
-        if self.count == 1:
+        """What `run(items)` gives, one result for each and in order. Items are dealt to the teams in turn."""
+        firsts = sorted(set(self._teams))
+        own = run(islice(items, firsts.index(self._teams[self.index]), None, len(firsts)))
+        if len(firsts) == 1:
             yield from own
             return
-        while any(rounds := self.gather(list(islice(own, _ROUND)))):
+        while True:
+            results = list(islice(own, _ROUND))
+            gathered = self.gather(results if self.index in firsts else None)
+            if not any(rounds := [gathered[first] for first in firsts]):
+                return
             yield from islice(chain.from_iterable(zip_longest(*rounds)), sum(map(len, rounds)))
+
+    def report_failure(self, cause: str) -> None:
+        with suppress(RuntimeError):
+            self._store.key_value_set(f"{_FAILURES}/{self.index}", f"process {self.index} failed: {cause}")
+
+    def failure(self) -> str | None:
+        """What has stopped another process, if anything is known to have."""
+        try:
+            return next((message for _, message in self._store.key_value_dir_get(_FAILURES)), None)
+        except RuntimeError:
+            return GONE
 
     def _wait(self, key: str) -> Any:
         while True:
             try:
-                try:
-                    return json.loads(self._store.blocking_key_value_get(key, _POLL_MILLISECONDS))
-                except RuntimeError as error:
-                    if "DEADLINE_EXCEEDED" not in str(error):
-                        raise
-                for _, message in self._store.key_value_dir_get(_FAILURES):
-                    raise JaxirError(message)
-            except RuntimeError:
-                raise JaxirError("the other processes are gone; the same command resumes the job") from None
+                return json.loads(self._store.blocking_key_value_get(key, _POLL_MILLISECONDS))
+            except RuntimeError as error:
+                if failure := self.failure() if "DEADLINE_EXCEEDED" in str(error) else GONE:
+                    raise JaxirError(failure) from None
 
 
 ALONE = Hosts()
-
-
-@contextmanager
-def joined(coordinator: str | None, count: int | None, index: int | None) -> Iterator[Hosts]:
-    """JAX asks the cluster for whatever is not given. A failure in the block fails every process."""
-    from jax._src.distributed import global_state  # JAX has no public name for its store
-
-    address = _ADDRESS.fullmatch(coordinator or "")
-    if coordinator is not None and not (address and 0 < int(address["port"]) < 2**16):
-        raise JaxirError(f"the coordinator must be HOST:PORT, not {coordinator!r}")
-    if count is not None and index is not None and index >= count:
-        raise JaxirError(f"the process id must be from 0 to {count - 1}, not {index}")
-    jax.config.update("jax_enable_preemption_service", False)  # which would swallow SIGTERM
-    jax.config.update("jax_cpu_collectives_implementation", None)  # no array leaves its process
-    try:
-        jax.distributed.initialize(
-            coordinator,
-            count,
-            index,
-            cluster_detection_method=None if None in (coordinator, count, index) else "deactivate",
-            heartbeat_timeout_seconds=_SILENT_SECONDS,
-            coordinator_bind_address=coordinator
-            if address and _LOOPBACK.fullmatch(address["host"])
-            else None,
-        )
-    except (ValueError, RuntimeError) as error:
-        raise JaxirError(
-            f"cannot join the other processes: {error} Give --coordinator, --processes and --process-id"
-        ) from None
-    hosts = Hosts(global_state.process_id, global_state.num_processes, global_state.client)
-    try:
-        yield hosts
-        hosts.gather(None)
-    except BaseException as error:
-        with suppress(RuntimeError):
-            message = f"process {hosts.index} failed: {str(error) or type(error).__name__}"
-            hosts._store.key_value_set(f"{_FAILURES}/{hosts.index}", message)
-        raise

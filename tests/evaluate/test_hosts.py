@@ -1,29 +1,20 @@
 """Real processes, joined over loopback, and killed."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from jaxir import JaxirError
+from jaxir.api import mesh
+from jaxir.cli import gpus
+from jaxir.cli.hosts import joined
 from jaxir.evaluate.batch.job import run_job
-from jaxir.evaluate.hosts import Hosts, joined
+from jaxir.evaluate.hosts import Hosts
 from tests.support import tasks
-from tests.support.data import ROOT
-
-PATIENCE = 120
-WITHOUT_TORCH = """
-from importlib.machinery import PathFinder
-find = PathFinder.find_spec
-PathFinder.find_spec = lambda name, *rest: None if name in ("torch", "transformers") else find(name, *rest)
-from jaxir.cli import main
-main()
-"""
+from tests.support.processes import PATIENCE, kill_once_it_grows, lines, starting, succeed
 
 
 class Store(dict):
@@ -58,6 +49,67 @@ def test_shares_come_back_in_order(count):
     assert len(store) == 3
 
 
+def test_a_team_runs_the_same_rows():
+    def work(hosts):
+        hosts._teams, ran = [0, 0, 2], []
+        return list(hosts.share(range(100), lambda own: (ran.append(n) or n for n in own))), ran
+
+    everything, even, odd = list(range(100)), list(range(0, 100, 2)), list(range(1, 100, 2))
+    assert on_three(work)[0] == [(everything, even), (everything, even), (everything, odd)]
+
+
+@pytest.mark.parametrize(
+    ("source", "team", "shape"),
+    [
+        ("tensor=2", [5], (1, 2)),
+        ("data=2,tensor=2", [5], (2, 2)),
+        ("tensor=8", [4, 5], (1, 8)),
+        ("data=4,tensor=8", [4, 5], (1, 8)),
+        ("data=16,tensor=2", [5], (2, 2)),
+        ("data=2,tensor=16", [4, 5, 6, 7], (1, 16)),
+        ("data=3,tensor=8", [0, 1, 2, 3, 4, 5, 6, 7], (3, 8)),
+        ("tensor=64", [], "needs 64 devices, which 8 processes with 4 each cannot share"),
+    ],
+)
+def test_a_team_is_the_fewest_hosts_that_hold_the_model(monkeypatch, source, team, shape):
+    """As seen by the sixth of eight hosts, with four devices each."""
+    devices = [SimpleNamespace(id=n, process_index=n // 4, platform="gpu", device_kind="") for n in range(32)]
+    cluster = {
+        "devices": lambda: devices,
+        "local_devices": lambda: devices[20:24],
+        "process_index": lambda: 5,
+    }
+    monkeypatch.setattr(mesh, "jax", SimpleNamespace(**cluster))
+    monkeypatch.setattr(mesh, "Mesh", type("Mesh", (list,), {"__init__": lambda m, d, *_, **__: m.append(d)}))
+    if not team:
+        with pytest.raises(JaxirError, match=shape):
+            mesh.make_mesh(source, one_team=True)
+        return
+    (chosen,) = mesh.make_mesh(source, one_team=True)
+    assert (sorted({each.process_index for each in chosen.flat}), chosen.shape) == (team, shape)
+
+
+@pytest.mark.parametrize(
+    ("visible", "own"),
+    [
+        (["abcdef"] * 3, ["0,1", "2,3", "4,5"]),  # on one host
+        (["abcd", "efgh", "ijkl"], ["0,1,2,3"] * 3),  # a host each, or Slurm's --gpus-per-task
+        (["abcd", "efgh", "abcd"], ["0,1", "0,1,2,3", "2,3"]),
+        (["ab"] * 3, ["0", "1", "0"]),
+    ],
+)
+def test_each_process_takes_its_own_gpus(monkeypatch, visible, own):
+    """A letter is a GPU's UUID."""
+    monkeypatch.delenv("JAX_LOCAL_DEVICE_IDS", raising=False)
+    for index, expected in enumerate(own):
+        settings = {"jax_cuda_visible_devices": str(index)}  # JAX's own choice under Slurm
+        config = SimpleNamespace(jax_platforms=None, update=settings.__setitem__)
+        monkeypatch.setattr(gpus, "jax", SimpleNamespace(config=config))
+        monkeypatch.setattr(gpus, "visible_gpus", lambda seen=visible[index]: list(seen))
+        gpus.take_own_gpus(SimpleNamespace(index=index, gather=lambda seen: visible if seen else None))
+        assert settings == {"jax_cuda_visible_devices": expected}
+
+
 def test_processes_must_agree():
     with pytest.raises(JaxirError, match="processes 0 and 2 differ in their model"):
         on_three(lambda hosts: hosts.agree({"input": 1, "model": hosts.index // 2}))
@@ -65,41 +117,14 @@ def test_processes_must_agree():
 
 def test_bad_addresses():
     for arguments, cause in ((("localhost", 2, 0), "HOST:PORT"), (("localhost:1", 2, 2), "from 0 to 1")):
-        with pytest.raises(JaxirError, match=cause), joined(*arguments):
+        with pytest.raises(JaxirError, match=cause), joined(*arguments, None):
             pass
 
 
 @pytest.fixture
 def start():
-    started = []
-
-    def start(count, *arguments):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            joining = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", count]
-        for index in range(count):
-            place = [*joining, "--process-id", index] if count > 1 else []
-            command = [sys.executable, "-c", WITHOUT_TORCH, *map(str, [*arguments, *place])]
-            environment = os.environ | tasks.OFFLINE | {"JAXIR_NUM_THREADS": "1"}
-            pipe = subprocess.PIPE
-            started.append(
-                subprocess.Popen(command, cwd=ROOT, env=environment, stdout=pipe, stderr=pipe, text=True)
-            )
-        return started[-count:]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
-
-
-def succeed(processes):
-    outputs = [process.communicate(timeout=PATIENCE) for process in processes]
-    assert [process.returncode for process in processes] == [0] * len(processes), outputs
-    return [stdout for stdout, _ in outputs]
-
-
-def lines(path):
-    return path.read_bytes().count(b"\n") if path.exists() else 0
+    with starting() as start:
+        yield start
 
 
 @pytest.mark.slow
@@ -112,12 +137,7 @@ def test_a_job_survives_the_death_of_any_process(tiny, tiny_file, tmp_path, star
     arguments = "batch", source, "-o", (target := tmp_path / "out.jsonl"), "-m", tiny_file, "-n", 3
 
     for victim in (1, 0):
-        before, processes = lines(target), start(2, *arguments)
-        while lines(target) == before:
-            assert processes[0].poll() is None, processes[0].communicate()
-            time.sleep(0.002)
-        processes[victim].kill()
-        assert all(process.wait(PATIENCE) for process in processes)
+        kill_once_it_grows(target, start(2, *arguments), victim)
         assert lines(target) < 600
 
     for process in start(2, *arguments, "--seed", 1):

@@ -13,10 +13,10 @@ from tests.support import models
 _COLLECTIVE = re.compile(r" = (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\b")
 
 
-def write_divisible(path, experts=0):
+def write_divisible(path, experts=0, in_q6_k="ffn_down", seed=0):
     """A llama of mixed formats, all of whose matrices split four ways. `ffn_down` splits only two ways
     in Q6_K, unless it has experts."""
-    metadata, tensors = models.llama(width=256)
+    metadata, tensors = models.llama(width=256, seed=seed)
     rng = np.random.default_rng(1)
     metadata["llama.attention.head_count"] = np.uint32(8)
     metadata["llama.attention.head_count_kv"] = np.uint32(4)
@@ -36,11 +36,12 @@ def write_divisible(path, experts=0):
     storages = {
         name: Storage.Q4_0 if "blk.0" in name else Storage.Q8_0 for name, a in tensors.items() if a.ndim > 1
     }
-    down = f"blk.1.ffn_down{'_exps' * bool(experts)}.weight"
-    blocks = models.random_blocks(rng, Storage.Q6_K, max(experts, 1) * 256, 512)
-    tensors[down] = blocks.reshape(*tensors[down].shape[:-1], -1)
+    name = f"blk.1.{in_q6_k}{'_exps' * bool(experts)}.weight"
+    *rows, columns = tensors[name].shape
+    blocks = models.random_blocks(rng, Storage.Q6_K, math.prod(rows), columns)
+    tensors[name] = blocks.reshape(*rows, -1)
     blocks.reshape(-1, 210)[:, 208:] = np.array([1e-4], np.float16).view(np.uint8)
-    return models.write(path, metadata, tensors, storages | {down: Storage.Q6_K})
+    return models.write(path, metadata, tensors, storages | {name: Storage.Q6_K})
 
 
 def bytes_by_device(tree):

@@ -13,6 +13,7 @@ from jaxir.engine.device.loop import Burst, Drawn, Limits
 from jaxir.engine.device.proposals import Drafting
 from jaxir.engine.device.sampling import Sampling
 from jaxir.engine.device.slots import Slots, everywhere
+from jaxir.ops.mesh import readable
 from jaxir.ops.sampling import Logprobs, logprobs
 from jaxir.trace.hidden_states import keep_hidden, with_previous_hidden
 from jaxir.trace.model import Model
@@ -85,7 +86,7 @@ def prefill(
 
 @jax.jit
 def head(model: Model, hidden: Hidden, rows: Picks) -> Float[Array, "n vocab"]:
-    return run_head(model, _pick(hidden, rows))
+    return readable(run_head(model, _pick(hidden, rows)), model.backend.mesh)
 
 
 @jax.jit
@@ -93,7 +94,8 @@ def score(model: Model, hidden: Hidden, rows: Picks, targets: Int[Array, " n"]) 
     """`chosen` is NaN where any of the row's logits is not finite."""
     logits = run_head(model, _pick(hidden, rows))
     scores = logprobs(logits, targets, model.backend)
-    return scores._replace(chosen=jnp.where(jnp.isfinite(logits).all(1), scores.chosen, jnp.nan))
+    chosen = jnp.where(jnp.isfinite(logits).all(1), scores.chosen, jnp.nan)
+    return readable(scores._replace(chosen=chosen), model.backend.mesh)
 
 
 @partial(jax.jit, donate_argnames="slots")
@@ -126,7 +128,7 @@ def _burst(
         assert draft
         own, decoded = _close(loop, slots[0], state, drawn)
         return [own, slots[1].after(draft).placed(models[1].backend.mesh)], decoded._replace(
-            draft_computed=draft.length
+            draft_computed=readable(draft.length, models[0].backend.mesh)
         )
     own, decoded = _close(loop, slots[0], state, drawn)
     return [own], decoded
@@ -166,4 +168,4 @@ def _close(loop: Burst, slots: Slots, state: State, drawn: Drawn) -> tuple[Slots
     slots, grammar = slots.after(state)._replace(paused=put(slots.paused, drawn.paused)), None
     if loop.sampling.tables is not None:
         slots, grammar = slots._replace(grammar=put(slots.grammar, state.grammar)), state.grammar
-    return slots.placed(loop.model.backend.mesh), Decoded(drawn, grammar)
+    return slots.placed(mesh := loop.model.backend.mesh), readable(Decoded(drawn, grammar), mesh)

@@ -45,8 +45,10 @@ class Job:
 
     def files(self) -> Iterator[Path]:
         """The input, and the images that it names."""
-        rows = self.rows if "image" in self.found.names else ()
-        return chain([self.source], files_of_rows(self.source.parent, rows))
+        return chain([self.source], self._images())
+
+    def _images(self) -> Iterator[Path]:
+        return files_of_rows(self.source.parent, self.rows if "image" in self.found.names else ())
 
     def announce(self, resumes: bool = False) -> None:
         """Say how the input is read. A new job whose settings look like data is refused."""
@@ -90,6 +92,8 @@ class Job:
             manifest = self.manifest(llm := load())
             llm, templates = with_plain_cells(llm, self.templates)
             hosts.agree({"input": manifest.input, "model": manifest.model, **manifest.settings})
+            if hosts.count > 1:  # a row that failed on one alone would leave its team out of step
+                hosts.agree({"images": sum(file.stat().st_size for file in self._images())})
 
             progress = storage.resume(manifest, former_digests(llm), retry_errors) if hosts.leads else None
             written, again, held = hosts.gather(progress)[0]
