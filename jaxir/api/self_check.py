@@ -98,7 +98,9 @@ def _products() -> Iterator[Case]:
         return [_stack(rng, choices, FORMATS["Q4_K"], FORMATS["Q6_K"])]
 
     normed = Normed(_normal(1, _COLUMNS), _normal(2, _COLUMNS), 1, np.float32(1e-5))  # type: ignore[arg-type]
-    yield case("the product of one row", normed, [_stack(rng, 1, each) for each in FORMATS.values()], [0])
+    stacks = [_stack(rng, 1, each) for each in FORMATS.values()]
+    for first in range(0, len(stacks), 3):  # one kernel for them all would take longer to compile
+        yield case("the product of one row", normed, stacks[first : first + 3], [0])
     yield case("the product of many rows", _normal(70, _COLUMNS), mixed(1), np.zeros(70))
     yield case("experts", Gated(*_normal(2, 12, _COLUMNS)), mixed(3), np.arange(12) % 4 - 1)
     yield case("widening", _normal(MOST_ROWS + 1, _COLUMNS), mixed(1), np.zeros(MOST_ROWS + 1))
