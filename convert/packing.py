@@ -99,7 +99,7 @@ def pack_stack(
         same = by_format.setdefault(format := _format(tensor, widen), [])
         places.append((list(by_format).index(format), len(same)))
         if isinstance(tensor, ScaledTensor) and format == _format(tensor):  # or else the product is rounded
-            tensor, scales[member] = tensor.matrix, tensor.scale
+            scales[member], tensor = tensor.scale, tensor.matrix
         same.append(tensor)
     sharding = placement(mesh, *stack_axes(split)) if mesh else None
 

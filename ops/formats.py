@@ -6,6 +6,7 @@ A row is a series of blocks. A block of a quantised format has these fields, and
     scale, base                  one f16 each
     scale_factors, base_factors  one int8 for each group, where a block has several
     low, high                    the codes' low and high bits
+    signs                        a bit for each value, in some code book formats
 
 Four things vary. Factors may be unsigned nibbles, the even group's below the odd one's. A code may be an
 index into `levels`, which then stand for `code - zero`. A byte `exponent` may give the scale as
@@ -57,6 +58,7 @@ class Format:
     levels: tuple[int, ...] = ()
     has_exponent: bool = False
     has_float_factors: bool = False
+    has_signs: bool = False
 
     @property
     def codes(self) -> int:
@@ -80,6 +82,7 @@ class Format:
             "base_factors": factors._replace(size=factors.size * self.has_base),
             "low": Field(np.dtype("uint8"), self.codes * self.low_bits // 8, unit=4),
             "high": Field(np.dtype("uint8"), self.codes * self.high_bits // 8, unit=4),
+            "signs": Field(np.dtype("uint8"), self.block // 8 * self.has_signs, unit=4),
         }
         return {name: field for name, field in fields.items() if field.size}
 
@@ -140,8 +143,8 @@ class CodebookFormat(Format):
     `levels` and `zero` only serve the kernels. `jaxir.ops.codebooks` has the books and the signs' order.
     """
 
-    divisor: int = 8
     has_signs: bool = True
+    divisor: int = 8
 
     @property
     def entry(self) -> int:
@@ -151,11 +154,6 @@ class CodebookFormat(Format):
     @property
     def codes(self) -> int:
         return self.block // self.entry
-
-    @cached_property
-    def fields(self) -> dict[str, Field]:
-        signs = {"signs": Field(np.dtype("uint8"), self.block // 8, unit=4)} if self.has_signs else {}
-        return Format.fields.func(self) | signs
 
     def _levels(self, fields: Fields) -> Float[Array, "*rows columns"]:
         rows = fields["low"].shape[:-1]
