@@ -102,6 +102,7 @@ def _figure(models: Sequence[Json]) -> Any:
     for place, (title, points) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(down, across, place, xlabel="Size, GiB")
         axes.set_title(title, parse_math=False, fontsize="medium")
+        axes.locator_params("x", nbins=4)
         for index, (each, point) in enumerate(zip(models, points, strict=True)):
             if point:
                 size, (value, *interval) = each["bytes"] / 2**30, point
