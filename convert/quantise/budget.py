@@ -1,14 +1,18 @@
 """Chooses each matrix's type, so that a file of a given size loses least."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Storage
 from jaxtyping import Float, Int
 
-from jaxir.convert.quantise.matrices import Matrix
+from jaxir.convert.checkpoint import Tensor
+from jaxir.convert.quantise.imatrix import Importances
+from jaxir.convert.quantise.matrices import Matrix, matrices_of
+from jaxir.convert.quantise.mixes import Role
 from jaxir.convert.quantise.plain import squared_errors
+from jaxir.progress import track
 
 _NAMES = (
     "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S Q2_K IQ3_XXS IQ3_S Q3_K IQ4_XS IQ4_NL Q4_K Q5_K Q5_0 Q5_1 Q6_K Q8_0"
@@ -18,6 +22,8 @@ TYPES = tuple(Storage[name] for name in _NAMES.split())
 Losses = Float[np.ndarray, " types"]
 
 _SAMPLE = 2**14  # weights of each tensor that are rounded on trial
+# Of the divergence at equal types, over all layers, roughly as it was measured on SmolLM2-135M and GPT-2.
+_SHARES = {"head": 0.5, "table": 0.08, "query": 0.03, "key": 0.05, "value": 0.2, "output": 0.05, "down": 0.27}
 
 
 def trial(
@@ -51,6 +57,20 @@ def trial(
     own = (importance * x * x).sum(1)
     errors = (squared_errors(x, importance, each).sum(1) / own if _fits(block, each) else 1 for each in TYPES)
     return total, np.array(list(map(np.mean, errors)))
+
+
+def guessed_losses(
+    tensors: Mapping[str, Tensor], names: Collection[str], roles: Mapping[str, Role], importances: Importances
+) -> dict[str, Losses]:
+    """With no text to measure on, a relative error counts as it typically does in a matrix of that role."""
+    losses = {}
+    for name in track(names, "Trying types", len(names)):
+        kind, _, layers = roles[name]
+        rows = importances.get(name, np.ones((1, tensors[name].shape[-1]), np.float32))
+        experts = list(zip(matrices_of(name, tensors[name], len(rows)), rows, strict=True))
+        share = _SHARES.get(kind, 0.18) / (1 if kind in ("head", "table") else layers)
+        losses[name] = share * trial(experts, np.ones(1))[1]
+    return losses
 
 
 def sizes_of(shape: tuple[int, ...]) -> Int[np.ndarray, " types"]:

@@ -20,6 +20,7 @@ _MOST_BYTES = 2**32
 
 def read_imatrix(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> Importances:
     """For those of the tensors that it knows."""
+    path = path.expanduser()
     try:
         with path.open("rb") as file:
             sums = _from_gguf(path) if file.peek().startswith(b"GGUF") else _from_legacy(file)

@@ -19,6 +19,8 @@ class Matrix(NamedTuple):
     name: str
     blocks: Blocks
     storage: Storage
+    finite: bool = True
+    """Whether its values have to be."""
 
     @property
     def columns(self) -> int:
@@ -26,7 +28,7 @@ class Matrix(NamedTuple):
 
     def values(self, rows: slice | Int[np.ndarray, " rows"]) -> Float[np.ndarray, "rows columns"]:
         values = gguf.dequantize(np.ascontiguousarray(self.blocks[rows]), self.storage)
-        if not np.isfinite(values).all():
+        if self.finite and not np.isfinite(values).all():
             raise JaxirError(f"{self.name} has values that are NaN or infinite, which cannot be quantised")
         return values
 

@@ -17,18 +17,12 @@ from jaxir.ops.formats import FORMATS
 from jaxir.trace.plan import Plan
 from jaxir.trace.planner import MATRICES
 
-MIXES = {name.lower(): name for name in FORMATS} | {
-    **{
-        f"q{bits}_k_{size}": f"Q{bits}_K"
-        for bits, sizes in enumerate(("s", "sml", "sm", "sm"), 2)
-        for size in sizes
-    },
-    "iq2_s": "IQ2_XS",
-    "iq2_m": "IQ2_S",
-    "iq3_xs": "IQ3_S",
-    "iq3_m": "IQ3_S",
-    "mxfp4_moe": "Q8_0",
-}
+_SIZED = ("q2_k_s", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m")
+MIXES = (
+    {name.lower(): name for name in FORMATS}
+    | {mix: mix[:4].upper() for mix in _SIZED}
+    | {"iq2_s": "IQ2_XS", "iq2_m": "IQ2_S", "iq3_xs": "IQ3_S", "iq3_m": "IQ3_S", "mxfp4_moe": "Q8_0"}
+)
 """The type of most of each one's matrices."""
 
 _ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
@@ -103,11 +97,10 @@ def mix_storages(
     mix: str, checkpoint: Checkpoint, roles: Mapping[str, Role], informed: bool
 ) -> dict[str, Storage]:
     """`informed` says that there is calibration text or an importance matrix."""
+    architecture = checkpoint.metadata.get("general.architecture")
 
     def size(key: str) -> int:
-        value = np.ravel(
-            checkpoint.metadata.get(f"{checkpoint.metadata.get('general.architecture')}.{key}", 0)
-        )
+        value = np.ravel(checkpoint.metadata.get(f"{architecture}.{key}", 0))
         return int(value[0]) if value.size and value.dtype.kind in "iu" else 0
 
     heads = size("attention.head_count")
@@ -190,11 +183,8 @@ def _wanted(mix: str, role: Role, model: _Model) -> str:
     if eight and kind in ("key", "value"):  # small beside eight experts, as in Mixtral
         return "Q8_0"
     if eight and kind == "output":
-        return (
-            "Q5_K"
-            if mix.startswith(("q2_k", "q3_k", "q4_k", "iq")) and mix not in ("q2_k_s", "q3_k_l")
-            else usual
-        )
+        raised = mix.startswith(("q2_k", "q3_k", "q4_k", "iq")) and mix not in ("q2_k_s", "q3_k_l")
+        return "Q5_K" if raised else usual
     is_70b = layers == 80 and model.sharing > 1
     return "Q5_K" if is_70b and kind == "value" and wanted in ("Q3_K", "Q4_K") else wanted
 

@@ -29,6 +29,7 @@ def round_plainly(
     if importance is not None and not importance.any():
         importance = None
     if not format.low_bits or (importance is None and storage in _DEFINED):
+        matrix = matrix._replace(finite=bool(format.low_bits))
         return matrix.map(lambda _, x: gguf.quantize(x, storage).view(np.uint8), -(-4 * _PIECE // columns))
     grid, step = grid_of(format), max(_PIECE // columns, 1)
     weights = (

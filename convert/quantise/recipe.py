@@ -1,6 +1,7 @@
 """What a user asks of a conversion's weights, and the tensors that follow from it."""
 
 import hashlib
+import itertools
 import math
 import os
 import warnings
@@ -16,9 +17,9 @@ from gguf import GGMLQuantizationType as Storage
 from jaxir.checks import shown
 from jaxir.convert.checkpoint import Checkpoint, Tensor
 from jaxir.convert.quantise import budget
-from jaxir.convert.quantise.imatrix import Importances, read_imatrix
+from jaxir.convert.quantise.imatrix import read_imatrix
 from jaxir.convert.quantise.matrices import matrices_of
-from jaxir.convert.quantise.mixes import Role, file_type, mix_named, mix_storages, roles_of
+from jaxir.convert.quantise.mixes import file_type, mix_named, mix_storages, roles_of
 from jaxir.convert.quantise.plain import round_plainly
 from jaxir.convert.quantise.sections import sections_of
 from jaxir.convert.quantise.sequential import round_in_order
@@ -28,7 +29,6 @@ from jaxir.convert.quantise.workspace import workspace
 from jaxir.convert.scales import ScaledTensor
 from jaxir.errors import JaxirError, JaxirWarning
 from jaxir.files import as_path
-from jaxir.progress import track
 from jaxir.text.lexicon import Lexicon
 from jaxir.trace.plan import Plan
 
@@ -70,35 +70,27 @@ class Recipe:
         if self.type is None and self.size is None:
             yield checkpoint
             return
-        mix = (
-            "q4_k_m" if self.type is None else mix_named(self.type)
-        )  # under a size, for what is not measured
+        mix = mix_named(self.type or "q4_k_m")  # under a size, for what is not measured
         checkpoint, tensors = _labelled(checkpoint, mix), checkpoint.tensors
+        roles = roles_of(checkpoint, plan)
         # Models come in MXFP4 as they were trained, so that any other type would only be larger or worse.
-        roles = {
-            n: role for n, role in roles_of(checkpoint, plan).items() if tensors[n].storage != Storage.MXFP4
-        }
+        roles = {name: role for name, role in roles.items() if tensors[name].storage != Storage.MXFP4}
         storages = mix_storages(mix, checkpoint, roles, self.informed)
         planned = {name for spec in plan.stacks.values() for name in spec.tensors}
         shapes = {n: tensors[n].shape for n, to in storages.items() if to not in _FLOATS and n in planned}
         self._check_source(checkpoint, {name: storages[name] for name in shapes})
         room = self._room(checkpoint, storages, shapes, header_bytes)
-        importances = (
-            {}
-            if self.imatrix is None
-            else read_imatrix(as_path("imatrix", self.imatrix).expanduser(), shapes)
-        )
+        importances = {} if self.imatrix is None else read_imatrix(as_path("imatrix", self.imatrix), shapes)
 
         def finished(rounded: Mapping[str, Tensor]) -> Checkpoint:
-            plain = {n: rounded_plainly(n, tensors[n], to, importances.get(n)) for n, to in storages.items()}
+            plain = {n: _plain(n, tensors[n], to, importances.get(n)) for n, to in storages.items()}
             result = replace(checkpoint, tensors={**tensors, **plain, **rounded})
             return result if room is None else _labelled(result, _commonest(result.tensors))
 
         if self.calibrate is None:
             if room is not None:
-                storages |= budget.allocate(
-                    shapes, _guessed_losses(checkpoint, shapes, roles, importances), room
-                )
+                losses = budget.guessed_losses(tensors, shapes, roles, importances)
+                storages |= budget.allocate(shapes, losses, room)
             if not self.informed and any(to.name.startswith(("IQ1", "IQ2")) for to in storages.values()):
                 message = "at two bits or fewer a model loses much without --calibrate or --imatrix"
                 warnings.warn(message, JaxirWarning, stacklevel=4)
@@ -109,26 +101,29 @@ class Recipe:
         windows = read_windows(self.calibrate, lexicon, plan.ctx, self.calibration_tokens)
         sections = sections_of(plan, shapes)
         uses = Counter(part.name(key) for part, _ in sections for key in part.watched)
-        # Tables and the head have no outputs that are worth keeping, and a shared matrix has several sets.
+        # A table has no inputs, the head's outputs are too large to keep, and a shared matrix has several.
         surveyed = {name for name in shapes if uses[name] > 1 or roles[name].kind in ("table", "head")}
         with workspace(output, _key(checkpoint, plan, windows, room or mix)) as work:
             survey(plan, tensors, sections, windows, work, surveyed, room is not None)
             if room is not None:
-                storages |= budget.allocate(
-                    shapes, {n: surveyed_losses(work, sections, n) for n in shapes}, room
-                )
+                losses = {name: surveyed_losses(work, sections, name) for name in shapes}
+                storages |= budget.allocate(shapes, losses, room)
             yield finished(round_in_order(plan, tensors, storages, sections, windows, work, surveyed))
 
     def _check_source(self, checkpoint: Checkpoint, storages: Mapping[str, Storage]) -> None:
         measures = self.informed or self.size is not None
+        if self.informed and not storages:
+            raise JaxirError(
+                f"{self.type or 'a size'} quantises none of {checkpoint.path}, so nothing is left to fit"
+            )
         for name, storage in storages.items():
             tensor = checkpoint.tensors[name]
             was = (tensor.matrix if isinstance(tensor, ScaledTensor) else tensor).storage
             if was not in _FLOATS and (measures or storage != tensor.storage):
                 message = (
                     f"{checkpoint.path} is already quantised ({name} is {was.name}), and rounding again "
+                    "adds to its loss; start from safetensors, or from an F16 or BF16 file"
                 )
-                message += "adds to its loss; start from safetensors, or from an F16 or BF16 file"
                 if measures:
                     raise JaxirError(message)
                 warnings.warn(message, JaxirWarning, stacklevel=5)
@@ -144,10 +139,9 @@ class Recipe:
         """The bytes that `size` leaves for the matrices whose type is free."""
         if self.size is None:
             return None
-        others = (
-            (t.shape, storages.get(n, t.storage)) for n, t in checkpoint.tensors.items() if n not in free
-        )
-        fixed = header_bytes(checkpoint) + sum(budget.padded_bytes(*each) for each in others)
+        others = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in free}
+        fixed = sum(budget.padded_bytes(t.shape, storages.get(name, t.storage)) for name, t in others.items())
+        fixed += header_bytes(checkpoint)
         if (size := _bytes(self.size)) < (least := fixed + budget.least_bytes(free)):
             narrow = any(shape[-1] % 256 for shape in free.values())
             raise JaxirError(
@@ -157,17 +151,14 @@ class Recipe:
         return size - fixed
 
 
-def rounded_plainly(
-    name: str, tensor: Tensor, storage: Storage, importances: np.ndarray | None = None
-) -> Tensor:
+def _plain(name: str, tensor: Tensor, storage: Storage, importances: np.ndarray | None) -> Tensor:
     """Nothing is read yet. `importances` has a row for each expert."""
 
     def read() -> np.ndarray:
         rows = [None] if importances is None else importances
         pairs = zip(matrices_of(name, tensor, len(rows)), rows, strict=True)
-        return np.stack([round_plainly(matrix, storage, row) for matrix, row in pairs]).reshape(
-            *tensor.shape[:-1], -1
-        )
+        blocks = [round_plainly(matrix, storage, row) for matrix, row in pairs]
+        return np.reshape(blocks, (*tensor.shape[:-1], -1))
 
     return tensor if storage == tensor.storage else Tensor(tensor.shape, storage, read)
 
@@ -194,25 +185,9 @@ def _commonest(tensors: Mapping[str, Tensor]) -> str:
     return mix_named(weights.most_common(1)[0][0])
 
 
-def _guessed_losses(
-    checkpoint: Checkpoint,
-    shapes: Mapping[str, tuple[int, ...]],
-    roles: Mapping[str, Role],
-    importances: Importances,
-) -> dict[str, budget.Losses]:
-    """With no text to measure on, a relative error counts as it typically does in a matrix of that role."""
-    losses = {}
-    for name, shape in track(shapes.items(), "Trying types", len(shapes)):
-        rows = importances.get(name, np.ones((1, shape[-1]), np.float32))
-        experts = list(zip(matrices_of(name, checkpoint.tensors[name], len(rows)), rows, strict=True))
-        weight = {"head": 1.0, "table": 0.1}.get(roles[name].kind, 1 / roles[name].layers)
-        losses[name] = weight * budget.trial(experts, np.ones(1))[1]
-    return losses
-
-
 def _key(checkpoint: Checkpoint, plan: Plan, windows: Windows, goal: int | str) -> str:
     """All that the result depends on."""
     digest = hashlib.sha256(ascii((_METHOD, goal, plan.document.text, checkpoint.shapes)).encode())
-    for array in (*windows, *(tensor.read for tensor in checkpoint.tensors.values())):
-        digest.update(np.ascontiguousarray(array() if callable(array) else array).data)
+    for array in itertools.chain(windows, (tensor.read() for tensor in checkpoint.tensors.values())):
+        digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()

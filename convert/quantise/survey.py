@@ -161,9 +161,8 @@ def _backwards(
             seen[name] = _Seen(x.astype(jnp.bfloat16) if name in wanted else None, choice, by_row, by_output)
         return slopes, seen
 
-    return jax.lax.map(
-        one, (jax.random.split(jax.random.key(0), len(windows.tokens)), windows, stream, slopes)
-    )
+    keys = jax.random.split(jax.random.key(0), len(windows.tokens))
+    return jax.lax.map(one, (keys, windows, stream, slopes))
 
 
 def _noise(

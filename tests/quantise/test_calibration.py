@@ -168,6 +168,7 @@ def test_bad_requests(source, tmp_path):
         ({"size": "1MB", "type": "q4_0"}, "type or size, not both"),
         ({"type": "q4_0", "calibrate": [TEXT], "imatrix": "a"}, "calibrate or imatrix, not both"),
         ({"calibrate": [TEXT]}, "need a type"),
+        ({"type": "f16", "calibrate": [TEXT]}, "f16 quantises none of"),
         ({"type": "q4_0", "calibrate": [TEXT], "calibration_tokens": 0}, "calibration_tokens must be"),
     ]:
         with pytest.raises(JaxirError, match=message):

@@ -78,8 +78,12 @@ def test_odd_rows_stay_finite_and_zeros_stay_zero(name):
 
 
 def test_weights_that_are_not_finite_are_named():
+    values = np.where(WEIGHTS > 0.2, np.inf, WEIGHTS)
     with pytest.raises(JaxirError, match="w has values that are NaN or infinite"):
-        round_plainly(matrix(np.where(WEIGHTS > 0.3, np.inf, WEIGHTS)), Storage.Q8_0)
+        round_plainly(matrix(values), Storage.Q8_0)
+    np.testing.assert_array_equal(
+        round_plainly(matrix(values), Storage.F16).view(np.float16), np.float16(values)
+    )
 
 
 def correlated(count, seed):
