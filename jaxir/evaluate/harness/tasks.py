@@ -40,7 +40,10 @@ def find_tasks(wanted: Sequence[str], include: Sequence[Path] = ()) -> Tasks:
         manager = TaskManager(include_path=paths, include_defaults=False)
         if groups or not set(named) <= set(manager.all_subtasks):  # the harness takes seconds to list its own
             manager = TaskManager(include_path=paths)
-    names = files + in_folders
+    # The harness fails on a group that is given as a path, so it gets the name.
+    entries = [each for each in manager.task_index.values() if each.kind.name == "GROUP"]
+    by_path = {each.yaml_path.resolve(): each.name for each in entries if each.yaml_path}
+    names = [by_path.get(Path(name).resolve(), name) for name in files] + in_folders
     for name in named:
         if not (matches := manager.match_tasks([name])):
             close = difflib.get_close_matches(name, manager.all_tasks, n=3)
