@@ -35,12 +35,14 @@ class WorkerProcess:
         self._lock = threading.Lock()
         atexit.register(self.stop)
 
+    def start(self) -> None:
+        """Ahead of a request, so that it gets ready while this process does something else."""
+        with self._lock:
+            self._running()
+
     def ask(self, line: str) -> Any:
         with self._lock:
-            if self._process is None or self._process.poll() is not None:
-                self.stop()
-                self._process = self._start()
-            process = self._process
+            process = self._running()
             assert process.stdin
             assert process.stdout
             try:
@@ -60,6 +62,12 @@ class WorkerProcess:
             with suppress(BrokenPipeError), self._process:  # closes the pipes and waits
                 self._process.kill()
             self._process = None
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            self._process = self._start()
+        return self._process
 
     def _start(self) -> subprocess.Popen[bytes]:
         try:

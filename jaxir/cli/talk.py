@@ -21,6 +21,7 @@ from jaxir.errors import ContextError, JaxirError
 from jaxir.files import decode_text, read_text
 from jaxir.media.images import open_image
 from jaxir.schema import Grammar
+from jaxir.text import sandbox
 
 System = Annotated[str | None, Option(help="A system message.")]
 Schema = Annotated[Path | None, Option(help="A JSON Schema that the answer must satisfy.")]
@@ -47,6 +48,8 @@ def run(
         raise JaxirError("--system needs the chat template, which --raw turns off")
     if schema:
         settings["schema"] = Grammar.from_schema(read_text(schema))
+    if not raw:
+        sandbox.start()
     llm = load()
     if raw or not (llm.can_chat or system):
         chunks = llm.stream(prompt, **settings)

@@ -33,6 +33,11 @@ class TemplateError(JaxirError):
     """The template refused its variables, or failed on them, within its limits."""
 
 
+def start() -> None:
+    """For a command that will soon render a template, and has a model to load first."""
+    _FOR_SHORT.start()
+
+
 def render(source: str, variables: Mapping[str, Any]) -> str:
     """The text of a chat template. The variables are JSON values."""
     return _rendered("the chat template", source, variables)
