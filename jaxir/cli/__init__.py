@@ -6,7 +6,6 @@ import sys
 import warnings
 from typing import Annotated, Any
 
-import jax
 import typer
 
 import jaxir
@@ -27,6 +26,7 @@ from jaxir.cli import (
     talk,
     transcribe,
 )
+from jaxir.engine.stored.programs import keep_programs
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -72,7 +72,7 @@ def _about(
 
 def main() -> None:
     warnings.showwarning = _show_warning
-    _keep_compiled_programs()
+    keep_programs(host.cache_folder() / "xla")
     _collect_less_often()
     try:
         app(prog_name="jaxir")
@@ -90,10 +90,3 @@ def _collect_less_often() -> None:
     """Modules and vocabularies are many objects that never become garbage, and searching them takes long."""
     gc.freeze()
     gc.set_threshold(20_000)
-
-
-def _keep_compiled_programs() -> None:
-    """A command owns its process, so unlike the library it may change JAX's settings."""
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(host.cache_folder() / "xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

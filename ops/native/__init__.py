@@ -16,7 +16,7 @@ import jaxlib.version
 from jaxir import host
 from jaxir.errors import JaxirWarning
 
-_HANDLERS = (
+HANDLERS = (
     "linear",
     "transposed",
     "conv2d",
@@ -41,7 +41,7 @@ def _library() -> ctypes.CDLL | None:
         return None
     library.jaxir_instruction_set.restype = ctypes.c_char_p
     library.jaxir_configure(0, host.thread_count())
-    for name in _HANDLERS:
+    for name in HANDLERS:
         handler = jax.ffi.pycapsule(getattr(library, f"jaxir_{name}"))
         jax.ffi.register_ffi_target(f"jaxir_{name}", handler, platform="cpu")
     return library

@@ -237,4 +237,4 @@ def test_a_second_start_on_a_mesh_finds_its_programs_compiled(path, tmp_path, mo
     )
     assert first.stdout == second.stdout
     assert first.stderr.count(b"cache hit") == 0
-    assert second.stderr.count(b"cache hit") == len(list(tmp_path.glob("xla/*-cache"))) >= 2
+    assert second.stderr.count(b"cache hit") == len(list(tmp_path.glob("xla/jit_*"))) >= 2

@@ -154,14 +154,17 @@ def test_an_error_is_one_line_and_a_failing_status():
     )
 
 
-def test_a_second_start_finds_its_programs_compiled(tiny_file, tmp_path, monkeypatch):
+def test_a_second_start_finds_its_programs_and_rebuilds_a_damaged_one(tiny_file, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXIR_CACHE", str(tmp_path))
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
-    first, second = (command("run", "hi", "-m", tiny_file, "-n", 2) for _ in range(2))
-    assert first.stdout == second.stdout
-    assert [done.stderr.count(b"cache hit") for done in (first, second)] == [
-        0,
-        len(list(tmp_path.glob("xla/*-cache"))),
-    ]
-    assert second.stderr.count(b"cache hit") >= 2
+    first = command("run", "hi", "-m", tiny_file, "-n", 2)
+    compiled = list(tmp_path.glob("xla/jit_*"))
+    (damaged,) = tmp_path.glob("xla/jit_prefill*")
+    damaged.write_bytes(half := damaged.read_bytes()[: damaged.stat().st_size // 2])
+    second = command("run", "hi", "-m", tiny_file, "-n", 2)
+    assert (second.returncode, second.stdout) == (0, first.stdout)
+    assert [done.stderr.count(b"cache hit") for done in (first, second)] == [0, len(compiled) - 1]
+    assert len(compiled) >= 3
+    assert len(damaged.read_bytes()) > len(half)
+    assert b"warning: " not in second.stderr

@@ -13,6 +13,7 @@ from jaxir.engine.device.loop import Burst, Drawn, Limits
 from jaxir.engine.device.proposals import Drafting
 from jaxir.engine.device.sampling import Sampling
 from jaxir.engine.device.slots import Slots, everywhere
+from jaxir.engine.stored.programs import stored
 from jaxir.ops.mesh import readable
 from jaxir.ops.sampling import Logprobs, logprobs
 from jaxir.trace.hidden_states import keep_hidden, with_previous_hidden
@@ -58,6 +59,7 @@ class Decoded(NamedTuple):
 
 
 @partial(jax.jit, static_argnames="most_rows", donate_argnames="slots")
+@stored
 def prefill(
     model: Model, slots: Slots, rows: Ragged, most_rows: int, target: Slots | None = None
 ) -> tuple[Slots, Hidden]:
@@ -85,11 +87,13 @@ def prefill(
 
 
 @jax.jit
+@stored
 def head(model: Model, hidden: Hidden, rows: Picks) -> Float[Array, "n vocab"]:
     return readable(run_head(model, _pick(hidden, rows)), model.backend.mesh)
 
 
 @jax.jit
+@stored
 def score(model: Model, hidden: Hidden, rows: Picks, targets: Int[Array, " n"]) -> Logprobs:
     """`chosen` is NaN where any of the row's logits is not finite."""
     logits = run_head(model, _pick(hidden, rows))
@@ -99,6 +103,7 @@ def score(model: Model, hidden: Hidden, rows: Picks, targets: Int[Array, " n"]) 
 
 
 @partial(jax.jit, donate_argnames="slots")
+@stored
 def draw(
     model: Model, slots: Slots, decoding: Decoding, hidden: Hidden, rows: Picks
 ) -> tuple[Slots, Decoded]:
@@ -108,6 +113,7 @@ def draw(
     return _close(loop, slots, state, drawn)
 
 
+@stored
 def _burst(
     models: Sequence[Model],
     slots: Sequence[Slots],

@@ -1,0 +1,1 @@
+"""What a command keeps of its programs for the next start."""
