@@ -41,6 +41,9 @@ def serve(
     max_schema_bytes: Annotated[int, Option(min=16, help="The largest schema, or list of tools.")] = 2**17,
     grammar_states: Annotated[int, Option(min=256, help="Room for the running requests' schemas.")] = 2**14,
     drain_seconds: Annotated[int, Option(min=0, help="How long SIGTERM waits for requests.")] = 300,
+    compile_first: Annotated[
+        bool, Option("--compile-first", help="Be ready only once every program is compiled.")
+    ] = False,
 ) -> None:
     """Serve the model through OpenAI's and Anthropic's APIs."""
     settings = Settings(
@@ -54,6 +57,7 @@ def serve(
         grammar_states,
         max_upload_bytes,
         max_audio_seconds,
+        compile_first,
     )
     named = {EMBED: embed, TRANSCRIBE: transcribe, SPEAK: speak}
     others = {task: source for task, source in named.items() if source is not None}

@@ -17,6 +17,7 @@ from jaxir.engine.cache import snapshot
 from jaxir.engine.cache.manager import Cache, CacheSize
 from jaxir.engine.cache.sequence import Sequence
 from jaxir.engine.cache.snapshot import Contents, Snapshot
+from jaxir.engine.device.zeros import are_lazy
 from jaxir.engine.inserts import set_salt
 from jaxir.engine.options import Options
 from jaxir.engine.request import GenerateRequest, LogitsRequest, Request
@@ -73,10 +74,16 @@ class Engine:
         self._launcher = ThreadPoolExecutor(1, "jaxir-runner") if capacity.overlaps else None
         self._in_flight: deque[tuple[Batch, Future[Outputs]]] = deque()
         self._lock = threading.RLock()
+        self._given = capacity, draft, policy
 
     @property
     def max_sequences(self) -> int:
         return self._scheduler.capacity.sequences
+
+    @property
+    def has_free_twins(self) -> bool:
+        """Whether the pool of a `twin` takes no memory until it is written."""
+        return are_lazy(self.model.backend.mesh)
 
     @property
     def stats(self) -> Stats:
@@ -178,6 +185,13 @@ class Engine:
         for requests in track(bursts, "Compiling", len(bursts)):
             with suppress(NonFiniteError):  # which says nothing about other prompts
                 self.run(requests)
+
+    def twin(self) -> "Engine":
+        """An empty engine with the same weights and programs, which it can warm while this one works."""
+        capacity, draft, policy = self._given
+        twin = Engine(Loaded(self.model, self._cache.size), capacity, self.draft or draft, policy)
+        twin.limit(self.max_sequences, self._scheduler.grammar_rows)
+        return twin
 
     def session(self, evicts: bool) -> Sequence:
         """An empty sequence that keeps its pages between the requests that extend it."""

@@ -19,6 +19,7 @@ from jaxir.convert.tasks import GENERATE, Task
 from jaxir.errors import JaxirError
 from jaxir.serve.app import make_app
 from jaxir.serve.models import load_all
+from jaxir.serve.service import Service
 from jaxir.serve.settings import Settings
 
 _SWITCH_SECONDS = 0.0002  # how long the engine's thread waits for Python while another prepares a request
@@ -58,12 +59,13 @@ def run(
                 failures.append(error)
                 server.should_exit = True
                 return
-            gc.collect()
-            gc.freeze()  # or each full collection would stop every thread, to go through JAX and the model
+            _freeze()
             served.places.ready = True
             print("ready", file=sys.stderr, flush=True)
-            if GENERATE in served.services:
-                served.services[GENERATE].worker.run()
+            if llm := served.services.get(GENERATE):
+                if llm.compiles_later:
+                    threading.Thread(target=_warm_the_rest, args=[llm], name="compiler", daemon=True).start()
+                llm.worker.run()
 
         print(
             f"listening on http://{f'[{address}]' if ':' in address else address}:{port}, and compiling",
@@ -81,6 +83,22 @@ def run(
         with suppress(psutil.NoSuchProcess):
             child.kill()
     os._exit(0)  # the engine's thread may be inside XLA, which cannot be interrupted or outlived
+
+
+def _warm_the_rest(service: Service) -> None:
+    try:
+        service.warm_the_rest()
+    except Exception as error:
+        print(f"warning: the other programs will compile on first use: {error}", file=sys.stderr, flush=True)
+    else:
+        _freeze()
+        print("compiled the other programs", file=sys.stderr, flush=True)
+
+
+def _freeze() -> None:
+    """Or each full collection would stop every thread, to go through JAX, the model and its programs."""
+    gc.collect()
+    gc.freeze()
 
 
 def _listen(host: str, port: int) -> socket.socket:

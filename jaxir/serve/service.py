@@ -38,13 +38,23 @@ class Service:
         llm._engine.limit(settings.max_batch, settings.grammar_rows)
         self.llm, self.name, self.settings = llm, settings.name, settings
         self.worker, self._places, self.metrics = Worker(llm._engine), places, metrics
+        self.compiles_later = not settings.compile_first and llm._engine.has_free_twins
         metrics.watch(llm._engine)
         self._compiler = Compiler(places.turns, settings.grammar_rows)
         if vision := llm._prompts.vision:
             vision.open = ImageDecoder(places.turns, vision.tiling)
 
     def warm(self) -> None:
-        self.llm.warm(self.settings.max_batch)
+        """Compile what the server waits for: all, or what one request without a schema needs."""
+        if self.compiles_later:
+            self.llm.warm(1, schemas=False)
+        else:
+            self.llm.warm(self.settings.max_batch)
+
+    def warm_the_rest(self) -> None:
+        """On another thread than the worker's, which it does not hold up."""
+        options, sees = self.llm._options({}), self.llm._prompts.vision is not None
+        self.llm._engine.twin().warm(options, self.settings.max_batch, schemas=True, inserts=sees)
 
     async def generate(self, request: Request, call: Call, writer: type[Writer]) -> Response:
         arrived, generation = time.monotonic(), Generation(self.llm, self.settings, call, writer)

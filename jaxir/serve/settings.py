@@ -71,6 +71,7 @@ class Settings:
     grammar_rows: int
     max_upload_bytes: int
     max_audio_seconds: int
+    compile_first: bool
 
 
 def name_of(source: str) -> str:

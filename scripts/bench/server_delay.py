@@ -154,9 +154,8 @@ def main() -> None:
         embedders.save_encoder(bert)
         listeners.save_tiny(whisper)
         models = "-m", seeing, "--embed", bert, "--transcribe", whisper
-        with serving(
-            sys.executable, "-m", "jaxir", "serve", *models, "--max-batch", 2, "--drain-seconds", 0
-        ) as url:
+        options = "--max-batch", 2, "--drain-seconds", 0, "--compile-first"
+        with serving(sys.executable, "-m", "jaxir", "serve", *models, *options) as url:
             rounds = itertools.count()
             alone = {k: statistics.median(v) for k, v in probe(url, small, lambda: next(rounds) < 9).items()}
             print("Seconds alone:", ", ".join(f"{name} {each:.3f}" for name, each in alone.items()))

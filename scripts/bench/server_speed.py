@@ -58,6 +58,7 @@ def main() -> None:
             return list(clients.map(partial(stream, address, given.tokens), prompts))
 
     own = sys.executable, "-m", "jaxir", "serve", "-m", given.model, "--max-batch", given.clients
+    own += ("--compile-first",)
     with serving(*own) as ours, serving(*llama_server(given.llama_cpp, given.model, given.clients)) as theirs:
         engines = {
             "llama-server": partial(through, theirs),

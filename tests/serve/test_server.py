@@ -23,6 +23,7 @@ HELLO = [{"role": "user", "content": "a secret greeting"}]
 ENDLESS = {"prompt": "a", "max_tokens": CTX - 1, "ignore_eos": True, "temperature": 0}
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Bern"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+EARLY = {"prompt": "Once", "max_tokens": 8, "temperature": 0}
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,10 @@ def server(model_file):
     options = "--ctx", CTX, "--max-batch", 2, "--max-queue", 62, "--max-n", 32, "--max-body-bytes", 300_000
     options += "--cache-bytes", 2**23  # which the prefix cache fills before memory is measured
     options += "--allow-origin", "https://app.example", "--allow-host", "llm.example"
-    with serving(model_file, model_file.parent, *options) as running:
+    with serving(model_file, model_file.parent, *options, compile_first=False) as running:
+        running.early = running.call("/v1/completions", EARLY)[1], running.compiled
+        running.wait(lambda: "compiled the other programs" in running.log.read_text())
+        running.compiled = running.metric("jaxir_compilations_total")
         yield running
 
 
@@ -52,6 +56,12 @@ def chat(server):
     return lambda messages=HELLO, **keywords: server.client.chat.completions.create(
         model="any", messages=messages, **keywords
     )
+
+
+def test_it_answers_while_it_compiles_the_rarer_programs(server, llm):
+    reply, compiled = server.early
+    assert compiled < server.compiled
+    assert reply["choices"][0]["text"] == llm.generate("Once", max_tokens=8, temperature=0).text
 
 
 def test_health_the_key_and_the_model(server):

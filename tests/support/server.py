@@ -85,8 +85,9 @@ class Server:
 
 
 @contextmanager
-def serving(model, folder, *options, key=KEY):
+def serving(model, folder, *options, key=KEY, compile_first=True):
     command = [sys.executable, "-m", "jaxir", "serve", "-m", model, "--port", 0, *options]
+    command += ["--compile-first"] * compile_first
     environment = os.environ | {"PYTHONPATH": str(ROOT), "JAXIR_API_KEY": key}
     with (
         (folder / "log").open("w") as log,

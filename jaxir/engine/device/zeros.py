@@ -16,9 +16,14 @@ from jax.experimental.buffer_callback import buffer_callback
 _MAP_FIXED = 0x10  # on Linux and macOS alike
 
 
+def are_lazy(shardings: Any) -> bool:
+    """Whether zeros take memory only where they are written. A mesh may stand for its shardings."""
+    return shardings is None and jax.default_backend() == "cpu" and hasattr(mmap, "MAP_PRIVATE")
+
+
 def zeros_like(shapes: Any, shardings: Any) -> Any:
     """For a pytree of shapes. Without `shardings` they lie on the default device."""
-    if shardings is None and jax.default_backend() == "cpu" and hasattr(mmap, "MAP_PRIVATE"):
+    if are_lazy(shardings):
         leaves, structure = jax.tree.flatten(shapes)
         return jax.tree.unflatten(structure, jax.jit(buffer_callback(_clear_all, leaves))())
     return jax.jit(
