@@ -82,7 +82,7 @@ clean:
 
 # pip takes torch's CPU build wherever one of its indexes offers it.
 .venv/.references: Makefile | .venv/.dev
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0 "transformers>=5,<6" accelerate protobuf sentencepiece \
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 "transformers>=5,<6" accelerate \
 		rwkv rwkv-x==0.2.7 onnxruntime peft scikit-image sentence-transformers
 	touch $@
 

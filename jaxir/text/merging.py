@@ -1,4 +1,9 @@
-"""The merge loop of byte-pair encoding, in O(n log n)."""
+"""The merge loop of byte-pair encoding, in O(n log n).
+
+It serves where the BPE of `tokenizers` does not. That names a merge by its spelling, which two ids of a "bpe"
+vocabulary may share. For SentencePiece's vocabularies and Gemma 4's it needs a table of all merges by id,
+which takes at least three times as long to build as our codecs do: over a second more at each start of Gemma.
+"""
 
 import heapq
 from collections.abc import Callable, Iterable

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import sentencepiece
 
 import jaxir
 from jaxir.convert.architectures import build_document
@@ -274,7 +275,7 @@ def tokenizers(tmp_path_factory):
     tokenizer.add_tokens(["[gMASK]", "<|user|>", "<|observation|>"], special_tokens=True)  # GLM's
     tokenizer.save_pretrained(folder)
     with (folder / "tokenizer.model").open("wb") as file:
-        reference("sentencepiece").SentencePieceTrainer.train(
+        sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(["a tiny model"]), model_writer=file, model_type="char", minloglevel=2
         )
     return folder

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
@@ -85,7 +86,6 @@ def test_word_pieces_equal_transformers(tmp_path, name):
 
 
 def test_a_lone_sentencepiece_model(tmp_path):
-    sentencepiece = reference("sentencepiece")
     with (tmp_path / "tokenizer.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(["".join(FRAGMENTS[:20])] * 9),
@@ -104,10 +104,26 @@ def test_a_lone_sentencepiece_model(tmp_path):
     assert ours.encode(text, add_bos=ours.adds_bos) == theirs.encode(text, add_bos=True)
     assert (ours.encode("<|user|>", special=True), ours.padding_ids, ours.end_ids) == ([340], {341}, {2})
     whole = (tmp_path / "tokenizer.model").read_bytes()
-    for damaged in (whole[:-9], whole[:2000], b"", b"version https://git-lfs.github.com/spec/v1"):
+    pointer, not_utf8 = b"version https://git-lfs.github.com/spec/v1", whole.replace(b"<unk>", b"<un\xff>")
+    first_piece = whole[: 2 + whole[1]]
+    for damaged in (whole[:-9], whole[:2000], first_piece, b"", pointer, not_utf8):
         (tmp_path / "tokenizer.model").write_bytes(damaged)
         with pytest.raises(JaxirError, match="not a whole SentencePiece model"):
             vocabulary_metadata(tmp_path, None)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"model_type": "char"}, {"normalization_rule_name": "nfkc"}, {"remove_extra_whitespaces": True}],
+)
+def test_a_sentencepiece_model_that_would_give_other_ids_is_refused(tmp_path, setting):
+    plain = {"model_type": "bpe", "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["a b"]), model_writer=file, vocab_size=6, minloglevel=2, **plain | setting
+        )
+    with pytest.raises(JaxirError, match="only if it is BPE and leaves text as it is"):
+        vocabulary_metadata(tmp_path, None)
 
 
 @pytest.mark.slow
