@@ -61,7 +61,8 @@ class Grid:
     def levels(self) -> Float[np.ndarray, " codes"]:
         format = self.format
         count = 3 if self.factors == (1, 1) else 2 ** (format.low_bits + format.high_bits)
-        return np.array(format.levels or np.arange(count) - format.zero, np.float32)
+        first = int(format.low_bits == 8)  # ggml never writes -128, and the AVX2 kernels are slower with it
+        return np.array(format.levels or np.arange(first, count) - format.zero, np.float32)
 
     def guesses(self, x: Weights, many: bool = True) -> Scaling:
         """Along a new first axis. Each stretches the levels over a little more or less than the weights."""

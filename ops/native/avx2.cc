@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 constexpr int kLanes = 8, kFloatDepth = 4, kInt8Vectors = 1, kInt8Rows = 1, kMostPermuted = 0;
-constexpr bool kDotTakesUnsignedBytes = false;
+constexpr bool kDotTakesUnsignedBytes = false, kHasPanels = true;
 #include "vectors.h"
 
 namespace jaxir {
@@ -71,6 +71,7 @@ INLINE void dot(const Words (&codes)[kInt8Vectors][N], const Int8Run* x, int at,
 }  // namespace
 }  // namespace jaxir
 
+#include "avx2_panels.h"
 #include "kernel_table.h"
 
 const jaxir::Kernels jaxir::avx2 = jaxir::kernel_table("avx2");

@@ -3,6 +3,7 @@
 //   kFloatDepth, kInt8Vectors      how many vectors of weights fit in the registers
 //   kInt8Rows                      and how many rows' sums fit beside them
 //   kDotTakesUnsignedBytes         whether `dot` takes 8-bit codes as they are stored, or signed
+//   kHasPanels                     whether it has `multiply_as_panel`, a loop of its own for many rows
 //   dot<Bits>(codes, x, at, sums)  sums[row][v] += each lane's codes[v] times x[row].codes[at ..], exactly
 //   look_up(table, codes)          for each byte, that entry of a table of 16
 //   gather(fetch)                  the word fetch(lane) in each lane

@@ -110,6 +110,10 @@ struct DecodedRun {
   }
 };
 
+// Defined where kHasPanels. If it gives false, it has done nothing.
+template <class Block>
+INLINE bool multiply_as_panel(const Block& block, int run, const Int8Run* x, uint64_t rows, float* sums);
+
 // Under four bits a weight, a single row is bound by instructions and not by memory. So it gets a copy of this
 // with no loop over the rows.
 template <class Block, bool OneRow = false>
@@ -126,6 +130,9 @@ void multiply_int8(Tile tile, const Chunk& x, float* sums) {
     block.open(0, kRuns);
     for (int run = 0; run < kRuns; ++run, a += rows) {
       prefetch<Block, kRuns>(block, run, rows);
+      if constexpr (kHasPanels && !OneRow) {
+        if (multiply_as_panel(block, run, a, rows, sums)) continue;
+      }
       for (int column = 0; column < kTile; column += kInt8Vectors * kLanes) {
         const DecodedRun<Block> weights(block, run, column);
         uint64_t row = 0;
