@@ -18,6 +18,9 @@ from jaxir.convert.quantise.plain import round_plainly
 from jaxir.convert.quantise.search import Metric, block_units, search
 from jaxir.ops.formats import FORMATS, RUN
 
+_BATCH_COLUMNS = 256
+_times = partial(jnp.matmul, precision="highest")
+
 
 class Factored(NamedTuple):
     """The damped second moment, with its columns in `order`, is `upper @ upper.T`."""
@@ -34,16 +37,25 @@ def round_with_feedback(matrix: Matrix, storage: Storage, moments: Moments) -> B
     grid = grid_of(FORMATS[storage.name])
     factored = _factor(moments.second, moments.rows, grid.group, grid.vector == 1)
     feedback = _feedback(factored.upper, grid.group)
-    cross = None if moments.cross is None else np.asarray(moments.cross)
+    if moments.cross is not None:
+        matrix = _fitted(matrix, np.asarray(moments.cross), factored)
 
-    def rounded(rows: slice, values: Float[np.ndarray, "rows columns"]) -> Blocks:
+    def rounded(_: slice, values: Float[np.ndarray, "rows columns"]) -> Blocks:
         x = np.pad(values, ((0, size - len(values)), (0, 0))).T
-        if cross is not None:
-            x = _corrected(x, np.pad(cross[:, rows], ((0, 0), (0, size - len(values)))), factored)
         return encode(grid, *jax.device_get(_round(grid, x, factored.order, *feedback)))[: len(values)]
 
     size = matrix.even_step(256 if jax.default_backend() == "cpu" else 8192)
     return matrix.map(rounded, size)
+
+
+def _fitted(matrix: Matrix, cross: Float[np.ndarray, "columns rows"], factored: Factored) -> Matrix:
+    def fitted(rows: slice, values: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "rows columns"]:
+        x, wanted = (np.pad(a, ((0, 0), (0, size - len(values)))) for a in (values.T, cross[:, rows]))
+        return np.asarray(_corrected(x, wanted, factored)).T[: len(values)]
+
+    size = matrix.even_step(2048)
+    values = np.ascontiguousarray(matrix.map(fitted, size))
+    return matrix._replace(blocks=values.view(np.uint8), storage=Storage.F32)
 
 
 def importance_after_feedback(moments: Moments) -> Float[np.ndarray, " columns"]:
@@ -104,16 +116,31 @@ def _round(
 ) -> tuple[Codes, Scaling, Scaling]:
     """The arguments of `encode`."""
     units, groups = block_units(grid, x), order[:: grid.group] // grid.group
+    batch = max(n for n in range(1, _BATCH_COLUMNS // grid.group + 1) if len(groups) % n == 0)
+    width = batch * grid.group
 
-    def step(errors: Array, operands: tuple) -> tuple[Array, tuple[Codes, Scaling]]:
-        start, own, share, metric, unit = operands
-        codes, scaling, values = search(
-            grid, own + jnp.matmul(share, errors, precision="highest"), metric, unit
-        )
+    def round_group(errors: Array, operands: tuple) -> tuple[Array, tuple[Codes, Scaling]]:
+        start, own, wanted, share, metric, unit = operands
+        codes, scaling, values = search(grid, wanted + _times(share, errors), metric, unit)
         return jax.lax.dynamic_update_slice_in_dim(errors, own - values, start, 0), (codes, scaling)
 
-    starts, ordered = jnp.arange(0, len(x), grid.group), x[order].reshape(len(groups), grid.group, -1)
-    operands = starts, ordered, shares, metrics, jax.tree.map(lambda a: a[groups], units)
-    codes, scaling = jax.lax.scan(step, jnp.zeros_like(x), operands)[1]
+    def round_batch(errors: Array, operands: tuple) -> tuple[Array, tuple[Codes, Scaling]]:
+        """The errors of earlier batches reach all its groups in one product, which is far faster than many."""
+        start, own, share, metric, unit = operands
+        wanted = own + _times(share.reshape(width, -1), errors).reshape(own.shape)
+        within = jax.lax.dynamic_slice_in_dim(share, start, width, 2)
+        operands = jnp.arange(0, width, grid.group), own, wanted, within, metric, unit
+        new, found = jax.lax.scan(round_group, jnp.zeros_like(errors[:width]), operands)
+        return jax.lax.dynamic_update_slice_in_dim(errors, new, start, 0), found
+
+    by_group = (
+        x[order].reshape(len(groups), grid.group, -1),
+        shares,
+        metrics,
+        jax.tree.map(lambda a: a[groups], units),
+    )
+    batches = jax.tree.map(lambda a: a.reshape(-1, batch, *a.shape[1:]), by_group)
+    found = jax.lax.scan(round_batch, jnp.zeros_like(x), (jnp.arange(0, len(x), width), *batches))[1]
+    codes, scaling = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), found)
     scaling = jax.tree.map(lambda a: a[jnp.argsort(groups)], scaling)
     return jax.tree.map(jnp.transpose, (codes.reshape(x.shape)[jnp.argsort(order)], scaling, units))

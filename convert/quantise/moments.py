@@ -1,6 +1,7 @@
 """The weighted second moments of what a matrix multiplies, from which the loss of any error in it follows."""
 
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 _ROWS_AT_ONCE = 2048
+_BAND, _MOST_BANDS = 320, 8
 
 
 class Moments(NamedTuple):
@@ -36,16 +38,20 @@ def moments_of(
         some = (a[start : start + size] for a in (weights, *(each.rows for each in samples)))
         padded, *rows = (np.pad(a, (0, size - len(a))) for a in some)
         sums = _add(sums, padded, [each.array for each in samples], rows)
-    return Moments(sums[0], sums[1] if outputs else None, len(weights))
+    return Moments(sums[0] + sums[0].T, sums[1] if outputs else None, len(weights))
 
 
 @partial(jax.jit, donate_argnums=0)
 def _add(
     sums: list[Array], weights: Float[Array, " n"], arrays: list[Array], rows: list[Array]
 ) -> list[Array]:
-    """In bf16, whose rounding only perturbs the rows. XLA's CPU product is twice as fast untransposed."""
+    """The second moment is symmetric. Its bands end at the diagonal, and make it up with their transpose."""
     picked = (a.reshape(-1, a.shape[-1])[at].astype(jnp.float32) for a, at in zip(arrays, rows, strict=True))
-    scaled = [(jnp.sqrt(weights)[:, None] * each).astype(jnp.bfloat16) for each in picked]
-    left = jax.lax.optimization_barrier(scaled[0].T)
-    products = (jnp.matmul(left, right, preferred_element_type=jnp.float32) for right in scaled)
+    x, *outputs = (jnp.sqrt(weights)[:, None] * each for each in picked)
+    left = jax.lax.optimization_barrier(x.T)  # XLA's CPU product is twice as fast untransposed
+    width = len(left)
+    edges = np.linspace(0, width, min(-(-width // _BAND), _MOST_BANDS) + 1, dtype=int)
+    halved = ((left[a:b] @ x[:, :b]).at[:, a:].multiply(0.5) for a, b in pairwise(edges))
+    bands = [jnp.pad(band, ((0, 0), (0, width - band.shape[1]))) for band in halved]
+    products = [jnp.concatenate(bands), *(left @ each for each in outputs)]
     return [total + product for total, product in zip(sums, products, strict=True)]
