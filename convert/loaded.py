@@ -81,7 +81,7 @@ def replace_weights(model: Model, weights: Mapping[str, Any], *, type: str | Non
             )
         else:
             rows = [(values[n] if n in values else tensors[n].values()).ravel() for n in spec.tensors]
-            arrays[key] = put(np.stack(rows), mesh and placement(mesh))
+            arrays[key] = put(np.stack(rows), placement(mesh) if mesh else None)
     return replace(model, matrices=matrices, arrays=arrays)
 
 

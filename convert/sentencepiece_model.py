@@ -43,7 +43,7 @@ def read_sentencepiece(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
 def _read_model(path: Path) -> Any:
     """The file's `ModelProto`. Few models need these imports, so the others do not wait for them."""
     from google.protobuf.message import DecodeError
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     damaged = JaxirError(f"{path.name} is not a whole SentencePiece model")
     try:

@@ -125,7 +125,7 @@ def _round(
         return jax.lax.dynamic_update_slice_in_dim(errors, own - values, start, 0), (codes, scaling)
 
     def round_batch(errors: Array, operands: tuple) -> tuple[Array, tuple[Codes, Scaling]]:
-        """The errors of earlier batches reach all its groups in one product, which is far faster than many."""
+        """The errors of earlier batches reach all its groups in one product, which is faster than many."""
         start, own, share, metric, unit = operands
         wanted = own + _times(share.reshape(width, -1), errors).reshape(own.shape)
         within = jax.lax.dynamic_slice_in_dim(share, start, width, 2)

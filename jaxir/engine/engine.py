@@ -95,7 +95,7 @@ class Engine:
             pages_cached=sum(len(each.cached) for each in pools),
         )
 
-    def limit(self, sequences: int, grammar_rows: int) -> None:
+    def limit(self, sequences: int, grammar_rows: int | None) -> None:
         """Keep to a few programs: no more sequences at once than these, and grammar tables of one size."""
         self._scheduler.capacity = self._scheduler.capacity._replace(
             sequences=min(sequences, self.max_sequences)

@@ -58,7 +58,7 @@ class Store:
             self.slots = self.slots._replace(states=states)
         if changes.adapters and self.model.adapters:
             self._adapters[list(changes.adapters)] = list(changes.adapters.values())
-            adapters = put(self._adapters.copy(), self._mesh and placement(self._mesh))
+            adapters = put(self._adapters.copy(), placement(self._mesh) if self._mesh else None)
             self.slots = self.slots._replace(adapters=adapters)
         for pool, source, target in changes.copies:
             self.slots.pools[pool] = programs.copy_page(

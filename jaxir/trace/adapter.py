@@ -151,7 +151,7 @@ def with_bank(model: Model, adapters: Sequence[Adapter]) -> Model:
             if each is not None:
                 bank[index, :, :, : each.shape[2]] = each
         mesh = model.backend.mesh
-        return put(bank.view(np.uint16) if _rounds(model) else bank, mesh and placement(mesh))
+        return put(bank.view(np.uint16) if _rounds(model) else bank, placement(mesh) if mesh else None)
 
     def factors(terms: Sequence[LowRank | None]) -> Factors:
         a = stack([np.asarray(term.a, np.float32) if term else None for term in terms])

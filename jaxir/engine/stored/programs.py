@@ -75,7 +75,9 @@ def _call(folder: Folder, program: Callable[..., T], arguments: Any, keywords: A
 
     def with_arrays(values: Iterable[Any]) -> Any:
         rest = iter(values)
-        return tree.unflatten([next(rest) if isinstance(each, jax.Array) else each for each in leaves])
+        return jax.tree.unflatten(
+            tree, [next(rest) if isinstance(each, jax.Array) else each for each in leaves]
+        )
 
     def of_arrays(*arrays: jax.Array) -> T:
         arguments, keywords = with_arrays(arrays)
@@ -98,7 +100,7 @@ def _exported(function: Callable[..., Any], arrays: Sequence[jax.Array]) -> byte
 
     def flat(*arrays: jax.Array) -> list[jax.Array]:
         leaves, tree = jax.tree.flatten(function(*arrays))
-        outlines.append(outline(tree.unflatten(map(Leaf, range(len(leaves))))))
+        outlines.append(outline(jax.tree.unflatten(tree, map(Leaf, range(len(leaves))))))
         return leaves
 
     shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in map(jax.typeof, arrays)]
