@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 constexpr int kLanes = 8, kFloatDepth = 4, kInt8Vectors = 1, kInt8Rows = 1, kMostPermuted = 0;
-constexpr bool kDotTakesUnsignedBytes = false, kHasPanels = true;
+constexpr bool kDotTakesUnsignedBytes = false, kHasPanels = true, kReadsStreams = true;
 #include "vectors.h"
 
 namespace jaxir {

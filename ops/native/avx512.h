@@ -9,7 +9,7 @@
 
 constexpr int kLanes = 16, kFloatDepth = 8;
 constexpr int kMostPermuted = 512;  // entries. For more, `gather` is the faster
-constexpr bool kDotTakesUnsignedBytes = true, kHasPanels = false;
+constexpr bool kDotTakesUnsignedBytes = true, kHasPanels = false, kReadsStreams = false;
 #include "vectors.h"
 
 namespace jaxir {

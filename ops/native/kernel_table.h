@@ -4,6 +4,7 @@
 //   kInt8Rows                      and how many rows' sums fit beside them
 //   kDotTakesUnsignedBytes         whether `dot` takes 8-bit codes as they are stored, or signed
 //   kHasPanels                     whether it has `multiply_as_panel`, a loop of its own for many rows
+//   kReadsStreams                  whether `multiply_streams` was measured to be faster with it
 //   dot<Bits>(codes, x, at, sums)  sums[row][v] += each lane's codes[v] times x[row].codes[at ..], exactly
 //   look_up(table, codes)          for each byte, that entry of a table of 16
 //   gather(fetch)                  the word fetch(lane) in each lane
@@ -20,15 +21,22 @@
 #include "linear_kernel.h"
 #include "low_rank_kernel.h"
 #include "norm_kernel.h"
+#include "streams_kernel.h"
 #include "transposed_kernel.h"
 
 namespace jaxir {
 namespace {
 
-template <Format Kind>
-constexpr TileKernels kFloats{nullptr, multiply_float<FloatBlock<Kind>>, decode_strip<FloatBlock<Kind>>};
 template <class Block>
-constexpr TileKernels kQuantized{multiply_int8<Block>, multiply_float<Block>, decode_strip<Block>};
+constexpr StreamKernel* streams() {
+  if constexpr (kReadsStreams && kStreamsWell<Block>) return multiply_streams<Block>;
+  return nullptr;
+}
+
+template <Format Kind>
+constexpr TileKernels kFloats{nullptr, multiply_float<FloatBlock<Kind>>, decode_strip<FloatBlock<Kind>>, nullptr};
+template <class Block>
+constexpr TileKernels kQuantized{multiply_int8<Block>, multiply_float<Block>, decode_strip<Block>, streams<Block>()};
 template <class L>
 constexpr TileKernels kCodes = kQuantized<QuantizedBlock<L>>;
 template <class L>

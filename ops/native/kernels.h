@@ -7,6 +7,7 @@
 namespace jaxir {
 
 constexpr int kChunk = 128;   // the most rows that one pass over a tile multiplies
+constexpr int kStreams = 4;   // the most tiles that a single row takes at once
 constexpr int kStrip = 8;     // columns in a block of a float format
 constexpr int kQueries = 48;  // the most queries that one pass over a sequence's pages serves
 constexpr int kBand = 32, kGroupRows = 6;  // the columns and rows that a gradient's products sum at a time
@@ -80,9 +81,18 @@ static inline Tile tile_of(const Matrices& m, int64_t number) { return {m.tiles 
 
 using TileKernel = void(Tile tile, const Chunk& x, float* sums);  // sums: [rows, kTile]
 
+// Tiles of a format without a code book, `step` bytes apart.
+struct Streams {
+  const uint8_t* first;
+  int64_t count, step;
+};
+
+using StreamKernel = void(Streams tiles, const Chunk& row, float* sums);  // sums: [count, kTile]
+
 struct TileKernels {
   TileKernel *int8, *floats;  // by the type of the activations; the float formats have no int8
   void (*decode)(Tile tile, int64_t strip, float* panel);
+  StreamKernel* streams;  // or null
 };
 
 struct Kernels {

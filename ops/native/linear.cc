@@ -10,6 +10,8 @@
 namespace jaxir {
 namespace {
 
+constexpr int kFewestTasks = 3;  // for each thread, before a task takes more than one tile
+
 void write_padding(const Linear& op, int64_t row) {
   for (const Projection* p = op.projections; p < op.projections + op.projection_count; ++p) {
     if (p->residual) {
@@ -108,28 +110,44 @@ void run(const Linear& op) {
     if (floats) copy_strips(x, op.columns, floats + span.start * padded + row * kStrip, span.rows * kStrip);
   });
 
-  parallel_for(spans.size() * tiles, live * op.columns * tiles > 2048, [&](int64_t task) {
-    const Span& span = spans[task / tiles];
+  // A task takes `count` tiles that lie `step` apart, so that a thread's tasks make up a few long streams.
+  const int64_t spare = spans.size() * tiles / (kFewestTasks * thread_count());
+  const int64_t most = live == int64_t(spans.size()) ? std::clamp<int64_t>(spare, 1, kStreams) : 1;
+  const auto streams = [&](const Projection& p) {
+    return most > 1 && op.int8 ? isa.multiply[int(p.matrices.format)].streams : nullptr;
+  };
+  const auto tasks_of = [&](const Projection& p) { return ceil_div(ceil_div(p.outputs, kTile), streams(p) ? most : 1); };
+  int64_t tasks = 0;
+  for (int64_t p = 0; p < op.projection_count; ++p) tasks += tasks_of(op.projections[p]);
+
+  parallel_for(spans.size() * tasks, live * op.columns * tiles > 2048, [&](int64_t task) {
+    const Span& span = spans[task / tasks];
     const Projection* p = op.projections;
-    int64_t tile = task % tiles;
-    for (; tile * kTile >= p->outputs; ++p) tile -= ceil_div(p->outputs, kTile);
-    const Tile weights = tile_of(p->matrices, span.choice * ceil_div(p->outputs, kTile) + tile);
+    int64_t first = task % tasks, step;
+    for (; first >= (step = tasks_of(*p)); ++p) first -= step;
+    const int64_t own_tiles = ceil_div(p->outputs, kTile), count = ceil_div(own_tiles - first, step);
+    const Tile weights = tile_of(p->matrices, span.choice * own_tiles + first);
     const TileKernels& multiply = isa.multiply[int(p->matrices.format)];
 
     alignas(64) float sums[kChunk * kTile];
-    std::fill_n(sums, span.rows * kTile, 0.f);
-    if (takes_int8(*p)) {
+    std::fill_n(sums, count * span.rows * kTile, 0.f);
+    if (const auto kernel = streams(*p)) {
+      kernel({weights.bytes, count, step * p->matrices.tile_bytes}, {int8 + span.start * runs, 1, op.columns}, sums);
+    } else if (takes_int8(*p)) {
       multiply.int8(weights, {int8 + span.start * runs, span.rows, op.columns}, sums);
     } else {
       multiply.floats(weights, {floats + span.start * padded, span.rows, padded}, sums);
     }
     if (p->scales) {
       const float scale = p->scales[span.choice];
-      for (int64_t i = 0; i < span.rows * kTile; ++i) sums[i] *= scale;
+      for (int64_t i = 0; i < count * span.rows * kTile; ++i) sums[i] *= scale;
     }
-    const int64_t width = std::min<int64_t>(kTile, p->outputs - tile * kTile);
-    for (int64_t row = 0; row < span.rows; ++row) {
-      emit(*p, sums + row * kTile, order[span.start + row] * p->outputs + tile * kTile, width);
+    const float* sum = sums;
+    for (int64_t column = first * kTile; column < p->outputs; column += step * kTile) {
+      const int64_t width = std::min<int64_t>(kTile, p->outputs - column);
+      for (int64_t row = 0; row < span.rows; ++row, sum += kTile) {
+        emit(*p, sum, order[span.start + row] * p->outputs + column, width);
+      }
     }
   });
 

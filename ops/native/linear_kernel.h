@@ -8,6 +8,7 @@ namespace jaxir {
 namespace {
 
 constexpr int kPrefetchStep = 4096, kPrefetchSteps = 3, kFewRows = 4;
+constexpr int kFirstLevel = 3, kSecondLevel = 2;
 
 template <int Lines, int Locality>
 INLINE void prefetch_lines(uintptr_t start) {
@@ -21,7 +22,7 @@ INLINE void prefetch_lines(uintptr_t start) {
 // again as a line nears.
 template <class Block, int Parts>
 INLINE void prefetch(const Block& block, int part, int64_t rows) {
-  constexpr int kLines = ceil_div(Block::kBytes, 64 * Parts), kFirstLevel = 3, kSecondLevel = 2;
+  constexpr int kLines = ceil_div(Block::kBytes, 64 * Parts);
   const uintptr_t start = uintptr_t(block.bytes) + part * kLines * 64;
   if (is_intel) return prefetch_lines<kLines, kFirstLevel>(start + kPrefetchStep);
   const int last = rows > kFewRows ? kPrefetchSteps : 1;
@@ -114,11 +115,14 @@ struct DecodedRun {
 template <class Block>
 INLINE bool multiply_as_panel(const Block& block, int run, const Int8Run* x, uint64_t rows, float* sums);
 
-// Under four bits a weight, a single row is bound by instructions and not by memory. So it gets a copy of this
-// with no loop over the rows.
+// For a single row, that is under four bits a weight.
+template <class Block>
+constexpr bool kBoundByInstructions = Block::kBytes < kTile * Block::kSize / 2;
+
+// A single row that is bound by instructions gets a copy of this with no loop over the rows.
 template <class Block, bool OneRow = false>
 void multiply_int8(Tile tile, const Chunk& x, float* sums) {
-  if constexpr (!OneRow && Block::kBytes < kTile * Block::kSize / 2) {
+  if constexpr (!OneRow && kBoundByInstructions<Block>) {
     if (x.rows == 1) return multiply_int8<Block, true>(tile, x, sums);
   }
   constexpr int kRuns = Block::kSize / kRun;

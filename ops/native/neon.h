@@ -4,7 +4,7 @@
 #include <arm_neon.h>
 
 constexpr int kLanes = 4, kFloatDepth = 8, kInt8Vectors = 2, kInt8Rows = 2, kMostPermuted = 0;
-constexpr bool kDotTakesUnsignedBytes = false, kHasPanels = false;
+constexpr bool kDotTakesUnsignedBytes = false, kHasPanels = false, kReadsStreams = false;
 #include "vectors.h"
 
 namespace jaxir {

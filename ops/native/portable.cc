@@ -1,6 +1,6 @@
 // Any little-endian processor, lane by lane.
 constexpr int kLanes = 4, kFloatDepth = 4, kInt8Vectors = 1, kInt8Rows = 1, kMostPermuted = 0;
-constexpr bool kDotTakesUnsignedBytes = false, kHasPanels = false;
+constexpr bool kDotTakesUnsignedBytes = false, kHasPanels = false, kReadsStreams = false;
 #include "half.h"
 #include "vectors.h"
 

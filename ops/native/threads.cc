@@ -41,6 +41,8 @@ class Pool {
     threads_ = std::clamp(threads, 1, kMaxThreads);
   }
 
+  int size() const { return threads_; }
+
   void run(int64_t count, void (*task)(const void*, int64_t), const void* context) {
     std::unique_lock lock(in_use_, std::try_to_lock);
     if (!lock || threads_ == 1) {  // another device's program has the workers
@@ -53,9 +55,9 @@ class Pool {
     task_ = task;
     context_ = context;
     share_count_ = threads_;
-    for (int t = 0; t < threads_; ++t) {
-      shares_[t].next.store(count * t / threads_, std::memory_order_relaxed);
-      shares_[t].end = count * (t + 1) / threads_;
+    for (int t = 0; t < share_count_; ++t) {
+      shares_[t].next.store(count * t / share_count_, std::memory_order_relaxed);
+      shares_[t].end = count * (t + 1) / share_count_;
     }
     job_ = ++jobs_;
     if (sleepers_ > 0) {
@@ -110,7 +112,8 @@ class Pool {
 
   std::mutex in_use_, sleep_;
   std::condition_variable wake_;
-  int threads_ = 1, started_ = 1;
+  std::atomic<int> threads_{1};
+  int started_ = 1;
   uint64_t jobs_ = 0;
 
   alignas(64) std::atomic<uint64_t> job_{0};  // the open job's number, or 0
@@ -130,6 +133,8 @@ Pool& pool() {
 }  // namespace
 
 void set_threads(int count) { pool().resize(count); }
+
+int thread_count() { return pool().size(); }
 
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   pool().run(count, task, context);

@@ -8,6 +8,7 @@
 namespace jaxir {
 
 void set_threads(int count);
+int thread_count();
 
 void run_tasks(int64_t count, void (*task)(const void* context, int64_t index), const void* context);
 

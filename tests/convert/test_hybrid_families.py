@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Storage
 
 import jaxir
 from jaxir.convert.checkpoint import Tensor
-from jaxir.convert.gguf_writer import Storage, to_gguf, write_gguf
+from jaxir.convert.gguf_writer import to_gguf, write_gguf
 from jaxir.convert.sources import open_checkpoint
 from jaxir.errors import JaxirError
 from tests.convert.test_architectures import tokenizers  # noqa: F401

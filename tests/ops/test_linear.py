@@ -138,11 +138,22 @@ def test_kernel_survives_the_extremes_of_int8(kernels):
     assert not np.isfinite(y[3]).any()
 
 
+def test_many_rows_of_every_sign_multiply_q8_0_as_ggml_writes_it(kernels):
+    """Random bytes would hold -128, for which AVX2 has another loop."""
+    rng = np.random.default_rng(0)
+    values, x = (rng.choice([-127.0, -50.0, 0.0, 1.0, 127.0], (rows, 64)) for rows in (70, 21))
+    values[:, ::32] = x[:, ::32] = 127
+    blocks = gguf.quantize(np.float32(values), Storage.Q8_0)
+    packed = pack_stack([Tensor((70, 64), Storage.Q8_0, lambda: blocks)], (1, 70, 64), tiled=True)
+    np.testing.assert_array_equal(linear(jnp.float32(x), (packed,), 0, first(21), INT8)[0], x @ values.T)
+
+
 @pytest.mark.parametrize("name", ["IQ1_S", "IQ2_S", "IQ3_XXS", "IQ3_S"])
 def test_kernel_sums_a_code_books_largest_levels_without_overflow(kernels, name):
     packed, values = stack([name], 4096, 256, tiled=True)
-    x = jnp.array([[127.0] * 256, [-127.0] * 256])
-    assert_close(linear(x, (packed,), 0, first(2), INT8)[0], np.float64(x) @ values[0, 0].T)
+    for rows in (2, 6):
+        x = jnp.array([[127.0] * 256, [-127.0] * 256] * (rows // 2))
+        assert_close(linear(x, (packed,), 0, first(rows), INT8)[0], np.float64(x) @ values[0, 0].T)
 
 
 def mixed_case(tiled):
@@ -176,10 +187,7 @@ def test_plain_takes_each_rows_choice_from_mixed_formats():
         assert_chosen_products(multiply(x, stacks, member, choice), values, member, x, choice)
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [("Q4_K", EXACT), ("Q4_K", INT8), ("Q2_K", INT8), ("Q8_0", INT8), ("IQ2_S", INT8), ("TQ2_0", INT8)],
-)
+@pytest.mark.parametrize(("name", "backend"), [("Q4_K", EXACT), *((name, INT8) for name in QUANTISED)])
 def test_a_row_does_not_depend_on_its_neighbours(kernels, name, backend):
     packed, _ = stack([name], 100, 512, tiled=True)
     x = inputs(141, 512)
