@@ -34,9 +34,9 @@ def prefilled(monkeypatch):
     """The number of rows in each call that prefills."""
     counts, real = [], programs.prefill
 
-    def counting(model, slots, rows, most):
+    def counting(model, slots, rows, *rest):
         counts.append(int((rows.positions >= 0).sum()))
-        return real(model, slots, rows, most)
+        return real(model, slots, rows, *rest)
 
     monkeypatch.setattr(programs, "prefill", counting)
     return counts
