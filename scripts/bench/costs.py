@@ -1,4 +1,4 @@
-"""Measure what should not grow: start-up, peak memory, compile time with depth, and a step with length.
+"""Measure what should not grow: a step with the context or the length, and compile time with depth.
 
 python scripts/bench/costs.py model.gguf
 
@@ -6,8 +6,6 @@ Run it from the checkout, on an otherwise idle machine. Its synthetic models com
 """
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,30 +20,6 @@ import jaxir
 from jaxir.evaluate.speed import decode_rate
 from tests.reference import documents
 from tests.support.models import write_document
-
-WARM_STARTS = 15
-
-
-def start_up(model: Path, folder: Path) -> None:
-    command = [sys.executable, "-m", "jaxir", "run", "-m", str(model), "-n", "64", "Why is the sky blue?"]
-    # An installed package has its bytecode. A checkout would otherwise be compiled at every start.
-    environment, runs = os.environ | {"JAXIR_CACHE": str(folder), "PYTHONDONTWRITEBYTECODE": ""}, []
-    for _ in range(1 + WARM_STARTS):
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
-        )
-        assert process.stdout
-        process.stdout.read(1)
-        seconds = time.perf_counter() - start
-        process.stdout.read()
-        peak = os.wait4(process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        runs.append((seconds, (peak - model.stat().st_size) / 1e6))
-    for label, (times, rests) in (("cold", np.transpose(runs[:1])), ("warm", np.transpose(runs[1:]))):
-        print(
-            f"{label}: {np.median(times):.2f} s to a token ({times.min():.2f} to {times.max():.2f}), "
-            f"{rests.max():.0f} MB at peak beyond the file"
-        )
 
 
 def step_by_capacity(model: Path) -> None:
@@ -87,10 +61,9 @@ def recurrent_step_by_length(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", type=Path, help="a GGUF file with a chat template")
+    parser.add_argument("model", type=Path)
     model = parser.parse_args().model
     with tempfile.TemporaryDirectory() as folder:
-        start_up(model, Path(folder))
         step_by_capacity(model)
         compile_by_depth(Path(folder))
         recurrent_step_by_length(Path(folder))

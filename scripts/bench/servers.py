@@ -23,7 +23,7 @@ def serving(*command: object) -> Iterator[str]:
             while server.poll() is None:
                 with suppress(OSError), urllib.request.urlopen(f"{address}/health"):
                     break
-                time.sleep(0.2)
+                time.sleep(0.05)
             else:
                 sys.exit(f"{' '.join(words)} failed")
             yield address
