@@ -6,6 +6,7 @@ import shutil
 import warnings
 from dataclasses import replace
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -131,10 +132,13 @@ def test_the_first_files_of_qwen3_next_are_the_same_model(storage, tmp_path):
         joined = weights[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
         old[f"blk.{layer}.ssm_in.weight"] = Tensor.of(joined.numpy())
     for path, tensors in (tmp_path / "old.gguf", old), (tmp_path / "new.gguf", file.tensors):
-        write_gguf(path, file.metadata, tensors, dict.fromkeys(old.keys() ^ file.tensors.keys(), storage))
+        for name in tensors.keys() - (old.keys() & file.tensors.keys()):
+            blocks = gguf.quantize(tensors[name].values(), storage).view(np.uint8)
+            tensors = {**tensors, name: Tensor(tensors[name].shape, storage, blocks.copy)}
+        write_gguf(path, file.metadata, tensors)
     assert_same_model(tmp_path / "old.gguf", tmp_path / "new.gguf")
 
-    write_gguf(tmp_path / "bad.gguf", file.metadata, old | {"blk.0.ssm_in.weight": Tensor.of(np.eye(32))}, {})
+    write_gguf(tmp_path / "bad.gguf", file.metadata, old | {"blk.0.ssm_in.weight": Tensor.of(np.eye(32))})
     with pytest.raises(JaxirError, match=r"ssm_in.weight of the shape \[32, 32\]"):
         load(tmp_path / "bad.gguf")
 

@@ -46,7 +46,7 @@ def with_attn_kv_b(folder, storage=Storage.F32, keeps_halves=False, **changes):
     metadata = {key: value for key, value in current.metadata.items() if not key.endswith("_mla")}
     metadata |= {f"deepseek2.attention.{key}": np.uint32(size) for key, size in sizes.items()}
     metadata |= {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": [f"t{n}" for n in range(96)]}
-    write_gguf(path := folder / "older.gguf", metadata, tensors, {})
+    write_gguf(path := folder / "older.gguf", metadata, tensors)
     return model, path
 
 

@@ -46,6 +46,7 @@ class Device:
             page_groups=groups,
             pools={group.pool for group in groups},
             has_state=has_state,
+            has_turns=False,
             rope_switches=(),
             state_tokens=0,
             vocab=VOCAB,
