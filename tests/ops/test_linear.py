@@ -198,6 +198,17 @@ def test_a_row_does_not_depend_on_its_neighbours(kernels, name, backend):
         )
 
 
+@pytest.mark.parametrize("name", QUANTISED)
+def test_single_rows_that_read_several_tiles_at_once_get_the_same_bits(kernels, name):
+    stacks = [stack([each], rows, 256, tiled=True, choices=3)[0] for each, rows in ((name, 429), ("F16", 40))]
+    stacks[0] = replace(stacks[0], scales=jnp.array([[0.5, 1, 3]]))
+    x, choice, residual = inputs(10, 256), jnp.array([2, 0] * 5), inputs(10, 429)
+    together = fused_linear(x, tuple(stacks), 0, choice, INT8, residual)
+    alone = fused_linear(x[:2], tuple(stacks), 0, choice[:2], INT8, residual[:2])
+    for many, single in zip(together, alone, strict=True):
+        np.testing.assert_array_equal(single, many[:2])
+
+
 @pytest.mark.parametrize("name", ["F32", "Q8_0"])
 def test_kernel_fuses_a_norm_a_gate_and_a_residual(kernels, name):
     packed, values = stack([name], 37, columns := odd_columns(name), tiled=True)
