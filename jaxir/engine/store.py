@@ -31,7 +31,12 @@ class Store:
         shapes = jax.eval_shape(
             partial(Slots.empty, count=self.count, ctx=self.size.ctx, pages=dict(self.size.pages)), self.model
         )
-        return zeros_like(shapes, self._mesh and shapes.placements(self._mesh))
+        if self._mesh:
+            return zeros_like(shapes, shapes.placements(self._mesh))
+        # A stored program commits its results to their device, which would make the others compile again.
+        return jax.device_put(
+            zeros_like(shapes, None), jax.tree.leaves(self.model)[0].sharding, may_alias=True
+        )
 
     @cached_property
     def initial_state(self) -> SequenceState:
