@@ -11,26 +11,37 @@ PROMPT ?= Explain in two sentences why the sky is blue.
 # whole files, and the references' threads must not spin on another worker's core.
 TEST_ENV := JAX_PLATFORMS=cpu JAX_COMPILATION_CACHE_DIR="$(CURDIR)/build/xla" \
 	JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0.1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE=
-# LLVM's optimiser takes a third of the time of compiling, so the quick tests run it only in test-full.
+# LLVM's optimiser takes a third of the time of compiling, so `test` goes without it.
 QUICK_XLA := --xla_backend_optimization_level=0
 PYTEST_OPTIONS := --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# The cheapest tests of each part, from reading a file to generating from it.
+CORE_TESTS := tests/ir tests/text tests/engine tests/reference tests/ops/test_linear.py tests/ops/test_rows.py \
+	tests/api/test_generate.py tests/api/test_bad_values.py tests/convert/test_builders.py \
+	tests/convert/test_gguf_reader.py tests/convert/test_gguf_writer.py tests/quantise/test_mixes.py \
+	tests/schema/test_patterns.py tests/schema/test_schemas.py tests/trace/test_planner.py \
+	tests/evaluate/test_batch.py tests/serve/test_bodies.py tests/serve/test_dialects.py
 
 BIN := .venv/bin
 KERNELS := $(wildcard ops/native/*.cc ops/native/*.h) ops/native/CMakeLists.txt ops/cuda/launcher.cc \
 	ops/grammar/automaton.h
 
-.PHONY: run test test-full test-slow test-oldest test-next test-gpu lint references clean
+.PHONY: run test test-optimised test-full test-slow test-oldest test-next test-gpu lint references clean
 
 run: .venv/.installed
 	$(BIN)/jaxir run "$$PROMPT"
 export PROMPT
 
-# REFERENCES=1 adds the comparisons with transformers, which download a few small models.
-test: .venv/.dev $(if $(REFERENCES),references)
-	JAXIR_TEST_REFERENCES=$(REFERENCES) XLA_FLAGS=$(QUICK_XLA) $(TEST_ENV) $(BIN)/pytest $(PYTEST_OPTIONS)
+# ALL=1 runs every test that is not marked slow. Those against transformers download a few small models.
+test: .venv/.dev $(if $(ALL),references)
+	JAXIR_TEST_REFERENCES=$(ALL) XLA_FLAGS=$(QUICK_XLA) $(TEST_ENV) $(BIN)/pytest $(PYTEST_OPTIONS) \
+		$(if $(ALL),,$(CORE_TESTS))
+
+# A published model, compiled as it is for users.
+test-optimised: .venv/.dev references
+	JAXIR_TEST_REFERENCES=1 $(TEST_ENV) $(BIN)/pytest tests/test_real_models.py
 
 # LLAMA_CPP=FOLDER, a checkout built in FOLDER/build, adds the comparisons with llama.cpp.
-test-full: REFERENCES := 1
+test-full: ALL := 1
 test-full: QUICK_XLA :=
 test-full: references test test-slow test-oldest test-next
 

@@ -2,7 +2,7 @@
 
 PYTHONPATH=. python scripts/bench/server_delay.py
 
-The models are those of the tests, so it needs what `make test REFERENCES=1` installs.
+The models are those of the tests, so it needs what `make test ALL=1` installs.
 """
 
 import argparse
