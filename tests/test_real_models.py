@@ -2,8 +2,6 @@
 
 import functools
 import json
-import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -14,7 +12,12 @@ from jaxir.convert import to_gguf
 from jaxir.evaluate.perplexity import perplexity
 from tests.support import models
 from tests.support.data import hub_folder, reference, shared
-from tests.support.transformers_models import llama_cpp_checkout, llama_cpp_convert
+from tests.support.transformers_models import (
+    llama_cpp,
+    llama_cpp_checkout,
+    llama_cpp_convert,
+    llama_cpp_perplexity,
+)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = [SMOL, "openai-community/gpt2", "EleutherAI/pythia-70m", "ibm-granite/granite-4.0-350m"]
@@ -96,17 +99,6 @@ def test_a_real_model_fills_in_a_schema_and_calls_a_tool():
     assert llm.generate("The capital of France is", schema=[" Rome", " Paris"]).text == " Paris"
 
 
-def llama_cpp(tool, *arguments):
-    done = subprocess.run(
-        [llama_cpp_checkout() / "build" / "bin" / tool, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout + done.stderr
-
-
 @pytest.fixture(scope="module")
 def articles(tmp_path_factory):
     """About 8,000 tokens of news."""
@@ -118,8 +110,7 @@ def articles(tmp_path_factory):
 
 
 def assert_same_perplexity(model, text):
-    output = llama_cpp("llama-perplexity", "-m", model, "-f", text, "-c", 512)
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", output)[1])
+    theirs = llama_cpp_perplexity("-m", model, "-f", text, "-c", 512)
     ours = perplexity(jaxir.load(model), text.read_text(), 512, "llama.cpp")
     print(f"{model.name}: {ours.value:.4f} here, {theirs:.4f} in llama.cpp, over {ours.tokens} tokens")
     assert ours.value == pytest.approx(theirs, rel=0.01)

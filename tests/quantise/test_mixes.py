@@ -15,7 +15,7 @@ from jaxir.convert import to_gguf
 from jaxir.convert.quantise.mixes import MIXES, mix_named, mix_storages, roles_of
 from jaxir.convert.sources import open_model
 from tests.support import models
-from tests.support.transformers_models import llama_cpp_checkout
+from tests.support.transformers_models import llama_cpp_checkout, llama_cpp_perplexity
 
 DOWN = "blk.0.ffn_down.weight"
 
@@ -98,19 +98,7 @@ def test_llama_cpp_runs_every_mix_as_jaxir_does(tmp_path, mix):
     source = models.write_llama(tmp_path / "a.gguf", Storage.F32, width=256)
     path, text = to_gguf(source, tmp_path / "b.gguf", type=mix), tmp_path / "text.txt"
     text.write_text("Some text to score. " * 8)
-    command = [
-        llama_cpp_checkout() / "build/bin/llama-perplexity",
-        "-m",
-        path,
-        "-f",
-        text,
-        "-c",
-        "64",
-        "-t",
-        "1",
-    ]
-    log = subprocess.run(command, capture_output=True, text=True, check=True)
-    theirs = float(re.search(r"PPL = ([\d.]+)", log.stdout + log.stderr)[1])
+    theirs = llama_cpp_perplexity("-m", path, "-f", text, "-c", 64, "-t", 1)
 
     llm = jaxir.load(path, precision="exact")
     windows = np.reshape(llm.tokenizer.encode(text.read_text())[:128], (2, 64))

@@ -5,6 +5,7 @@ import copy
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -84,6 +85,21 @@ def llama_cpp_checkout():
     if not (checkout := os.environ.get("LLAMA_CPP")):
         pytest.skip("needs llama.cpp's converter: set LLAMA_CPP to a checkout")
     return Path(checkout)
+
+
+def llama_cpp(tool, *arguments):
+    command = [llama_cpp_checkout() / "build" / "bin" / tool, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+def llama_cpp_perplexity(*arguments):
+    """On a busy machine it may exit before its logger has printed the last lines."""
+    for _ in range(10):
+        if found := re.search(r"PPL = ([\d.]+)", output := llama_cpp("llama-perplexity", *arguments)):
+            return float(found[1])
+    pytest.fail(output)
 
 
 def llama_cpp_convert(folder, out, outtype="f32", options=()):
