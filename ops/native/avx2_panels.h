@@ -115,12 +115,15 @@ struct SignedPanel {
   }
 
   __attribute__((noinline)) void multiply(const Int8Run* x, uint64_t rows, float* sums) const {
-    Row both[2];  // each is made a row ahead, so that no load waits for its store
-    both[0].take(x[0]);
-    ROLLED for (uint64_t row = 0; row < rows; ++row, sums += kTile) {
-      if (row + 1 < rows) both[~row % 2].take(x[row + 1]);
-      multiply_row(both[row % 2], splat(x[row].scale), sums);
+    Row even, odd;  // each is made a row ahead, so that no load waits for its store
+    even.take(*x);
+    ROLLED for (; rows >= 2; rows -= 2, x += 2, sums += 2 * kTile) {
+      odd.take(x[1]);
+      multiply_row(even, splat(x[0].scale), sums);
+      even.take(x[rows > 2 ? 2 : 1]);
+      multiply_row(odd, splat(x[1].scale), sums + kTile);
     }
+    if (rows) multiply_row(even, splat(x->scale), sums);
   }
 
  private:
@@ -138,6 +141,7 @@ struct SignedPanel {
   };
 
   INLINE void multiply_row(const Row& x, Floats x_scale, float* sums) const {
+    asm("" : : "r"(&x) : "memory");  // a broadcast from memory takes no vector unit
     __m256i dots[kTileVectors];
     UNROLL for (int word = 0; word < kRunWords; ++word) {
       const char* copy = reinterpret_cast<const char*>(codes) + x.offsets[word];
