@@ -19,7 +19,7 @@ from jaxir.convert.packing import pack_stack
 from jaxir.convert.scales import ScaledTensor
 from jaxir.errors import JaxirError
 from jaxir.ir.errors import show, suggest
-from jaxir.ops.mesh import placement, put, to_host
+from jaxir.ops.mesh import put, replicated_on, to_host
 from jaxir.ops.packed import Planar, Stack, deinterleave
 from jaxir.trace.model import Model
 
@@ -81,7 +81,7 @@ def replace_weights(model: Model, weights: Mapping[str, Any], *, type: str | Non
             )
         else:
             rows = [(values[n] if n in values else tensors[n].values()).ravel() for n in spec.tensors]
-            arrays[key] = put(np.stack(rows), placement(mesh) if mesh else None)
+            arrays[key] = put(np.stack(rows), replicated_on(mesh))
     return replace(model, matrices=matrices, arrays=arrays)
 
 

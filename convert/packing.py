@@ -17,7 +17,7 @@ from jaxir.convert.scales import ScaledTensor
 from jaxir.errors import JaxirError
 from jaxir.ops.backend import Backend
 from jaxir.ops.formats import FORMATS, Format
-from jaxir.ops.mesh import TENSOR, along, placement, put
+from jaxir.ops.mesh import TENSOR, along, placement, put, replicated_on
 from jaxir.ops.native.backend import CPU
 from jaxir.ops.packed import TILE, Planar, Split, Stack, Tiled, interleave, stack_axes
 from jaxir.progress import track
@@ -52,7 +52,7 @@ def pack_model(
             )
         else:
             values = np.stack([tensor.values().ravel() for tensor in tensors])
-            arrays[name] = put(values, placement(mesh) if mesh else None)
+            arrays[name] = put(values, replicated_on(mesh))
     lexicon = Lexicon(checkpoint.metadata, plan.vocab, checkpoint.path.absolute())
     return Model(matrices, arrays, plan, backend, kv_format, lexicon)
 
@@ -122,7 +122,7 @@ def _scales(given: Mapping[int, Tensor], shape: tuple[int, int], mesh: Mesh | No
     scales = np.ones(shape, np.float32)
     for member, scale in given.items():
         scales[member] = scale.values()
-    return put(scales, placement(mesh) if mesh else None)
+    return put(scales, replicated_on(mesh))
 
 
 def _stored(tensor: Tensor) -> Tensor:

@@ -24,6 +24,11 @@ def placement(mesh: Mesh, *axes: str | None) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*axes))
 
 
+def replicated_on(mesh: Mesh | None) -> NamedSharding | None:
+    """Whole on each of its devices. None stands for the default device."""
+    return placement(mesh) if mesh else None
+
+
 def constrain(arrays: Any, mesh: Mesh, *axes: str | None) -> Any:
     return jax.lax.with_sharding_constraint(arrays, placement(mesh, *axes))
 

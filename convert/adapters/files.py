@@ -15,7 +15,7 @@ from jaxir.convert.scales import apply_scales, find_scales
 from jaxir.errors import JaxirError
 from jaxir.files import as_path
 from jaxir.ops.formats import widen
-from jaxir.ops.mesh import placement, put
+from jaxir.ops.mesh import put, replicated_on
 from jaxir.trace.adapter import Adapter, LowRank, check_adapter
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan
@@ -26,7 +26,7 @@ AdapterSource = str | os.PathLike[str] | Adapter
 def load_adapter(path: str | os.PathLike[str], model: Model) -> Adapter:
     """Read a PEFT folder, an adapter's GGUF file, or either by its hub name, for this model."""
     adapter = read_adapter(path, Base(as_checkpoint(model), model.plan))
-    return put(adapter, placement(mesh) if (mesh := model.backend.mesh) else None)
+    return put(adapter, replicated_on(model.backend.mesh))
 
 
 def read_adapter(path: str | os.PathLike[str], base: Base) -> Adapter:

@@ -23,7 +23,7 @@ from jaxir.engine.options import Bias
 from jaxir.engine.speculation.costs import Costs, measure
 from jaxir.engine.store import Store
 from jaxir.ops.grammar import Tables
-from jaxir.ops.mesh import placement, spans_processes
+from jaxir.ops.mesh import replicated_on, spans_processes
 from jaxir.ops.sampling import Logprobs
 from jaxir.schema import Grammar
 from jaxir.trace.step import Hidden
@@ -189,7 +189,7 @@ class Runner:
     @cached_property
     def _biases(self) -> jax.Array:
         shape = jax.ShapeDtypeStruct((self._capacity.sequences + 1, self.model.plan.vocab), np.float32)
-        return zeros_like(shape, self.model.backend.mesh and placement(self.model.backend.mesh))
+        return zeros_like(shape, replicated_on(self.model.backend.mesh))
 
     def _grammars(self, batch: Batch, size: int) -> Tables | None:
         """Their tables stay on the device for as long as no other is needed."""

@@ -14,7 +14,7 @@ from jaxir.engine.device import slots as programs
 from jaxir.engine.device.slots import SequenceState, Slots
 from jaxir.engine.device.zeros import zeros_like
 from jaxir.ops.cache import Pool
-from jaxir.ops.mesh import padded_count, placement, put, to_host
+from jaxir.ops.mesh import padded_count, put, replicated_on, to_host
 from jaxir.trace.model import Model
 from jaxir.trace.sharding import saved_placements
 
@@ -63,7 +63,7 @@ class Store:
             self.slots = self.slots._replace(states=states)
         if changes.adapters and self.model.adapters:
             self._adapters[list(changes.adapters)] = list(changes.adapters.values())
-            adapters = put(self._adapters.copy(), placement(self._mesh) if self._mesh else None)
+            adapters = put(self._adapters.copy(), replicated_on(self._mesh))
             self.slots = self.slots._replace(adapters=adapters)
         for pool, source, target in changes.copies:
             self.slots.pools[pool] = programs.copy_page(

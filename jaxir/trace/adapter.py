@@ -14,7 +14,7 @@ from jaxir.errors import JaxirError
 from jaxir.ir.errors import suggest
 from jaxir.ops.backend import with_gradient_of
 from jaxir.ops.low_rank import Factors
-from jaxir.ops.mesh import placement, put
+from jaxir.ops.mesh import placement, put, replicated_on
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan, StackSpec, Step
 
@@ -151,7 +151,7 @@ def with_bank(model: Model, adapters: Sequence[Adapter]) -> Model:
             if each is not None:
                 bank[index, :, :, : each.shape[2]] = each
         mesh = model.backend.mesh
-        return put(bank.view(np.uint16) if _rounds(model) else bank, placement(mesh) if mesh else None)
+        return put(bank.view(np.uint16) if _rounds(model) else bank, replicated_on(mesh))
 
     def factors(terms: Sequence[LowRank | None]) -> Factors:
         a = stack([np.asarray(term.a, np.float32) if term else None for term in terms])
