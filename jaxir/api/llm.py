@@ -17,6 +17,7 @@ from jaxir.api.weights import Weights
 from jaxir.checks import as_flag, check_integer
 from jaxir.convert.adapters.files import AdapterSource
 from jaxir.engine.batch import MAX_SEQUENCES
+from jaxir.engine.engine import Engine
 from jaxir.engine.memory import Admission
 from jaxir.engine.options import Keywords, Options, grammar_of
 from jaxir.engine.request import GenerateRequest
@@ -198,10 +199,12 @@ class LLM:
         Of the keywords of `generate`, only `draft` and `draft_policy` choose other programs.
         """
         check_integer("max_batch", max_batch, 1, MAX_SEQUENCES)
-        options, schemas = self._options(keywords), as_flag("schemas", schemas)
+        self._warm(self._engine, max_batch, as_flag("schemas", schemas), keywords)
         if vision := self._prompts.vision:
             vision.warm()
-        self._engine.warm(options, max_batch, schemas, inserts=vision is not None)
+
+    def _warm(self, engine: Engine, max_batch: int, schemas: bool, keywords: Mapping[str, Any]) -> None:
+        engine.warm(self._options(keywords), max_batch, schemas, inserts=self._prompts.vision is not None)
 
     def logits(self, ids: Ids, *, adapter: str | None = None) -> Float[np.ndarray, "length vocab"]:
         """The logits after each of the ids."""

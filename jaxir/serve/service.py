@@ -53,8 +53,7 @@ class Service:
 
     def warm_the_rest(self) -> None:
         """On another thread than the worker's, which it does not hold up."""
-        options, sees = self.llm._options({}), self.llm._prompts.vision is not None
-        self.llm._engine.twin().warm(options, self.settings.max_batch, schemas=True, inserts=sees)
+        self.llm._warm(self.llm._engine.twin(), self.settings.max_batch, schemas=True, keywords={})
 
     async def generate(self, request: Request, call: Call, writer: type[Writer]) -> Response:
         arrived, generation = time.monotonic(), Generation(self.llm, self.settings, call, writer)
