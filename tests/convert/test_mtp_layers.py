@@ -115,7 +115,8 @@ def check_drafts(source, model, drafter, offered):
     assert {len(path) for _, path, _ in offered} == {1, 2, 3}
     for length, path, logits in offered:
         expected = expected_logits(model, drafter, (IDS + out.tokens)[:length], path[1:])
-        np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
+        # Most nodes are within 1e-5. At the worst, f32 takes the two 9e-5 and 4e-5 from transformers in f64.
+        np.testing.assert_allclose(logits, expected, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", models.quick_and_slow(FAMILIES, 1))

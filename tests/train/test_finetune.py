@@ -1,7 +1,6 @@
 """`jaxir finetune`, from rows to a file that llama.cpp runs."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from jaxir.convert import to_gguf
 from jaxir.train.steps import Trainer
 from tests.support import models
 from tests.support.data import hub_folder, shared
-from tests.support.transformers_models import llama_cpp_checkout
+from tests.support.transformers_models import llama_cpp_checkout, llama_cpp_perplexity
 
 TEXTS = [f"{n} is {'odd' if n % 2 else 'even'}" for n in range(12)]
 QUICK = (
@@ -135,7 +134,7 @@ def test_a_killed_process_resumes(rows, tiny_file, tmp_path):
 
 @pytest.mark.slow
 def test_llama_cpp_runs_an_adapter_that_was_trained_on_q4_0(tmp_path):
-    program = llama_cpp_checkout() / "build" / "bin" / "llama-perplexity"
+    llama_cpp_checkout()
     model = to_gguf(hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "model.gguf", type="q4_0")
     prompts = map(json.loads, shared("prompts/spec_bench.jsonl").read_text().splitlines())
     lines = [each["turns"][0] for each in prompts if each["category"] in ("translation", "math_reasoning")]
@@ -148,9 +147,8 @@ def test_llama_cpp_runs_an_adapter_that_was_trained_on_q4_0(tmp_path):
     (text := tmp_path / "text.txt").write_text("\n".join(held))
     arguments = ("perplexity", text, "-m", model, "--method", "llama.cpp", "--window", 128)
     plain, ours = (run(*arguments, *more)["perplexity"] for more in ((), ("--adapter", adapter)))
-    command = [program, "-m", model, "--lora", adapter, "-f", text, "-c", "128", "-b", "128", "-t", "1"]
-    done = subprocess.run([*command, "--no-escape"], capture_output=True, text=True, check=True)
-    theirs = float(re.search(r"Final estimate: PPL = ([0-9.]+)", done.stdout + done.stderr)[1])
+    windows = "-c", 128, "-b", 128, "--no-escape"
+    theirs = llama_cpp_perplexity("-m", model, "--lora", adapter, "-f", text, *windows)
     print(f"{figures}; perplexity {plain:.3f} without it, {ours:.3f} with it, {theirs:.3f} in llama.cpp")
     assert ours == pytest.approx(theirs, rel=0.01)
     assert abs(np.log(ours / plain)) > 0.05
