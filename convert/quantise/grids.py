@@ -152,7 +152,10 @@ class Codebook(Grid):
         typical = jnp.sqrt(jnp.square(x).mean(0) / np.square(entries).mean())
         widest = jnp.abs(x).max(0) / np.abs(entries).max()
         stretches = np.geomspace(0.8, 1.25, 4 if self._halves else 6).tolist() if many else [1.0]
-        scale = jnp.stack([stretch * typical**0.75 * widest**0.25 for stretch in stretches])
+        # The books of four weights have levels enough to follow the largest, and lose much by clipping it.
+        fine = self.format.entry == 4
+        middle = 1.08 * typical**0.25 * widest**0.75 if fine else typical**0.75 * widest**0.25
+        scale = jnp.stack([stretch * middle for stretch in stretches])
         scale = jnp.concatenate([scale, -scale]) if many and self._halves else scale
         return Scaling(scale, jnp.zeros_like(scale))
 
