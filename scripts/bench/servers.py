@@ -13,12 +13,13 @@ from jaxir import host
 
 
 @contextmanager
-def serving(*command: object) -> Iterator[str]:
+def serving(*command: object, environment: dict[str, str] | None = None) -> Iterator[str]:
     """Its address, once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words, address = list(map(str, [*command, "--port", port])), f"http://127.0.0.1:{port}"
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(words, stdout=quiet, stderr=quiet, env=environment) as server:
         try:
             while server.poll() is None:
                 with suppress(OSError), urllib.request.urlopen(f"{address}/health"):
