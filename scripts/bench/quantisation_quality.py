@@ -130,10 +130,11 @@ def plot(work: Path, path: Path) -> None:
         for way, marker, colour in (("peer", "s", "grey"), ("calibrated", "o", "tab:blue")):
             own = [(r["bytes"] / 1e6, r["kl"], r["goal"]) for r in results if r["way"] == way]
             panel.plot([x for x, _, _ in own], [y for _, y, _ in own], marker, color=colour, label=WAYS[way])
-            for x, y, goal in own:
+            for number, (x, y, goal) in enumerate(own):
                 label = "--size" if goal[0].isdigit() else goal.upper()
-                panel.annotate(label, (x, y), (4, 2), textcoords="offset points", fontsize=7, color=colour)
-        panel.set(title=folder.name.removesuffix("-F16"), xlabel="MB", yscale="log", xmargin=0.15)
+                offset = 4, -8 if number % 2 else 3  # below and above in turn, so neighbours keep apart
+                panel.annotate(label, (x, y), offset, textcoords="offset points", fontsize=7, color=colour)
+        panel.set(title=folder.name.removesuffix("-F16"), xlabel="MB", yscale="log", xmargin=0.25)
         panel.yaxis.set(major_locator=LogLocator(subs=(1, 2, 3, 5, 7)), minor_formatter=NullFormatter())
         panel.yaxis.set_major_formatter(FormatStrFormatter("%g"))
     figure.axes[0].set_ylabel("KL divergence from F16, in nats a token")
