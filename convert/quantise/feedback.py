@@ -16,9 +16,11 @@ from jaxir.convert.quantise.matrices import Matrix
 from jaxir.convert.quantise.moments import Moments
 from jaxir.convert.quantise.plain import round_plainly
 from jaxir.convert.quantise.search import Metric, block_units, search
+from jaxir.convert.quantise.stages import Bands, round_in_stages
 from jaxir.ops.formats import FORMATS, RUN
 
 _BATCH_COLUMNS = 256
+_STEP = 0.7  # of the way to the fitted matrix: on other text, the rest does more harm than good
 _times = partial(jnp.matmul, precision="highest")
 
 
@@ -30,8 +32,13 @@ class Factored(NamedTuple):
     damping: Float[Array, " columns"]
 
 
-def round_with_feedback(matrix: Matrix, storage: Storage, moments: Moments) -> Blocks:
-    """With `moments.cross`, towards the matrix that gives the wanted outputs from its new inputs."""
+def round_with_feedback(
+    matrix: Matrix, storage: Storage, moments: Moments, bands: Bands | None = None
+) -> Blocks:
+    """With `moments.cross`, towards the matrix that gives the wanted outputs from its new inputs.
+
+    With `bands`, its rows make up for each other's errors too.
+    """
     if not jnp.trace(moments.second) > 0:
         return round_plainly(matrix, storage)
     grid = grid_of(FORMATS[storage.name])
@@ -39,10 +46,18 @@ def round_with_feedback(matrix: Matrix, storage: Storage, moments: Moments) -> B
     feedback = _feedback(factored.upper, grid.group)
     if moments.cross is not None:
         matrix = _fitted(matrix, np.asarray(moments.cross), factored)
+    rounded = partial(_round_rows, grid, factored.order, feedback)
+    if bands is None:
+        return rounded(matrix)
+    return round_in_stages(matrix, storage, rounded, bands, moments.rows)
 
+
+def _round_rows(
+    grid: Grid, order: Int[Array, " columns"], feedback: tuple[Array, Metric], matrix: Matrix
+) -> Blocks:
     def rounded(_: slice, values: Float[np.ndarray, "rows columns"]) -> Blocks:
         x = np.pad(values, ((0, size - len(values)), (0, 0))).T
-        return encode(grid, *jax.device_get(_round(grid, x, factored.order, *feedback)))[: len(values)]
+        return encode(grid, *jax.device_get(_round(grid, x, order, *feedback)))[: len(values)]
 
     size = matrix.even_step(256 if jax.default_backend() == "cpu" else 8192)
     return matrix.map(rounded, size)
@@ -54,8 +69,7 @@ def _fitted(matrix: Matrix, cross: Float[np.ndarray, "columns rows"], factored: 
         return np.asarray(_corrected(x, wanted, factored)).T[: len(values)]
 
     size = matrix.even_step(2048)
-    values = np.ascontiguousarray(matrix.map(fitted, size))
-    return matrix._replace(blocks=values.view(np.uint8), storage=Storage.F32)
+    return matrix.holding(matrix.map(fitted, size))
 
 
 def importance_after_feedback(moments: Moments) -> Float[np.ndarray, " columns"]:
@@ -71,11 +85,11 @@ def _factor(second: Float[Array, "columns columns"], count: int, group: int, reo
     """The columns that matter most go first, while the most are left to make up for them. Groups stay whole.
 
     Other text takes directions that these rows did not, so the damping is far above GPTQ's usual hundredth,
-    and grows as rows get fewer. Its numbers were tuned on SmolLM2-135M, with news against prose and code.
+    and grows as rows get fewer. It was tuned on SmolLM2-135M and 1.7B, with news against prose and code.
     """
     diagonal = jnp.diagonal(second)
     typical = jnp.maximum(jnp.median(diagonal), 1e-6 * diagonal.mean())
-    damping = (0.12 + 0.3 * len(second) / jnp.float32(count)) * (diagonal + 10 * typical)
+    damping = (0.12 + 0.3 * len(second) / jnp.float32(count)) * (4 * diagonal + 10 * typical)
     groups = diagonal.reshape(-1, group)
     within = jnp.argsort(-groups, 1) if reorder else jnp.indices(groups.shape)[1]
     ranked = jnp.argsort(-jnp.log(groups + typical).sum(1))
@@ -103,7 +117,7 @@ def _corrected(
     """By ridge regression towards the weights as they are."""
     order, upper, damping = factored
     fitted = cho_solve((upper[::-1, ::-1], True), (cross + damping[:, None] * x)[order[::-1]])
-    return fitted[jnp.argsort(order[::-1])]
+    return x + _STEP * (fitted[jnp.argsort(order[::-1])] - x)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -32,6 +32,10 @@ class Matrix(NamedTuple):
             raise JaxirError(f"{self.name} has values that are NaN or infinite, which cannot be quantised")
         return values
 
+    def holding(self, values: Float[np.ndarray, "rows columns"]) -> "Matrix":
+        blocks = np.ascontiguousarray(values, np.float32).view(np.uint8)
+        return self._replace(blocks=blocks, storage=Storage.F32)
+
     def even_step(self, most: int) -> int:
         """The size of the fewest equal chunks of at most so many rows."""
         chunks = -(-len(self.blocks) // max(most, 1))

@@ -34,7 +34,7 @@ from jaxir.trace.plan import Plan
 
 _FILE_TYPE = "general.file_type"
 _FLOATS = (Storage.F32, Storage.F16, Storage.BF16)
-_METHOD = 1  # raise it when what a workspace holds changes its meaning
+_METHOD = 2  # raise it when what a workspace holds changes its meaning
 
 
 @dataclass(frozen=True)

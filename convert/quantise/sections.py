@@ -57,6 +57,11 @@ class Part:
     def experts(self, key: str) -> int:
         return (self.tensors[key][1].matrix or [1])[0]
 
+    def outputs(self, key: str) -> int:
+        matrix = self.tensors[key][1].matrix
+        assert matrix
+        return matrix[1]
+
     def load(self, plan: Plan, tensors: Mapping[str, Tensor]) -> Model:
         backend = CPU if jax.default_backend() == "cpu" and native.available() else XLA
         matrices, arrays = {}, {}

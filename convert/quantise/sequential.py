@@ -67,14 +67,19 @@ def round_in_order(
             for key in part.watched:
                 if first_uses[name := part.name(key)] < number or name in done:
                     continue
+                bands = None
                 if key in fitted:
                     inputs = _inputs(part, key, part.load(plan, current), windows, rounded)
                     weights = work.array(SURVEY, number, f"{key}.weights")
                     moments = _moments(weights, inputs, wanted.pop(key), windows.tokens.size)
+                    if part.experts(key) == 1:
+                        bands = work.array(SURVEY, number, f"{key}.bands")
                 else:
                     moments = surveyed_moments(work, sections, name)
                 matrices = matrices_of(name, tensors[name], part.experts(key))
-                blocks = [round_with_feedback(each, storages[name], next(moments)) for each in matrices]
+                blocks = [
+                    round_with_feedback(each, storages[name], next(moments), bands) for each in matrices
+                ]
                 done[name] = np.reshape(blocks, (*tensors[name].shape[:-1], -1))
                 current[name] = replace(stored(name), read=partial(done.__getitem__, name))
             if number < last:

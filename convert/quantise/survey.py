@@ -20,6 +20,7 @@ from jaxir.convert.quantise.feedback import importance_after_feedback
 from jaxir.convert.quantise.matrices import matrices_of
 from jaxir.convert.quantise.moments import Moments, Sample, moments_of
 from jaxir.convert.quantise.sections import Part, Section, Stream, run_part
+from jaxir.convert.quantise.stages import Bands, bands_of
 from jaxir.convert.quantise.windows import Windows
 from jaxir.convert.quantise.workspace import Arrays, Workspace
 from jaxir.errors import JaxirError
@@ -51,6 +52,7 @@ def survey(
 
     KEY.weights            what each of its rows counts for
     KEY.second, KEY.count  the moments of each expert, if the tensor is in `with_moments`
+    KEY.bands              the moments of the gradient, if it is not, and has no experts
     KEY.losses             the KL divergence that each of `budget.TYPES` would cause, if `with_losses`
     """
     last = len(sections) - 1
@@ -60,10 +62,12 @@ def survey(
         return {} if number == last else _forwards(part, part.load(plan, tensors), windows, stream), short
 
     def backwards(number: int, slopes: Arrays) -> tuple[Arrays, Arrays]:
-        part, stream, found = sections[number].whole, work.read(_INPUTS, number), {}
+        part, stream = sections[number].whole, work.read(_INPUTS, number)
         wanted = tuple(key for key in part.watched if with_losses or part.name(key) in with_moments)
-        model = part.load(plan, tensors)
-        slopes, seen = _backwards(part, wanted, model, windows, stream, None if number == last else slopes)
+        banded = tuple(k for k in part.watched if part.name(k) not in with_moments and part.experts(k) == 1)
+        model, given = part.load(plan, tensors), None if number == last else slopes
+        bands, (slopes, seen) = _backwards(part, wanted, banded, model, windows, stream, given)
+        found = {f"{key}.bands": each for key, each in bands.items()}
         for key, (x, choice, by_row, by_output) in seen.items():
             name, choice = part.name(key), np.ravel(choice)
             if not np.isfinite(by_output).all():
@@ -127,10 +131,16 @@ def _forwards(part: Part, model: Model, windows: Windows, stream: Stream) -> Str
     return jax.lax.map(lambda each: run_part(part, model, *each)[0], (windows, stream))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=(0, 1, 2))
 def _backwards(
-    part: Part, wanted: tuple[str, ...], model: Model, windows: Windows, stream: Stream, slopes: Stream | None
-) -> tuple[Stream, dict[str, _Seen]]:
+    part: Part,
+    wanted: tuple[str, ...],
+    banded: tuple[str, ...],
+    model: Model,
+    windows: Windows,
+    stream: Stream,
+    slopes: Stream | None,
+) -> tuple[dict[str, Bands], tuple[Stream, dict[str, _Seen]]]:
     """Without `slopes`, the part is the head. Inputs are given only for the keys that are `wanted`."""
     model = replace(model, backend=replace(model.backend, training=True))
 
@@ -139,7 +149,7 @@ def _backwards(
             name: x.astype(jnp.float32) for name, x in stream.items() if jnp.issubdtype(x.dtype, jnp.floating)
         }
 
-    def one(operands: tuple[Array, Windows, Stream, Stream | None]) -> tuple[Stream, dict[str, _Seen]]:
+    def one(bands: dict[str, Bands], operands: tuple[Array, Windows, Stream, Stream | None]) -> tuple:
         key, window, stream, slopes = operands
 
         def run(inputs: Stream, probes: Stream) -> tuple[Stream, dict]:
@@ -154,15 +164,18 @@ def _backwards(
         slopes, by_products = pull(slopes)
         seen = {}
         for name, (x, _, choice) in products.items():
-            squares = jnp.where(choice[:, None] >= 0, jnp.square(by_products[name]), 0)
+            squares = jnp.square(live := jnp.where(choice[:, None] >= 0, by_products[name], 0))
+            if name in bands:
+                bands[name] += bands_of(live)
             by_row, by_output = squares.sum(1), squares.sum(0)
             if x is None:  # an error in a row that is looked up meets the gradient itself
                 x, by_row, by_output = by_products[name], jnp.ones(len(choice)), squares.sum()[None]
             seen[name] = _Seen(x.astype(jnp.bfloat16) if name in wanted else None, choice, by_row, by_output)
-        return slopes, seen
+        return bands, (slopes, seen)
 
     keys = jax.random.split(jax.random.key(0), len(windows.tokens))
-    return jax.lax.map(one, (keys, windows, stream, slopes))
+    bands = {key: bands_of(jnp.zeros((1, part.outputs(key)))) for key in banded}
+    return jax.lax.scan(one, bands, (keys, windows, stream, slopes))
 
 
 def _noise(

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Storage
+from scipy.linalg import block_diag
 
 from jaxir.convert.quantise.feedback import round_with_feedback
 from jaxir.convert.quantise.matrices import Matrix
 from jaxir.convert.quantise.moments import Moments, Sample, moments_of
 from jaxir.convert.quantise.plain import round_plainly
+from jaxir.convert.quantise.stages import bands_of
 from jaxir.errors import JaxirError
 from jaxir.ops.formats import FORMATS
 from tests.support.models import quick_and_slow
@@ -117,6 +119,38 @@ def test_a_matrix_makes_up_for_inputs_that_have_drifted():
         for each in (gguf.dequantize(blocks, Storage.Q4_K), WEIGHTS)
     )
     assert left < 0.4 * before
+
+
+def slopes(count, seed, outputs):
+    """Each run of 32 outputs moves the predictions mostly in a few directions, as a head's queries do."""
+    heads = np.random.default_rng(1).normal(size=(10, 32, 32)) * np.geomspace(1, 0.01, 32)[:, None]
+    return np.float32(np.random.default_rng(seed).normal(size=(count, 320)) @ block_diag(*heads))[:, :outputs]
+
+
+@pytest.mark.parametrize(("name", "rows"), quick_and_slow([("Q4_K", 300), ("IQ2_XXS", 64), ("Q4_0", 21)], 1))
+def test_rows_make_up_for_each_other_under_other_gradients(name, rows):
+    values = np.float32(np.random.default_rng(4).normal(size=(rows, 512))) * IMPORTANCE[:rows, None] ** 0.25
+    values[3] = 0
+    sizes, seen = np.maximum(values.std(1), 1), moments(correlated(4096, 2))
+    alone, together = (
+        gguf.dequantize(round_with_feedback(matrix(values), Storage[name], seen, bands), Storage[name])
+        for bands in (None, bands_of(slopes(4096, 5, rows) / sizes))
+    )
+    left, before = (
+        np.square(slopes(256, 6, rows) / sizes @ (each - values) @ correlated(256, 3).T).sum()
+        for each in (together, alone)
+    )
+    assert left < 0.75 * before
+    assert np.abs(together[3]).max() < 1e-4
+
+
+@pytest.mark.parametrize("size", [0, 1])
+def test_rows_that_do_not_act_together_are_rounded_alone(size):
+    bands = bands_of(np.float32(size * np.random.default_rng(5).normal(size=(4096, 64))))
+    seen = moments(correlated(4096, 2))
+    np.testing.assert_array_equal(
+        *(round_with_feedback(matrix(WEIGHTS), Storage.Q4_K, seen, each) for each in (None, bands))
+    )
 
 
 def test_what_no_token_reached_is_rounded_plainly():
