@@ -14,7 +14,7 @@ from jaxir.errors import JaxirError
 from jaxir.ir.errors import suggest
 from jaxir.ops.backend import with_gradient_of
 from jaxir.ops.low_rank import Factors
-from jaxir.ops.mesh import placement, put, replicated_on
+from jaxir.ops.mesh import put, replicated_on
 from jaxir.trace.model import Model
 from jaxir.trace.plan import Plan, StackSpec, Step
 
@@ -77,7 +77,7 @@ def init_adapter(
         shape, bound = (members, choices, rank), columns**-0.5
         a = jax.random.uniform(jax.random.fold_in(key, number), (*shape, columns), jnp.float32, -bound, bound)
         adapter[name] = LowRank(a, jnp.zeros((*shape, rows), jnp.float32), float(alpha or rank) / rank)
-    return jax.device_put(adapter, placement(model.backend.mesh)) if model.backend.mesh else adapter
+    return jax.device_put(adapter, replicated_on(model.backend.mesh))
 
 
 def _targets(plan: Plan, targets: str | Sequence[str] | None) -> set[str]:
