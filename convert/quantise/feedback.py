@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Storage
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Float, Int
 
+from jaxir.convert.quantise.damping import damping_of, typical
 from jaxir.convert.quantise.encoding import Blocks, encode
 from jaxir.convert.quantise.grids import Codes, Grid, Scaling, grid_of
 from jaxir.convert.quantise.matrices import Matrix
@@ -29,7 +30,6 @@ class Factored(NamedTuple):
 
     order: Int[Array, " columns"]
     upper: Float[Array, "columns columns"]
-    damping: Float[Array, " columns"]
 
 
 def round_with_feedback(
@@ -42,10 +42,10 @@ def round_with_feedback(
     if not jnp.trace(moments.second) > 0:
         return round_plainly(matrix, storage)
     grid = grid_of(FORMATS[storage.name])
-    factored = _factor(moments.second, moments.rows, grid.group, grid.vector == 1)
+    factored = _factor(moments.second, damping_of(matrix, moments), grid.group, grid.vector == 1)
     feedback = _feedback(factored.upper, grid.group)
     if moments.cross is not None:
-        matrix = _fitted(matrix, np.asarray(moments.cross), factored)
+        matrix = _fitted(matrix, moments, factored)
     rounded = partial(_round_rows, grid, factored.order, feedback)
     if bands is None:
         return rounded(matrix)
@@ -63,39 +63,38 @@ def _round_rows(
     return matrix.map(rounded, size)
 
 
-def _fitted(matrix: Matrix, cross: Float[np.ndarray, "columns rows"], factored: Factored) -> Matrix:
+def _fitted(matrix: Matrix, moments: Moments, factored: Factored) -> Matrix:
     def fitted(rows: slice, values: Float[np.ndarray, "rows columns"]) -> Float[np.ndarray, "rows columns"]:
         x, wanted = (np.pad(a, ((0, 0), (0, size - len(values)))) for a in (values.T, cross[:, rows]))
-        return np.asarray(_corrected(x, wanted, factored)).T[: len(values)]
+        return np.asarray(_corrected(x, moments.second, wanted, factored)).T[: len(values)]
 
-    size = matrix.even_step(2048)
+    cross, size = np.asarray(moments.cross), matrix.even_step(2048)
     return matrix.holding(matrix.map(fitted, size))
 
 
-def importance_after_feedback(moments: Moments) -> Float[np.ndarray, " columns"]:
+def importance_after_feedback(matrix: Matrix, moments: Moments) -> Float[np.ndarray, " columns"]:
     """What a unit of squared error costs in each column, once the later ones have made up for it."""
     if not jnp.trace(moments.second) > 0:
         return np.zeros(len(moments.second), np.float32)
-    order, upper, _ = _factor(moments.second, moments.rows, RUN, True)
+    order, upper = _factor(moments.second, damping_of(matrix, moments), RUN, True)
     return np.square(jnp.diagonal(upper))[np.argsort(order)]
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _factor(second: Float[Array, "columns columns"], count: int, group: int, reorder: bool) -> Factored:
-    """The columns that matter most go first, while the most are left to make up for them. Groups stay whole.
-
-    Other text takes directions that these rows did not, so the damping is far above GPTQ's usual hundredth,
-    and grows as rows get fewer. It was tuned on SmolLM2-135M and 1.7B, with news against prose and code.
-    """
+def _factor(
+    second: Float[Array, "columns columns"],
+    damping: Float[Array, "columns columns"],
+    group: int,
+    reorder: bool,
+) -> Factored:
+    """The columns that matter most go first, while most are left to make up for them. Groups stay whole."""
     diagonal = jnp.diagonal(second)
-    typical = jnp.maximum(jnp.median(diagonal), 1e-6 * diagonal.mean())
-    damping = (0.12 + 0.3 * len(second) / jnp.float32(count)) * (4 * diagonal + 10 * typical)
     groups = diagonal.reshape(-1, group)
     within = jnp.argsort(-groups, 1) if reorder else jnp.indices(groups.shape)[1]
-    ranked = jnp.argsort(-jnp.log(groups + typical).sum(1))
+    ranked = jnp.argsort(-jnp.log(groups + typical(diagonal)).sum(1))
     order = (ranked[:, None] * group + within[ranked]).ravel()
-    backwards = (second + jnp.diag(damping))[order[::-1]][:, order[::-1]]
-    return Factored(order, jnp.linalg.cholesky(backwards, symmetrize_input=False)[::-1, ::-1], damping)
+    backwards = (second + damping)[order[::-1]][:, order[::-1]]
+    return Factored(order, jnp.linalg.cholesky(backwards, symmetrize_input=False)[::-1, ::-1])
 
 
 @partial(jax.jit, static_argnums=1)
@@ -112,12 +111,15 @@ def _feedback(
 
 @jax.jit
 def _corrected(
-    x: Float[Array, "columns rows"], cross: Float[Array, "columns rows"], factored: Factored
+    x: Float[Array, "columns rows"],
+    second: Float[Array, "columns columns"],
+    cross: Float[Array, "columns rows"],
+    factored: Factored,
 ) -> Float[Array, "columns rows"]:
     """By ridge regression towards the weights as they are."""
-    order, upper, damping = factored
-    fitted = cho_solve((upper[::-1, ::-1], True), (cross + damping[:, None] * x)[order[::-1]])
-    return x + _STEP * (fitted[jnp.argsort(order[::-1])] - x)
+    order, upper = factored
+    change = cho_solve((upper[::-1, ::-1], True), (cross - _times(second, x))[order[::-1]])
+    return x + _STEP * change[jnp.argsort(order[::-1])]
 
 
 @partial(jax.jit, static_argnums=0)

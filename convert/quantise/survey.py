@@ -83,7 +83,7 @@ def survey(
                 moments = moments_of(weights[rows], Sample(x, rows))
                 kept += [moments] * (name in with_moments)
                 if with_losses:
-                    losses.append((matrix, importance_after_feedback(moments)))
+                    losses.append((matrix, importance_after_feedback(matrix, moments)))
             if kept:
                 found[f"{key}.second"] = np.stack([each.second for each in kept])
                 found[f"{key}.count"] = np.array([each.rows for each in kept])

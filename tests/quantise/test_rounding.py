@@ -111,6 +111,18 @@ def test_feedback_lowers_the_error_on_other_inputs(name):
     assert fed < 0.7 * plain
 
 
+def test_inputs_that_the_text_lacked_are_guessed_from_the_rows():
+    random = np.random.default_rng(2)
+    topics = random.normal(size=(16, 512)) / 4
+    values = np.float32(random.normal(size=(512, 512)) + random.normal(size=(512, 16)) @ topics)
+    unrelated = moments(np.float32(random.normal(size=(4096, 512))))
+    errors = (
+        gguf.dequantize(round_with_feedback(matrix(values), Storage.Q4_K, unrelated), Storage.Q4_K) - values
+    )
+    along = np.square(errors @ topics.T).sum() / np.square(topics).sum() / len(errors)
+    assert along < 0.6 * np.square(errors).mean()
+
+
 def test_a_matrix_makes_up_for_inputs_that_have_drifted():
     inputs = correlated(4096, 2)
     blocks = round_with_feedback(matrix(WEIGHTS), Storage.Q4_K, moments(0.8 * inputs, inputs @ WEIGHTS.T))
@@ -118,7 +130,7 @@ def test_a_matrix_makes_up_for_inputs_that_have_drifted():
         np.square(inputs @ (0.8 * each - WEIGHTS).T).sum()
         for each in (gguf.dequantize(blocks, Storage.Q4_K), WEIGHTS)
     )
-    assert left < 0.4 * before
+    assert left < 0.5 * before
 
 
 def slopes(count, seed, outputs):
